@@ -1,0 +1,1 @@
+"""The Headrace server. It never imports torch."""

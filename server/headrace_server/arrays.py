@@ -1,0 +1,37 @@
+"""Small array operations that several layers share."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Array = NDArray[Any]
+
+
+def offsets_of(sizes: Any) -> Ints:
+    """Where each of consecutive pieces starts, and where the last one ends."""
+    offsets = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=offsets[1:])
+    return offsets
+
+
+def expand_ranges(starts: Array, sizes: Array) -> Ints:
+    """Every position of every range, in order."""
+    offsets = offsets_of(sizes)
+    positions: Ints = np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1])
+    return positions
+
+
+def reduce_pieces(operation: np.ufunc, values: Array, sizes: Array) -> Array:
+    """The sum or maximum of each consecutive piece. An empty piece gives 0, which `reduceat` alone gets wrong."""
+    result = np.zeros(len(sizes), np.result_type(values, np.int64))
+    filled = sizes > 0
+    if filled.any():
+        result[filled] = operation.reduceat(values, offsets_of(sizes)[:-1][filled], dtype=result.dtype)
+    return result
+
+
+def round_up(values: Any, multiple: int) -> Any:
+    return values if multiple == 1 else -(-values // multiple) * multiple

@@ -1,0 +1,104 @@
+"""A pass serves every row of a source once. This file says which rows fall in which of its windows."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from headrace_server.arrays import Array, Ints, offsets_of, round_up
+from headrace_server.planning.limits import UNLIMITED, Limits
+from headrace_server.planning.randomness import Key, permutation
+
+WINDOW_ROWS = 2**18
+WINDOW_ROUNDS = 32
+# A window draws this many spans of consecutive rows from all over the source: many enough to mix well,
+# and few enough that reads stay sequential.
+WINDOW_SPANS = 128
+
+
+class Index(Protocol):
+    """What the planner may know of a source."""
+
+    def read(self, starts: Ints, sizes: Ints) -> tuple[Array, Array]:
+        """The lengths and the targets of these ranges of entries."""
+
+
+class Rows(NamedTuple):
+    """Entries of an index. An entry is a row, or a piece of one."""
+
+    entries: Ints
+    lengths: Array
+    targets: Array
+
+    def at(self, positions: Array | slice) -> "Rows":
+        return Rows(self.entries[positions], self.lengths[positions], self.targets[positions])
+
+    @staticmethod
+    def joined(parts: list["Rows"]) -> "Rows":
+        return parts[0] if len(parts) == 1 else Rows(*map(np.concatenate, zip(*parts)))
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The entries that one pass covers: a whole source, or one of the parts that it rotates through."""
+
+    first: int
+    rows: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Pass:
+    source: str
+    shard: Shard
+    key: Key
+    ranks: int
+    limits: Limits
+    pool: int | None = None  # None sorts the whole window
+    shuffle: bool = True
+    curriculum: bool = False
+    drop_remainder: bool = False
+    repeat: int | None = None  # set when a source smaller than a round repeats to fill it: the passes before this one
+    smallest_window: int = WINDOW_ROWS
+
+    @property
+    def rows_per_batch(self) -> int:
+        """Enough rows to fill a typical batch."""
+        limits = self.limits
+        if limits.buckets:
+            return max(rows for _, rows in limits.buckets)
+        if limits.max_tokens is None:
+            return limits.full_rows
+        return min(limits.full_rows, -(-limits.max_tokens * self.shard.rows // max(self.shard.tokens, self.shard.rows)))
+
+    @property
+    def window_rows(self) -> int:
+        batches = max(WINDOW_ROUNDS * self.ranks, self.pool or 0)
+        rows = max(self.smallest_window, batches * self.rows_per_batch)
+        full_round = self.ranks * self.limits.full_rows if self.limits.max_rows else UNLIMITED
+        # Whole rounds of a fixed row count leave no short round between windows.
+        return int(round_up(rows, full_round)) if full_round <= rows else rows
+
+    @property
+    def windows(self) -> int:
+        """A short last window joins the one before it."""
+        return max(1, self.shard.rows // self.window_rows)
+
+    def ranges(self, window: int) -> tuple[Ints, Ints]:
+        """The starts and sizes of a window's ranges of entries."""
+        start = window * self.window_rows
+        stop = self.shard.rows if window == self.windows - 1 else start + self.window_rows
+        if self.windows == 1 or not self.shuffle:
+            return np.array([self.shard.first + start]), np.array([stop - start])
+        starts, bounds = _shuffled_spans(self.key, self.shard.rows, max(1, self.window_rows // WINDOW_SPANS))
+        first, last = int(bounds.searchsorted(start, "right")) - 1, int(bounds.searchsorted(stop))
+        clipped = np.clip(bounds[first : last + 1], start, stop)
+        return self.shard.first + starts[first:last] + clipped[:-1] - bounds[first:last], np.diff(clipped)
+
+
+@functools.lru_cache(maxsize=8)
+def _shuffled_spans(key: Key, rows: int, span: int) -> tuple[Ints, Ints]:
+    """Where each span starts in the shard, and its bounds in the shuffled sequence."""
+    starts = permutation((*key, "spans"), -(-rows // span)) * span
+    return starts, offsets_of(np.minimum(span, rows - starts))

@@ -1,0 +1,100 @@
+"""Arranges the rows of one window into rounds: sort, cut into batches, group by cost, shuffle."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from headrace_server.arrays import Array, Ints, offsets_of, round_up
+from headrace_server.planning.cutting import cut_by_total, cut_greedily, share_out
+from headrace_server.planning.limits import UNLIMITED, Limits
+from headrace_server.planning.packing import pack
+from headrace_server.planning.passes import Pass, Rows
+from headrace_server.planning.randomness import Key, ascending, descending, permutation
+
+
+@dataclass(frozen=True)
+class Rounds:
+    """Rows in consecutive batches, and the batch that each rank takes in each round. An empty batch is a dummy."""
+
+    rows: Rows
+    sizes: Ints  # [batches]
+    starts: Ints  # [batches]
+    grid: Ints  # [rounds, ranks]
+    limits: Limits
+    buckets: Ints | None = None  # [batches]
+    short: int = 0  # the last rounds that must stay last
+
+    @classmethod
+    def of(
+        cls, rows: Rows, sizes: Ints, grid: Ints, limits: Limits, buckets: Ints | None = None, short: int = 0
+    ) -> "Rounds":
+        return cls(rows, sizes, offsets_of(sizes)[:-1], grid, limits, buckets, short)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.rows) + 4 * self.sizes.nbytes
+
+
+def arrange(plan: Pass, rows: Rows, key: Key) -> Rounds:
+    order, sizes = _cut(plan, rows.lengths, key)
+    rows = rows.at(order)
+    sizes, short = _spread_tail(rows.lengths, sizes, plan)
+    batches = np.arange(len(sizes))
+    grid = batches.reshape(-1, plan.ranks)
+    if plan.shuffle and not plan.curriculum:
+        free = len(grid) - short
+        if plan.ranks > 1:
+            costs = plan.limits.costs(rows.lengths, sizes)[: free * plan.ranks]
+            batches[: len(costs)] = np.argsort(-costs, kind="stable")
+        grid[:free] = grid[permutation((*key, "rounds"), free)]
+    return Rounds.of(rows, sizes, grid, plan.limits, short=short)
+
+
+def _cut(plan: Pass, lengths: Array, key: Key) -> tuple[Ints, Ints]:
+    """The order of the rows, and the sizes of the batches cut from it."""
+    ties = (*key, "rows") if plan.shuffle else None
+    if plan.curriculum:
+        order = ascending(lengths, ties)
+        return order, cut_greedily(lengths[order], plan.limits)
+    if plan.pool is None:
+        return cut_sorted(lengths, plan.limits, plan.ranks, ties)
+    order = permutation(ties, len(lengths)) if ties else np.arange(len(lengths))
+    if plan.pool == 0:
+        return order, cut_greedily(lengths[order], plan.limits)
+    pools = np.split(order, np.cumsum(_pool_sizes(lengths[order], plan.limits, plan.pool))[:-1])
+    cuts = [cut_sorted(lengths[pool], plan.limits, 1, None) for pool in pools]
+    order = np.concatenate([pool[inner] for pool, (inner, _) in zip(pools, cuts)])
+    return order, np.concatenate([sizes for _, sizes in cuts])
+
+
+def cut_sorted(lengths: Array, limits: Limits, ranks: int, ties: Key | None) -> tuple[Ints, Ints]:
+    order = descending(lengths, ties)
+    if not limits.packed:
+        return order, cut_greedily(lengths[order], limits)
+    packed, sizes = pack(lengths[order], limits, ranks)
+    return order[packed], sizes
+
+
+def _pool_sizes(lengths: Array, limits: Limits, pool: int) -> Ints:
+    most_rows = pool * limits.full_rows if limits.max_rows else UNLIMITED
+    most_tokens = 2**62 if limits.max_tokens is None or limits.fix_row_count(lengths) else pool * limits.capacity
+    return cut_by_total(offsets_of(limits.widths(lengths)), most_tokens, most_rows)
+
+
+def _spread_tail(lengths: Array, sizes: Ints, plan: Pass) -> tuple[Ints, int]:
+    """Recuts the last batches to end on a whole round. Also returns how many rounds are short of a fixed row count."""
+    ranks, limits = plan.ranks, plan.limits
+    fixed = limits.fix_row_count(lengths)
+    if fixed:
+        kept = len(lengths) // (ranks * limits.full_rows) * ranks
+    elif len(sizes) % ranks:
+        # The round before shares the tail, so that no step is a sliver with the weight of a whole one.
+        kept = max(0, len(sizes) // ranks - 1) * ranks
+    else:
+        kept = len(sizes)
+    if kept == len(sizes):
+        return sizes, 0
+    tail = sizes[kept:]
+    if ranks > 1:
+        tail = share_out(lengths[-int(tail.sum()) :], limits, round_up(len(tail), ranks), tail)
+    return np.concatenate([sizes[:kept], tail]), len(tail) // ranks if fixed else 0

@@ -1,0 +1,148 @@
+"""The steps of a whole run."""
+
+import threading
+from dataclasses import dataclass
+
+import numpy as np
+
+from headrace.errors import LimitError
+from headrace.job import Job, LearningRate, Mix
+from headrace.job.values import MAX_EPOCHS, MAX_STEPS
+from headrace_server.arrays import Array, Floats, Ints, offsets_of
+from headrace_server.planning.epochs import mix_by_epoch
+from headrace_server.planning.learning_rate import lr_factors, ramp_scale
+from headrace_server.planning.ramps import ramp_value
+from headrace_server.planning.steps import Clock, Stretch
+from headrace_server.planning.streams import REFERENCE, Streams
+from headrace_server.planning.weighted import mix_by_weight
+
+MAX_ROUNDS = 200_000_000
+
+STEP = np.dtype(
+    [
+        ("epoch", "<i4"),
+        ("ramp", "<i4"),  # the ramp's value, or `accumulate` if there is no ramp
+        ("rounds", "<i8"),
+        ("rows", "<i8"),
+        ("tokens", "<i8"),
+        ("targets", "<i8"),
+        ("slots", "<i8"),
+        ("mean_targets", "<f8"),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """The steps planned so far. It never changes, so readers need no lock."""
+
+    steps: Array  # of STEP
+    references: Array  # of REFERENCE
+    bounds: Ints  # where each step's rounds start
+    epoch_bounds: Ints  # where each epoch's steps start
+
+    @classmethod
+    def of(cls, steps: Array, references: Array) -> "Timeline":
+        bounds = offsets_of(steps["rounds"])
+        return cls(steps, references[: bounds[-1]], bounds, offsets_of(np.bincount(steps["epoch"])))
+
+    def rounds_of(self, first: int, stop: int) -> Array:
+        return self.references[self.bounds[first] : self.bounds[stop]]
+
+    def clock_at(self, step: int) -> Clock:
+        return Clock(int(self.steps["epoch"][step]), step, int(self.steps["tokens"][:step].sum()))
+
+
+def eval_job(job: Job, name: str) -> Job:
+    """The job that serves one evaluation set once, in order."""
+    source = job.eval[name]
+    plain = {"epochs": 1, "steps": None, "tokens": None, "accumulate": 1, "shuffle": False, "curriculum": 0}
+    unscheduled = {"ramp": None, "mix": Mix(), "lr": LearningRate(), "normalize": "step", "eval": {}}
+    own = {"sources": {name: source.model_copy(update={"batch": None})}, "batch": job.eval_batch_of(source)}
+    return job.model_copy(update=plain | unscheduled | own)
+
+
+class Schedule:
+    """A finite run is planned whole when this is made. An endless one is planned as far as it is asked for."""
+
+    def __init__(self, streams: Streams) -> None:
+        self.streams = streams
+        self.job = job = streams.job
+        self._timeline = Timeline.of(np.empty(0, STEP), np.empty(0, REFERENCE))
+        self._lock = threading.Lock()
+        self._restart()
+        self.length: int | None = None
+        if job.epochs != "endless":
+            unit = "steps" if job.steps else "tokens" if job.tokens else "epochs"
+            self._plan(unit, job.steps or job.tokens or job.epochs or 1, trim=True)
+            self.length = len(self._timeline.steps)
+
+    def through(self, stop: int) -> Timeline:
+        """A timeline with at least the steps before `stop`, or all that the run has."""
+        if self.length is None and len(self._timeline.steps) < stop:
+            with self._lock:
+                if (planned := len(self._timeline.steps)) < stop:
+                    self._plan("steps", max(stop, min(planned + min(planned, 4096), MAX_STEPS)), trim=False)
+        return self._timeline
+
+    def lr_factors(self, first: int, stop: int) -> Floats:
+        """It reaches past the end of the run, where a scheduler stands after its last step."""
+        steps, positions = self.through(stop).steps, np.arange(first, stop)
+        growth = steps["ramp"][np.minimum(positions, len(steps) - 1)] / steps["ramp"][0]
+        return lr_factors(self.job.lr, self.length, positions) * ramp_scale(self.job.lr, growth)
+
+    def epoch_at(self, step: int) -> tuple[int, int | None]:
+        """A step's epoch, and the first step after that epoch if there is one."""
+        if self.job.mix.mode == "weighted":
+            return 0, self.length
+        timeline = self.through(step + 1)
+        epoch = int(timeline.steps["epoch"][min(step, len(timeline.steps) - 1)])
+        return epoch, int(timeline.epoch_bounds[epoch + 1])
+
+    def _restart(self) -> None:
+        self._stretches = (mix_by_weight if self.job.mix.mode == "weighted" else mix_by_epoch)(self.streams)
+        self._parts: list[tuple[Array, Array]] = []
+        self._reached = Clock()
+        self._rounds = 0
+
+    def _plan(self, unit: str, goal: int, trim: bool) -> None:
+        try:
+            while self._reached.at(unit) < goal:
+                self._add(next(self._stretches))
+                self._check_size(goal / max(1, self._reached.at(unit)))
+        except BaseException:
+            self._restart()  # a mixer that raised cannot go on, and the cause may pass
+            raise
+        steps, references = map(np.concatenate, zip(*self._parts))
+        self._parts = [(steps, references)]
+        if trim and unit != "epochs":
+            steps = steps[: goal if unit == "steps" else int(np.cumsum(steps["tokens"]).searchsorted(goal)) + 1]
+        self._timeline = Timeline.of(steps, references)
+
+    def _add(self, stretch: Stretch) -> None:
+        ramp = self.job.ramp
+        steps = np.empty(len(stretch.sizes), STEP)
+        steps["epoch"] = stretch.epoch
+        steps["ramp"] = ramp_value(ramp, stretch.epoch) if ramp and ramp.of != "accumulate" else stretch.accumulate
+        steps["rounds"] = stretch.sizes
+        steps["mean_targets"] = stretch.mean_targets
+        records, starts = self.streams.records(stretch.references), offsets_of(stretch.sizes)[:-1]
+        for field in ("rows", "tokens", "targets", "slots"):
+            steps[field] = np.add.reduceat(records[field], starts)
+        self._parts.append((steps, stretch.references))
+        tokens = self._reached.tokens + int(steps["tokens"].sum())
+        self._reached = Clock(stretch.epoch + 1, self._reached.steps + len(steps), tokens)
+        self._rounds += len(stretch.references)
+
+    def _check_size(self, growth: float) -> None:
+        """Refuses early, by projecting what is planned so far. A ramp makes that rough, so it gets the benefit."""
+        if ramp := self.job.ramp:
+            growth = max(1, growth * min(ramp.extremes) / max(ramp.extremes))
+        epochs = 0 if self.job.mix.mode == "weighted" else self._reached.epochs
+        sizes = ("epochs", epochs, MAX_EPOCHS), ("steps", self._reached.steps, MAX_STEPS)
+        for unit, count, limit in (*sizes, ("rounds", self._rounds, MAX_ROUNDS)):
+            if round(count * growth) > limit:
+                raise LimitError(
+                    f"the run would take about {round(count * growth):,} {unit}, past the limit of {limit:,}; "
+                    "shorten it, or use larger batches or more data"
+                )

@@ -1,0 +1,84 @@
+"""One small record for each round of a pass. It is all that the schedule needs, so windows can be forgotten."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from headrace_server.arrays import Array, Ints, reduce_pieces
+from headrace_server.planning.limits import cost_of
+from headrace_server.planning.passes import Index, Pass
+from headrace_server.planning.rounds import Rounds
+from headrace_server.planning.windows import cut_window, needs_census, take_census
+
+ROUND = np.dtype(
+    [
+        ("window", "<i4"),
+        ("position", "<i4"),  # within the window
+        ("rows", "<i8"),
+        ("tokens", "<i8"),
+        ("targets", "<i8"),
+        ("slots", "<i8"),  # tokens with padding
+        ("largest", "<i8"),  # the slots of the largest batch
+        ("useful", "<f4"),  # the cost of the real rows
+        ("paid", "<f4"),  # the cost of the costliest batch, on every rank
+        ("short", "?"),
+    ]
+)
+
+# A curriculum over more windows than this goes through bands of length, so that feeders need not hop between windows.
+CURRICULUM_BANDS = 16
+
+
+@dataclass(frozen=True)
+class Survey:
+    rounds: Array  # of ROUND, in the order served
+    census: Ints | None = None
+
+
+Surveyor = Callable[[Sequence[Pass]], list[Survey]]
+
+
+def survey_pass(plan: Pass, index: Index) -> Survey:
+    """Surveys a whole pass here and now. The server spreads the same three calls over its workers."""
+    windows = range(plan.windows)
+    census = np.stack([take_census(plan, index, window) for window in windows]) if needs_census(plan) else None
+    return join_windows(plan, [survey_window(plan, index, window, census) for window in windows], census)
+
+
+def survey_window(plan: Pass, index: Index, window: int, census: Ints | None) -> Array:
+    cut = cut_window(plan, index, window, census)
+    slots, costs = _slots_and_costs(cut)
+    lengths = cut.rows.lengths
+    records = np.zeros(len(cut.grid), ROUND)
+    records["window"] = window
+    records["position"] = np.arange(len(records))
+    for name, by_batch in (
+        ("rows", cut.sizes),
+        ("tokens", reduce_pieces(np.add, lengths, cut.sizes)),
+        ("targets", reduce_pieces(np.add, cut.rows.targets, cut.sizes)),
+        ("slots", slots),
+        ("useful", reduce_pieces(np.add, cost_of(lengths.astype(np.float64)), cut.sizes)),
+    ):
+        records[name] = by_batch[cut.grid].sum(axis=1)
+    records["largest"] = slots[cut.grid].max(axis=1)
+    records["paid"] = costs[cut.grid].max(axis=1) * float(plan.ranks)
+    records["short"][len(records) - cut.short :] = True
+    return records
+
+
+def _slots_and_costs(cut: Rounds) -> tuple[Ints, Ints]:
+    if cut.buckets is None:
+        return cut.limits.slots(cut.rows.lengths, cut.sizes), cut.limits.costs(cut.rows.lengths, cut.sizes)
+    bounds, rows = np.array(cut.limits.buckets)[cut.buckets].T
+    return rows * bounds, rows * cost_of(bounds)
+
+
+def join_windows(plan: Pass, windows: Sequence[Array], census: Ints | None) -> Survey:
+    rounds = np.concatenate(windows)
+    if plan.curriculum:
+        rounds = rounds[np.lexsort((rounds["tokens"] / rounds["rows"], rounds["short"]))]
+        if len(windows) > CURRICULUM_BANDS:
+            bands = np.arange(len(rounds)) * CURRICULUM_BANDS // len(rounds)
+            rounds = rounds[np.lexsort((rounds["window"], bands))]
+    return Survey(rounds, census)

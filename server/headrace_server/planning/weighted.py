@@ -1,0 +1,139 @@
+"""Mixes sources by weight.
+
+No dice are thrown. Each round falls due when its source's share calls for it, and rounds are served as they fall due,
+so every source is within one round of its share at every step.
+"""
+
+import math
+from collections.abc import Iterator
+from decimal import Context, Decimal
+
+import numpy as np
+
+from headrace.job import Job
+from headrace_server.arrays import Array, Floats, Ints, offsets_of
+from headrace_server.planning.ramps import Stages, accumulation
+from headrace_server.planning.steps import Clock, Stretch, group_into_steps
+from headrace_server.planning.streams import REFERENCE, Streams, references_to
+
+# Rounds are mixed in growing batches. Their size never changes the order.
+FIRST_REACH, LONGEST_REACH = 64, 2**18
+
+
+def stage_unit(job: Job) -> str:
+    return "tokens" if job.tokens else "steps"
+
+
+def weight_stages(job: Job) -> Stages[tuple[float, ...]]:
+    own = [Stages.of(source.weight or {0: 1.0}) for source in job.sources.values()]
+    return Stages.of({start: tuple(each.at(start) for each in own) for stages in own for start in stages.starts})
+
+
+def shares(streams: Streams, weights: tuple[float, ...]) -> list[float]:
+    """The part of the mixture that each source is due."""
+    mix = streams.job.mix
+    if mix.temperature is not None:
+        if all(source.weight is None for source in streams.job.sources.values()):
+            weights = tuple(float(_Stream(streams, source).first_pass_amount) for source in range(len(weights)))
+        # Decimal powers are the same everywhere, which those of the C library are not.
+        context = Context(prec=20)
+        exponent = context.divide(1, Decimal(mix.temperature))
+        weights = tuple(float(context.power(Decimal(weight / max(weights)), exponent)) for weight in weights)
+    total = math.fsum(weights)
+    return [weight / total for weight in weights]
+
+
+class _Stream:
+    """The rounds of one source that are not yet served."""
+
+    def __init__(self, streams: Streams, source: int) -> None:
+        self._streams, self._source = streams, source
+        self._passes = 0
+        self.references = np.empty(0, REFERENCE)
+        self.amounts = np.empty(0, np.int64)
+        self.served = 0  # in this stage
+
+    def pass_rounds(self, count: int) -> tuple[int, Array]:
+        (number,) = self._streams.numbers([self._streams.plan(self._source, count, 0)])
+        return number, self._streams.rounds(number)
+
+    @property
+    def first_pass_amount(self) -> int:
+        return int(self._amounts(self.pass_rounds(0)[1]).sum())
+
+    def due_times(self, share: float, horizon: float) -> Floats:
+        """When each round that falls due by the horizon does so: when the mixture's total reaches its middle."""
+        references, amounts, ahead = [self.references], [self.amounts], int(self.amounts.sum())
+        while (self.served + ahead) / share <= horizon:
+            number, rounds = self.pass_rounds(self._passes)
+            references.append(references_to(number, 0, len(rounds)))
+            amounts.append(self._amounts(rounds))
+            ahead += int(amounts[-1].sum())
+            self._passes += 1
+        if len(amounts) > 1:
+            self.references, self.amounts = np.concatenate(references), np.concatenate(amounts)
+        times: Floats = (self.served + np.cumsum(self.amounts) - self.amounts / 2) / share
+        return times[: times.searchsorted(horizon, "right")]
+
+    def advance(self, count: int) -> None:
+        self.served += int(self.amounts[:count].sum())
+        self.references, self.amounts = self.references[count:], self.amounts[count:]
+
+    def _amounts(self, rounds: Array) -> Ints:
+        unit = self._streams.job.mix.unit
+        return np.ones(len(rounds), np.int64) if unit == "batches" else np.maximum(rounds[unit], 1)
+
+
+class _Stage:
+    """The mixture while the weights stay the same."""
+
+    def __init__(self, streams: Streams, all_sources: list[_Stream], weights: tuple[float, ...]) -> None:
+        due = shares(streams, weights)
+        streams.numbers([streams.plan(source, 0, 0) for source, share in enumerate(due) if share])
+        self.sources = [(stream, share) for stream, share in zip(all_sources, due) if share]
+        paces = [share / stream.first_pass_amount for stream, share in self.sources]
+        first_passes = [stream.pass_rounds(0)[1] for stream, _ in self.sources]
+        self._rounds_per_amount = math.fsum(pace * len(rounds) for pace, rounds in zip(paces, first_passes))
+        targets = math.fsum(pace * int(rounds["targets"].sum()) for pace, rounds in zip(paces, first_passes))
+        self.targets_per_round = targets / self._rounds_per_amount
+        for stream in all_sources:
+            stream.served = 0
+
+    def peek(self, count: int) -> tuple[Array, Ints]:
+        """At least `count` coming rounds, and the position in `sources` of each."""
+        now, reach = sum(stream.served for stream, _ in self.sources), count / self._rounds_per_amount
+        while True:
+            times = [stream.due_times(share, now + reach) for stream, share in self.sources]
+            if sum(map(len, times)) >= count:
+                break
+            reach *= 1.25
+        order = np.argsort(np.concatenate(times), kind="stable")
+        references = np.concatenate([stream.references[: len(due)] for (stream, _), due in zip(self.sources, times)])
+        return references[order], np.repeat(np.arange(len(times)), list(map(len, times)))[order]
+
+    def advance(self, served: Ints) -> None:
+        for (stream, _), count in zip(self.sources, np.bincount(served, minlength=len(self.sources)).tolist()):
+            stream.advance(count)
+
+
+def mix_by_weight(streams: Streams) -> Iterator[Stretch]:
+    job, clock = streams.job, Clock()
+    weights, unit = weight_stages(job), stage_unit(job)
+    accumulate, accumulate_unit = accumulation(job)
+    sources = [_Stream(streams, source) for source in range(len(streams.names))]
+    reach = FIRST_REACH
+    while True:
+        stage = _Stage(streams, sources, weights.at(clock.at(unit)))
+        change = weights.next_change(clock.at(unit))
+        while clock.at(unit) < change:
+            references, owners = stage.peek(max(reach, accumulate.at(clock.at(accumulate_unit))))
+            tokens = streams.records(references, "tokens")
+            sizes, nominal = group_into_steps(tokens, accumulate, accumulate_unit, clock)
+            bounds, totals = offsets_of(sizes), offsets_of(tokens)
+            starts = clock.at(unit) + (totals[bounds[:-1]] if unit == "tokens" else np.arange(len(sizes)))
+            count = int(np.count_nonzero((sizes == nominal) & (starts < change)))
+            taken = int(bounds[count])
+            stage.advance(owners[:taken])
+            yield Stretch(0, references[:taken], sizes[:count], sizes[:count], sizes[:count] * stage.targets_per_round)
+            clock = Clock(0, clock.steps + count, clock.tokens + int(totals[taken]))
+            reach = min(2 * reach, LONGEST_REACH)

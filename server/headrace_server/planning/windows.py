@@ -1,0 +1,85 @@
+"""Cuts one window of a pass, without looking at how any other was cut."""
+
+import bisect
+import functools
+
+import numpy as np
+
+from headrace_server.arrays import Ints, expand_ranges
+from headrace_server.planning.buckets import arrange_buckets, count_by_bucket
+from headrace_server.planning.passes import Index, Pass, Rows
+from headrace_server.planning.randomness import Key, permutation
+from headrace_server.planning.rounds import Rounds, arrange
+
+
+def cut_window(plan: Pass, index: Index, window: int, census: Ints | None = None) -> Rounds:
+    """`census` is needed for buckets over several windows: see `take_census`."""
+    if plan.limits.buckets:
+        arrivals = functools.lru_cache(maxsize=4)(functools.partial(_arrivals, plan, index))
+        return arrange_buckets(plan, window, arrivals, census)
+    rows, key = _read(plan, index, window), (*plan.key, window)
+    if plan.repeat is not None and plan.windows == 1 and (filled := _repeat_to_fill(plan, rows, key)):
+        return filled
+    if plan.drop_remainder and window == plan.windows - 1:
+        rows = _drop_remainder(plan, rows, key)
+    return arrange(plan, rows, key) if len(rows.entries) else _nothing(plan, rows)
+
+
+def needs_census(plan: Pass) -> bool:
+    return bool(plan.limits.buckets) and plan.windows > 1
+
+
+def take_census(plan: Pass, index: Index, window: int) -> Ints:
+    """A window's rows by bucket, from which later windows learn what carries over to them."""
+    return count_by_bucket(index.read(*plan.ranges(window))[0], plan.limits)
+
+
+def _read(plan: Pass, index: Index, window: int) -> Rows:
+    starts, sizes = plan.ranges(window)
+    return Rows(expand_ranges(starts, sizes), *index.read(starts, sizes))
+
+
+def _arrivals(plan: Pass, index: Index, window: int) -> Rows:
+    rows = _read(plan, index, window)
+    count = len(rows.entries)
+    if plan.repeat is not None and plan.windows == 1:
+        found = count_by_bucket(rows.lengths, plan.limits).tolist()
+        copies = min(plan.ranks * size // own for (_, size), own in zip(plan.limits.buckets, found) if own)
+        rows = rows.at(np.arange(count * max(1, copies)) % count)
+    return rows.at(permutation((*plan.key, window, "rows"), len(rows.entries))) if plan.shuffle else rows
+
+
+def _repeat_to_fill(plan: Pass, rows: Rows, key: Key) -> Rounds | None:
+    """One full round of a source smaller than that. No row gets more than one serving ahead of another."""
+    count, limits = len(rows.entries), plan.limits
+    if limits.fix_row_count(rows.lengths):
+        full = plan.ranks * limits.full_rows
+        return arrange(plan, rows.at(((plan.repeat or 0) * full + np.arange(full)) % count), key) if count < full else None
+
+    def copied(copies: int) -> Rounds:
+        return arrange(plan, rows.at(np.arange(copies * count) % count), key)
+
+    most = plan.ranks * plan.rows_per_batch // count
+    copies = bisect.bisect(range(1, most + 1), False, key=lambda copies: len(copied(copies).grid) > 1)
+    return copied(copies) if copies else None
+
+
+def _drop_remainder(plan: Pass, rows: Rows, key: Key) -> Rows:
+    """Drops randomly chosen rows until no round has room for another."""
+    count = len(rows.entries)
+    candidates = permutation((*key, "drop"), count)
+
+    def without(dropped: int) -> Rows:
+        return rows.at(np.sort(candidates[dropped:]))
+
+    if plan.limits.fix_row_count(rows.lengths):
+        return without(count % (plan.ranks * plan.limits.full_rows))
+    rounds = len(arrange(plan, rows, key).grid)
+    one_more = rows.at(np.append(np.arange(count), rows.lengths.argmin()))
+    if len(arrange(plan, one_more, key).grid) > rounds:
+        return rows
+    return without(bisect.bisect(range(count), False, key=lambda n: len(arrange(plan, without(n), key).grid) < rounds))
+
+
+def _nothing(plan: Pass, rows: Rows) -> Rounds:
+    return Rounds.of(rows, np.zeros(0, np.int64), np.zeros((0, plan.ranks), np.int64), plan.limits)
