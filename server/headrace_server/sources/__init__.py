@@ -1,0 +1,1 @@
+"""From files to blocks, and from blocks to the index that the planner reads."""

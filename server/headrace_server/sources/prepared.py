@@ -1,0 +1,69 @@
+"""A source once it is in the cache."""
+
+import bisect
+import itertools
+from dataclasses import dataclass
+
+from headrace_server.planning.passes import Shard
+from headrace_server.sources.files import File
+from headrace_server.sources.recipe import Recipe
+from headrace_server.sources.rules import RowRules
+from headrace_server.storage.blocks import Block
+from headrace_server.storage.columns import ColumnType
+
+# Reasons for which a row is not served. The other counts are of rows that are served in another form.
+SKIP_REASONS = ("too_long", "no_target", "broken")
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What a source's settings named at one moment."""
+
+    shards: list[list[File]]  # one list, or one for each entry of a `path` that rotates
+    recipe: Recipe
+
+    @property
+    def files(self) -> list[File]:
+        return [file for shard in self.shards for file in shard]
+
+
+@dataclass(frozen=True)
+class Contents:
+    """The blocks of a listing. Jobs that use the same files in different ways share them."""
+
+    blocks: list[Block]
+    file_rows: list[int]
+    shard_blocks: list[int]  # how many blocks each shard has
+    types: dict[str, ColumnType]
+    left_out: list[str]
+
+
+@dataclass(frozen=True)
+class PreparedSource:
+    listing: Listing
+    contents: Contents
+    types: dict[str, ColumnType]  # of the columns served
+    rules: RowRules
+    entries: list[Block]  # the index
+    entry_blocks: list[int]  # for each of those, the block of data that it describes
+    first_ids: list[int]  # and the id of that block's first row or chunk
+    shards: list[Shard]
+    longest: int
+    counts: dict[str, int]  # rows that were skipped or cut, by reason
+    data_digest: str
+    index_digest: str
+
+    @property
+    def all_blocks(self) -> list[Block]:
+        return self.contents.blocks + self.entries
+
+    @property
+    def skipped(self) -> dict[str, int]:
+        return {reason: count for reason, count in self.counts.items() if reason in SKIP_REASONS}
+
+
+def place_of(listing: Listing, contents: Contents, row: int) -> tuple[File, int]:
+    """The file that holds a row of the source, and the row's number there."""
+    firsts = [0, *itertools.accumulate(contents.file_rows)]
+    number = bisect.bisect(firsts, row) - 1
+    return listing.files[number], row - firsts[number]

@@ -1,0 +1,159 @@
+"""How a source's rows are measured, cut and counted. The index and the feeder both go by these, so they agree."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from headrace.errors import JobError
+from headrace.job import Batching, Source
+from headrace.job.rules import widest_row
+from headrace.job.sources import LengthSum
+from headrace_server.arrays import Ints
+from headrace_server.storage.columns import ColumnType
+
+IGNORED_LABEL = -100
+
+
+@dataclass(frozen=True)
+class Use:
+    """What a job does with a source."""
+
+    loss: str | None
+    batch: Batching  # the smallest
+    training: bool
+
+
+@dataclass(frozen=True)
+class RowRules:
+    groups: dict[str, int]  # every list column; those of one group have equal lengths in every row
+    measured: list[str]
+    summed: bool
+    max_length: int | None
+    limits: dict[str, int]  # of single columns
+    too_long: str
+    chunk: int | None
+    targets_from: list[str]  # none: a row is one target
+    causal: bool
+    keep_untargeted: bool
+
+    def lines_up(self, name: str) -> bool:
+        """Whether a column has the lengths of one that is measured."""
+        return any(self.groups[name] == self.groups[other] for other in self.measured)
+
+    @property
+    def piece_length(self) -> int | None:
+        """The size of the pieces of a split row."""
+        own = [limit for name, limit in self.limits.items() if self.lines_up(name)]
+        return min(filter(None, [self.max_length, *own]), default=None)
+
+    def length_of(self, lengths: Mapping[str, Ints], rows: int) -> Ints:
+        if not self.measured:
+            return np.ones(rows, np.int64)
+        length: Ints = (np.add if self.summed else np.maximum).reduce([lengths[name] for name in self.measured])
+        return length
+
+    def kept(self, lengths: Mapping[str, Ints], offsets: Ints) -> dict[str, tuple[Ints | int, Ints]]:
+        """For each list column, the elements that each entry passes over and then takes."""
+        if self.too_long == "split" and (most := self.piece_length):
+            return {
+                name: (offsets, np.minimum(own - offsets, most)) if self.lines_up(name) else (0, own)
+                for name, own in lengths.items()
+            }
+        kept = self._truncated(lengths) if self.too_long == "truncate" else lengths
+        return {name: (0, own) for name, own in kept.items()}
+
+    def _truncated(self, lengths: Mapping[str, Ints]) -> dict[str, Ints]:
+        kept = dict(lengths)
+        for name in kept:
+            beside = [limit for other, limit in self.limits.items() if self.groups[other] == self.groups[name]]
+            if limit := self.limits.get(name, min(beside, default=None)):
+                kept[name] = np.minimum(kept[name], limit)
+        if self.max_length and self.measured:
+            measured = np.stack([kept[name] for name in self.measured])
+            cut = _cut_longest(measured, self.max_length) if self.summed else np.minimum(measured, self.max_length)
+            for leader, own in zip(self.measured, cut):
+                for name in kept:
+                    if name == leader or (name not in self.measured and self.groups[name] == self.groups[leader]):
+                        kept[name] = np.minimum(kept[name], own)
+        return kept
+
+
+def _cut_longest(lengths: Ints, total: int) -> Ints:
+    """Shortens the longest of each row's columns until their sum fits."""
+    order = np.argsort(lengths, axis=0, kind="stable")
+    ascending, room = np.take_along_axis(lengths, order, 0), np.full(lengths.shape[1], total)
+    for number, own in enumerate(ascending):
+        np.minimum(own, room // (len(lengths) - number), out=own)
+        room -= own
+    return np.take_along_axis(ascending, np.argsort(order, axis=0), 0)
+
+
+def row_rules(source: Source, use: Use, types: Mapping[str, ColumnType], groups: dict[str, int]) -> RowRules:
+    stated = source.length.sum if isinstance(source.length, LengthSum) else [source.length] if source.length else []
+    limits = {name: column.max_length for name, column in (source.columns or {}).items() if column.max_length}
+    for key, names in ("length", stated), ("max_length", [name for name in limits if name in types]):
+        for name in names:
+            if name not in groups:
+                raise JobError(f"`{key}` needs a list column, and {name!r} is none; the lists are {list(groups)}")
+    for task, name in source.tasks.items():
+        if name not in types:
+            raise JobError(f"task {task!r} names the column {name!r}, and the columns are {list(types)}")
+    rules = RowRules(
+        groups,
+        measured=stated or list(groups),
+        summed=isinstance(source.length, LengthSum),
+        max_length=source.max_length or widest_row(use.batch),
+        limits={name: limit for name, limit in limits.items() if name in groups},
+        too_long=source.too_long,
+        chunk=source.chunk,
+        targets_from=_targets_from(source, use.loss, groups),
+        causal=use.loss == "causal",
+        keep_untargeted=not use.training,
+    )
+    _check_cuts(rules, use.batch)
+    return rules
+
+
+def _targets_from(source: Source, loss: str | None, groups: Mapping[str, int]) -> list[str]:
+    labels = [name for name in groups if name.endswith("labels") or name in source.tasks.values()]
+    if loss is None and labels:
+        raise JobError(
+            f"{labels[0]!r} holds lists, so say what the loss counts: `loss: causal` (next tokens), "
+            "`loss: tokens` (labels other than -100) or `loss: rows`"
+        )
+    if loss == "tokens" and not labels:
+        raise JobError(f"`loss: tokens` needs a list column named `labels`, and the lists are {list(groups)}")
+    if loss != "causal":
+        return labels if loss == "tokens" else []
+    pairs = {name: name.removesuffix("input_ids") + "labels" for name in groups if name.endswith("input_ids")}
+    if not pairs:
+        raise JobError(
+            f"`loss: causal` needs a list column named `input_ids`, and the lists are {list(groups)}; "
+            "rename one with `columns: {input_ids: {from: NAME}}`, or tokenize with `{text: NAME}`"
+        )
+    for ids, own in pairs.items():
+        if groups.get(own, groups[ids]) != groups[ids]:
+            raise JobError(
+                f"`loss: causal` needs {own!r} as long as {ids!r} in every row; for pairs, use `loss: tokens`"
+            )
+    return [own if own in groups else ids for ids, own in pairs.items()]
+
+
+def _check_cuts(rules: RowRules, batch: Batching) -> None:
+    together = {
+        "`chunk`": list(rules.groups) if rules.chunk else None,
+        "`layout: packed`": list(rules.groups) if batch.layout == "packed" else None,
+        "`too_long: split`": rules.measured if rules.too_long == "split" else None,
+    }
+    for setting, names in together.items():
+        if names is not None and len({rules.groups[name] for name in names}) != 1:
+            raise JobError(
+                f"{setting} needs list columns of equal length in every row, and found {names}; "
+                "name the ones to serve in `columns`"
+            )
+    if batch.layout == "packed" and ("position_ids" in rules.groups or len(set(rules.limits.values())) > 1):
+        raise JobError("`layout: packed` makes `position_ids` itself and cuts all columns alike; remove yours")
+    for name in rules.groups if batch.buckets else ():
+        if not rules.lines_up(name) and name not in rules.limits:
+            raise JobError(f"`buckets` fixes every shape, but {name!r} has no bound; give that column a `max_length`")

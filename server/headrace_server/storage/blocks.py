@@ -1,0 +1,83 @@
+"""Writes blocks: an uncompressed Arrow IPC stream, then a checksum for each segment of it.
+
+Segments let a feeder check just the bytes it reads. A block is named by its content, so equal data is stored once.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from headrace_server.storage.cache import Cache
+from headrace_server.storage.columns import BROKEN, Column, ColumnType, to_ipc
+from headrace_server.storage.digests import Digest
+
+SEGMENT_BITS = 16
+SEGMENT = 1 << SEGMENT_BITS
+CHECKSUM = np.dtype("<u8")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where a column lies in its block, so that readers need not parse the file."""
+
+    type: ColumnType
+    dtype: str  # as stored
+    elements: int
+    values_at: int
+    offsets_at: int  # 0 for scalars
+    values_digest: Digest
+    lengths_digest: Digest
+
+
+@dataclass(frozen=True)
+class Block:
+    name: str
+    size: int  # without the checksums
+    rows: int
+    columns: dict[str, Stored]
+    broken: int = 0
+
+    @property
+    def segments(self) -> int:
+        return -(-self.size // SEGMENT)
+
+    @property
+    def file_size(self) -> int:
+        return self.size + self.segments * CHECKSUM.itemsize
+
+
+def write_block(cache: Cache, columns: Mapping[str, Column]) -> Block:
+    stream = to_ipc({name: column.to_arrow() for name, column in columns.items()})
+    content = memoryview(stream)
+    segments = (content[start : start + SEGMENT] for start in range(0, len(content), SEGMENT))
+    checksums = np.fromiter(map(xxhash.xxh3_64_intdigest, segments), CHECKSUM).tobytes()
+    batch = pa.ipc.open_stream(stream).read_next_batch()
+    stored = {name: _locate(column, array, stream) for (name, column), array in zip(columns.items(), batch.columns)}
+    broken = int(np.count_nonzero(columns[BROKEN].values)) if BROKEN in columns else 0
+    block = Block(xxhash.xxh3_128_hexdigest(checksums), stream.size, batch.num_rows, stored, broken)
+    cache.write(cache.path("blocks", block.name), content, checksums)
+    return block
+
+
+def _locate(column: Column, array: pa.Array, stream: pa.Buffer) -> Stored:
+    buffers = array.buffers()
+    return Stored(
+        column.type,
+        column.values.dtype.name,
+        elements=len(column.values) // (column.type.features or 1),
+        values_at=buffers[-1].address - stream.address if len(column.values) else 0,
+        offsets_at=0 if column.lengths is None else buffers[1].address - stream.address,
+        values_digest=Digest.of(column.values),
+        lengths_digest=Digest(column.rows, 0) if column.lengths is None else Digest.of(column.lengths),
+    )
+
+
+def all_present(cache: Cache, blocks: Iterable[Block]) -> bool:
+    """Whether every file is there at its size. A reader that finds deeper damage removes the file."""
+    try:
+        return all(cache.path("blocks", block.name).stat().st_size == block.file_size for block in blocks)
+    except OSError:
+        return False

@@ -1,0 +1,140 @@
+"""A folder that all jobs and all server machines share.
+
+Every file appears whole or not at all, and carries a checksum, so a crash or a full disk leaves the cache valid.
+"""
+
+import contextlib
+import dataclasses
+import fcntl
+import functools
+import io
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import xxhash
+from pydantic import TypeAdapter
+
+from headrace.errors import CacheError
+
+CACHE_VERSION = "v1"
+SEAL_BYTES = 32
+# Held shared while a job is opened, and alone by a prune, which would take blocks that are not pinned yet.
+OPENING = "opening"
+
+Record = TypeVar("Record")
+
+
+def default_root() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.environ.get("HEADRACE_CACHE") or home / "headrace")
+
+
+def key_of(*parts: Any) -> str:
+    """A name for whatever these values decide. They may be dataclasses or anything that JSON holds."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts, default=dataclasses.asdict).encode())
+
+
+@functools.cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+class Cache:
+    def __init__(self, root: str | os.PathLike[str] | None = None) -> None:
+        self.root = Path(root or default_root()).expanduser().absolute()
+        self.folder = self.root / CACHE_VERSION
+
+    def path(self, kind: str, key: str) -> Path:
+        return self.folder / kind / key[:2] / key
+
+    def write(self, path: Path, *parts: Any) -> None:
+        partial = self.folder / "partial" / uuid.uuid4().hex
+        try:
+            with self.explained():
+                for folder in (partial.parent, path.parent):
+                    folder.mkdir(parents=True, exist_ok=True)
+                with partial.open("wb") as file:
+                    file.writelines(parts)
+                partial.replace(path)
+        finally:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+    def save_bytes(self, kind: str, key: str, content: bytes) -> None:
+        self.write(self.path(kind, key), xxhash.xxh3_128_hexdigest(content).encode(), content)
+
+    def load_bytes(self, kind: str, key: str) -> bytes | None:
+        """None if it is missing or damaged: either way it is made again."""
+        with self.explained(), contextlib.suppress(FileNotFoundError):
+            sealed = self.path(kind, key).read_bytes()
+            if sealed[:SEAL_BYTES] == xxhash.xxh3_128_hexdigest(content := sealed[SEAL_BYTES:]).encode():
+                return content
+        return None
+
+    def save(self, kind: str, key: str, record: Any) -> None:
+        self.save_bytes(kind, key, _adapter(type(record)).dump_json(record))
+
+    def load(self, kind: str, key: str, schema: type[Record]) -> Record | None:
+        content = self.load_bytes(kind, key)
+        record: Record | None = None if content is None else _adapter(schema).validate_json(content)  # type: ignore[arg-type]
+        return record
+
+    def lock(self, key: str, shared: bool = False, wait: bool = True) -> IO[bytes]:
+        """Locks until the file is closed or the process ends. Without `wait`, it raises BlockingIOError."""
+        return self._lock(self.path("locks", key), shared, wait)
+
+    def pin(self, job_key: str, fingerprint: str) -> IO[bytes]:
+        """Marks a run as live until the file is closed: later ranks join it, and no prune takes its blocks."""
+        return self._lock(self.folder / "pins" / f"{job_key}-{fingerprint}", shared=True, wait=True)
+
+    def pinned(self, job_key: str = "*") -> list[str]:
+        """The fingerprints of live runs, the most recently opened first."""
+        live = []
+        for path in (self.folder / "pins").glob(f"{job_key}-*"):
+            try:
+                self._lock(path, shared=False, wait=False, touch=False).close()
+            except BlockingIOError:
+                live.append((path.stat().st_mtime_ns, path.name.partition("-")[2]))
+        return [fingerprint for _, fingerprint in sorted(live, reverse=True)]
+
+    def _lock(self, path: Path, shared: bool, wait: bool, touch: bool = True) -> IO[bytes]:
+        with self.explained():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = _Lock(path, "wb+" if touch else "ab+")
+        try:
+            with self.explained():
+                fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+        except BaseException:
+            file.close()
+            raise
+        return file
+
+    @contextlib.contextmanager
+    def explained(self) -> Iterator[None]:
+        try:
+            yield
+        except BlockingIOError:
+            raise
+        except OSError as error:
+            raise CacheError(
+                f"cannot use the cache at {self.root} ({error.strerror or error}); free space with "
+                "`headrace cache prune`, or choose another folder with --cache or HEADRACE_CACHE"
+            ) from None
+
+
+class _Lock(io.FileIO):
+    """A forked child shares the lock, and would keep it after its owner closed the file. So the owner unlocks."""
+
+    def __init__(self, path: Path, mode: str) -> None:
+        self._owner = os.getpid()
+        super().__init__(path, mode)
+
+    def close(self) -> None:
+        if not self.closed and self._owner == os.getpid():
+            with contextlib.suppress(OSError):
+                fcntl.flock(self, fcntl.LOCK_UN)
+        super().close()

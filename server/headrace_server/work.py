@@ -1,0 +1,88 @@
+"""Spreads the tasks of one job over workers, and says how far they are."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from headrace.errors import UnavailableError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# No task is meant to take more than about a minute.
+STALL_SECONDS = 1800
+
+
+class Workers(Protocol):
+    def width(self) -> int:
+        """How many tasks one job may have under way. More would make other jobs wait behind them."""
+
+    def submit(self, function: Callable[[Item], Result], item: Item) -> Future[Result]: ...
+
+
+class Threads:
+    """Workers in this process. Arrow, NumPy and the tokenizers all release the GIL."""
+
+    def __init__(self) -> None:
+        self._count = min(16, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+        self._pool = ThreadPoolExecutor(self._count, "headrace-work")
+
+    def width(self) -> int:
+        return self._count
+
+    def submit(self, function: Callable[[Item], Result], item: Item) -> Future[Result]:
+        return self._pool.submit(function, item)
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+
+class Progress(NamedTuple):
+    stage: str
+    done: int = 0
+    total: int = 0
+
+
+class Work:
+    """Another thread may read `progress`, and may set `cancelled`."""
+
+    def __init__(self, workers: Workers | None = None) -> None:
+        self.workers = workers
+        self.progress = Progress("opening")
+        self.cancelled = False
+
+    def announce(self, stage: str, done: int = 0, total: int = 0) -> None:
+        if self.cancelled:
+            raise UnavailableError("the job was closed while it was being opened; open it again")
+        self.progress = Progress(stage, done, total)
+
+    def map(
+        self, stage: str, function: Callable[[Item], Result], items: Sequence[Item], light: bool = False
+    ) -> list[Result]:
+        """`light` work is done here, as handing it out would cost more. Of several errors, the first item's is raised."""
+        if light or self.workers is None:
+            results = []
+            for done, item in enumerate(items):
+                self.announce(stage, done, len(items))
+                results.append(function(item))
+            return results
+        futures: list[Future[Result]] = []
+        running: set[Future[Any]] = set()
+        failed, last_finish, width = False, time.monotonic(), self.workers.width()
+        while running or (len(futures) < len(items) and not failed):
+            self.announce(stage, len(futures) - len(running), len(items))
+            while len(futures) < len(items) and len(running) < width and not failed:
+                futures.append(self.workers.submit(function, items[len(futures)]))
+                running.add(futures[-1])
+            finished, running = wait(running, 0.25, FIRST_COMPLETED)
+            failed = failed or any(future.exception() for future in finished)
+            if finished:
+                last_finish = time.monotonic()
+            elif time.monotonic() - last_finish > STALL_SECONDS:
+                raise UnavailableError(
+                    f"{stage}: no task ended in {STALL_SECONDS} s; check that the cluster has a free CPU, "
+                    "and that the data and the cache can be reached"
+                )
+        return [future.result() for future in futures]
