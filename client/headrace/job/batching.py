@@ -81,7 +81,9 @@ class Ramp(Section):
     period: Annotated[Position, Field(ge=1)] = Field(
         10, description="A linear ramp reaches `end` here. An unfinished exponential one jumps to `end` just after."
     )
-    every: Annotated[Position, Field(ge=1)] = Field(1, description="The value changes only at multiples of this.")
+    every: Annotated[Position, Field(ge=1)] = Field(
+        1, description="Until `period`, the value changes only at multiples of this."
+    )
     gamma: Annotated[float, Field(gt=1, le=1e9)] = Field(5, description="The factor of an exponential ramp.")
     stages: Annotated[dict[Position, Tokens], Field(max_length=MAX_STAGES)] | None = Field(
         None, description="For `kind: stages`: the value from each position on, as in `{0: 32, 4: 64}`."

@@ -67,6 +67,11 @@ class LearningRate(Section):
         None, description="Also multiply by the ramp's value over its first value, or by the root of that."
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_schedule(cls, given: Any) -> Any:
+        return {"schedule": given} if isinstance(given, str) else given
+
     @model_validator(mode="after")
     def _check(self) -> "LearningRate":
         if self.warmup_steps is not None and self.warmup_ratio is not None:
@@ -130,6 +135,12 @@ class Job(Section):
     @classmethod
     def _bare_path(cls, given: Any) -> Any:
         return {"train": given} if isinstance(given, str | os.PathLike | list | tuple) else given
+
+    @field_validator("batch", "mix", "lr", "eval", mode="before")
+    @classmethod
+    def _empty_section(cls, given: Any) -> Any:
+        # YAML reads a section whose lines are all commented out as null.
+        return {} if given is None else given
 
     @model_validator(mode="wrap")
     @classmethod

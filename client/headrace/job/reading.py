@@ -18,7 +18,7 @@ MAX_JOB_BYTES = 4 * 2**20
 
 
 class _TextLoader(yaml.SafeLoader):
-    """Leaves scalars as typed, for the schema to read: YAML would make `no` false, `010` eight and `2024-05-01` a date."""
+    """Leaves scalars as typed, for the schema: YAML would make `no` false, `010` eight and `2024-05-01` a date."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]

@@ -132,7 +132,7 @@ def _take(rounds: Rounds, positions: Ints, seat: Seat) -> tuple[Rows, Ints, Arra
     """A seat's rows in these rounds, with each batch's size, whether it is a dummy, and its fixed shape."""
     batches = rounds.grid[positions, seat.rank * seat.infeed : (seat.rank + 1) * seat.infeed]
     starts, sizes = rounds.starts[batches], rounds.sizes[batches]
-    dummies = ~sizes.any(axis=1)
+    dummies = sizes.sum(axis=1) == 0
     for batch in np.flatnonzero(dummies).tolist():
         starts[batch, 0], sizes[batch, 0] = _dummy_row(rounds, int(positions[batch]), int(batches[batch, 0])), 1
     shapes = np.zeros((len(positions), 2), np.int64)

@@ -32,7 +32,8 @@ def lr_factors(lr: LearningRate, run_steps: int | None, steps: Array) -> Floats:
 
 def _decay(lr: LearningRate, progress: Floats) -> Floats:
     if lr.schedule == "cosine":
-        return (1 + np.cos(2 * np.pi * (lr.cycles or 0.5) * progress)) / 2
+        wave: Floats = np.cos(2 * np.pi * (lr.cycles or 0.5) * progress)
+        return (1 + wave) / 2
     if lr.schedule == "cosine_with_restarts":
         return np.where(progress < 1, (1 + np.cos(np.pi * ((lr.cycles or 1) * progress % 1))) / 2, 0.0)
     return (1 - progress) ** lr.power

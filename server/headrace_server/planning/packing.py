@@ -23,7 +23,8 @@ def pack(lengths: Array, limits: Limits, multiple: int) -> tuple[Ints, Ints]:
         batches, fullest = _fill_emptiest(widths, groups * multiple, most_rows)
         if fullest <= capacity:
             break
-        failed, groups = groups, max(groups + 1, -(-groups * fullest // capacity))
+        # With a batch for each row everything fits, and more would leave whole rounds empty.
+        failed, groups = groups, min(max(groups + 1, -(-groups * fullest // capacity)), -(-len(widths) // multiple))
     while groups - failed > max(1, groups // COUNT_PRECISION):
         middle = (failed + groups) // 2
         attempt, fullest = _fill_emptiest(widths, middle * multiple, most_rows)

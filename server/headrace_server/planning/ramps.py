@@ -45,7 +45,7 @@ def ramp_value(ramp: Ramp, position: int) -> int:
     if ramp.kind == "linear":
         if position >= ramp.period:
             return ramp.end
-        return ramp.start + math.ceil(Fraction((ramp.end - ramp.start) * changes * ramp.every, ramp.period))
+        return ramp.start + -(-(ramp.end - ramp.start) * changes * ramp.every // ramp.period)
     if position > ramp.period or changes > math.log(ramp.end / ramp.start, ramp.gamma) + 1:
         return ramp.end
     return min(ramp.end, math.ceil(ramp.start * Fraction(str(ramp.gamma)) ** changes))

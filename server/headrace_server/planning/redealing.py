@@ -18,7 +18,9 @@ def redeal(planned: list[tuple[Rounds, int]], devices: int, infeed: int, sort: b
     if limits.buckets:
         buckets = np.concatenate([rounds.buckets[at] for rounds, at in members if rounds.buckets is not None])
         return _deal_whole(rows, sizes[filled], buckets[filled], limits, devices, infeed)
-    recut = cut_sorted(rows.lengths, limits, devices, None) if sort else (slice(None), cut_greedily(rows.lengths, limits))
+    recut = (
+        cut_sorted(rows.lengths, limits, devices, None) if sort else (slice(None), cut_greedily(rows.lengths, limits))
+    )
     # Cutting is greedy, so on rare rows it needs more rounds than the planned batches would.
     if round_up(len(recut[1]), devices) <= round_up(int(filled.sum()), devices):
         rows, sizes = rows.at(recut[0]), recut[1]

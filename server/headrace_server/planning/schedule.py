@@ -57,7 +57,7 @@ def eval_job(job: Job, name: str) -> Job:
     """The job that serves one evaluation set once, in order."""
     source = job.eval[name]
     plain = {"epochs": 1, "steps": None, "tokens": None, "accumulate": 1, "shuffle": False, "curriculum": 0}
-    unscheduled = {"ramp": None, "mix": Mix(), "lr": LearningRate(), "normalize": "step", "eval": {}}
+    unscheduled: dict[str, object] = {"ramp": None, "mix": Mix(), "lr": LearningRate(), "normalize": "step", "eval": {}}
     own = {"sources": {name: source.model_copy(update={"batch": None})}, "batch": job.eval_batch_of(source)}
     return job.model_copy(update=plain | unscheduled | own)
 
@@ -135,9 +135,11 @@ class Schedule:
         self._rounds += len(stretch.references)
 
     def _check_size(self, growth: float) -> None:
-        """Refuses early, by projecting what is planned so far. A ramp makes that rough, so it gets the benefit."""
+        """Refuses early, by projecting what is planned so far. Where that is rough, the run gets the benefit."""
+        if self._reached.epochs < max(map(len, self.streams.shards)):
+            growth = min(growth, 1)  # the shards still to come may be far larger
         if ramp := self.job.ramp:
-            growth = max(1, growth * min(ramp.extremes) / max(ramp.extremes))
+            growth = max(min(growth, 1), growth * min(ramp.extremes) / max(ramp.extremes))
         epochs = 0 if self.job.mix.mode == "weighted" else self._reached.epochs
         sizes = ("epochs", epochs, MAX_EPOCHS), ("steps", self._reached.steps, MAX_STEPS)
         for unit, count, limit in (*sizes, ("rounds", self._rounds, MAX_ROUNDS)):

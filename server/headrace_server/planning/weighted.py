@@ -52,6 +52,7 @@ class _Stream:
         self.references = np.empty(0, REFERENCE)
         self.amounts = np.empty(0, np.int64)
         self.served = 0  # in this stage
+        self.lead = 0.0  # how far ahead of its share it was when this stage began
 
     def pass_rounds(self, count: int) -> tuple[int, Array]:
         (number,) = self._streams.numbers([self._streams.plan(self._source, count, 0)])
@@ -64,7 +65,7 @@ class _Stream:
     def due_times(self, share: float, horizon: float) -> Floats:
         """When each round that falls due by the horizon does so: when the mixture's total reaches its middle."""
         references, amounts, ahead = [self.references], [self.amounts], int(self.amounts.sum())
-        while (self.served + ahead) / share <= horizon:
+        while (self.served + ahead + self.lead) / share <= horizon:
             number, rounds = self.pass_rounds(self._passes)
             references.append(references_to(number, 0, len(rounds)))
             amounts.append(self._amounts(rounds))
@@ -72,7 +73,7 @@ class _Stream:
             self._passes += 1
         if len(amounts) > 1:
             self.references, self.amounts = np.concatenate(references), np.concatenate(amounts)
-        times: Floats = (self.served + np.cumsum(self.amounts) - self.amounts / 2) / share
+        times: Floats = (self.served + np.cumsum(self.amounts) - self.amounts / 2 + self.lead) / share
         return times[: times.searchsorted(horizon, "right")]
 
     def advance(self, count: int) -> None:
@@ -96,8 +97,6 @@ class _Stage:
         self._rounds_per_amount = math.fsum(pace * len(rounds) for pace, rounds in zip(paces, first_passes))
         targets = math.fsum(pace * int(rounds["targets"].sum()) for pace, rounds in zip(paces, first_passes))
         self.targets_per_round = targets / self._rounds_per_amount
-        for stream in all_sources:
-            stream.served = 0
 
     def peek(self, count: int) -> tuple[Array, Ints]:
         """At least `count` coming rounds, and the position in `sources` of each."""
@@ -115,14 +114,21 @@ class _Stage:
         for (stream, _), count in zip(self.sources, np.bincount(served, minlength=len(self.sources)).tolist()):
             stream.advance(count)
 
+    def finish(self) -> None:
+        """Carries what each source is owed into the next stage, or short stages would starve a rare source."""
+        total = sum(stream.served for stream, _ in self.sources)
+        for stream, share in self.sources:
+            stream.lead += stream.served - share * total
+            stream.served = 0
+
 
 def mix_by_weight(streams: Streams) -> Iterator[Stretch]:
     job, clock = streams.job, Clock()
     weights, unit = weight_stages(job), stage_unit(job)
     accumulate, accumulate_unit = accumulation(job)
     sources = [_Stream(streams, source) for source in range(len(streams.names))]
-    reach = FIRST_REACH
     while True:
+        reach = FIRST_REACH
         stage = _Stage(streams, sources, weights.at(clock.at(unit)))
         change = weights.next_change(clock.at(unit))
         while clock.at(unit) < change:
@@ -134,6 +140,8 @@ def mix_by_weight(streams: Streams) -> Iterator[Stretch]:
             count = int(np.count_nonzero((sizes == nominal) & (starts < change)))
             taken = int(bounds[count])
             stage.advance(owners[:taken])
-            yield Stretch(0, references[:taken], sizes[:count], sizes[:count], sizes[:count] * stage.targets_per_round)
+            mean_targets = sizes[:count].astype(np.float64) * stage.targets_per_round
+            yield Stretch(0, references[:taken], sizes[:count], sizes[:count], mean_targets)
             clock = Clock(0, clock.steps + count, clock.tokens + int(totals[taken]))
             reach = min(2 * reach, LONGEST_REACH)
+        stage.finish()

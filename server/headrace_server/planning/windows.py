@@ -36,7 +36,9 @@ def take_census(plan: Pass, index: Index, window: int) -> Ints:
 
 def _read(plan: Pass, index: Index, window: int) -> Rows:
     starts, sizes = plan.ranges(window)
-    return Rows(expand_ranges(starts, sizes), *index.read(starts, sizes))
+    lengths, targets = index.read(starts, sizes)
+    # An index may store narrow or unsigned numbers, which the arithmetic on limits would overflow.
+    return Rows(expand_ranges(starts, sizes), lengths.astype(np.int32, copy=False), targets)
 
 
 def _arrivals(plan: Pass, index: Index, window: int) -> Rows:
@@ -54,7 +56,8 @@ def _repeat_to_fill(plan: Pass, rows: Rows, key: Key) -> Rounds | None:
     count, limits = len(rows.entries), plan.limits
     if limits.fix_row_count(rows.lengths):
         full = plan.ranks * limits.full_rows
-        return arrange(plan, rows.at(((plan.repeat or 0) * full + np.arange(full)) % count), key) if count < full else None
+        first = (plan.repeat or 0) * full
+        return arrange(plan, rows.at((first + np.arange(full)) % count), key) if count < full else None
 
     def copied(copies: int) -> Rounds:
         return arrange(plan, rows.at(np.arange(copies * count) % count), key)

@@ -1,0 +1,42 @@
+"""Warns of plans that run, but probably not as their author hoped."""
+
+import numpy as np
+
+from headrace_server.planning.schedule import Schedule
+from headrace_server.planning.weights import normalization
+
+SAMPLED_STEPS = 4096
+# Steps differ widely if the top tenth hold this many times the targets of the bottom tenth.
+WIDE_SPREAD = 2
+
+
+def advise(schedule: Schedule) -> list[str]:
+    """Messages for the user, from the steps that are planned already."""
+    return [message] if (message := _uneven_targets(schedule)) else []
+
+
+def _uneven_targets(schedule: Schedule) -> str | None:
+    """Each step's loss is a mean, so a token in a step of short rows counts for more than one among long rows."""
+    job, streams, timeline = schedule.job, schedule.streams, schedule.through(1)
+    if normalization(job) == "mean":
+        return None
+    stop = min(int(timeline.epoch_bounds[1]), SAMPLED_STEPS)
+    references = timeline.rounds_of(0, stop)
+    records, sources = streams.records(references), streams.sources(references)
+    steps = np.repeat(np.arange(stop), timeline.steps["rounds"][:stop])
+    for source in np.unique(sources).tolist():
+        name, limits = streams.names[source], streams.plan(source, 0, 0).limits
+        own = sources == source
+        counted = own & (records["rows"] == streams.ranks * limits.full_rows)
+        if limits.packed or job.loss_of(job.sources[name]) == "rows" or 2 * counted.sum() <= own.sum():
+            continue
+        rounds = np.bincount(steps[counted])
+        per_round = np.bincount(steps[counted], records["targets"][counted])[rounds > 0] / rounds[rounds > 0]
+        few, many = np.percentile(per_round, [10, 90])
+        if many >= WIDE_SPREAD * few > 0:
+            return (
+                f"source {name!r}: with a fixed row count, some steps hold {many / few:.1f} times the targets of "
+                f"others, and `normalize: {normalization(job)}` weighs every step alike, which overweights short rows; "
+                "set `normalize: mean`, or limit batches by `max_tokens`"
+            )
+    return None

@@ -1,0 +1,124 @@
+"""Runs the planner on bare lengths, with no files."""
+
+import functools
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from headrace.job import Job
+from headrace_server.arrays import expand_ranges, offsets_of
+from headrace_server.planning.dealing import Dealer, Seat
+from headrace_server.planning.passes import WINDOW_ROWS, Shard
+from headrace_server.planning.schedule import Schedule
+from headrace_server.planning.streams import Streams
+from headrace_server.planning.survey import survey_pass
+from headrace_server.planning.windows import cut_window
+
+
+@dataclass
+class ArrayIndex:
+    lengths: np.ndarray
+    targets: np.ndarray
+
+    def read(self, starts, sizes):
+        entries = expand_ranges(starts, sizes)
+        return self.lengths[entries], self.targets[entries]
+
+
+@dataclass(frozen=True)
+class Dealt:
+    """One rank's batch."""
+
+    source: str
+    rows: tuple  # empty for a dummy
+    lengths: tuple
+    targets: int
+    slots: int
+    shape: tuple
+    weight: float
+
+
+class Planned:
+    """A job over sources given as lengths, or one source as a bare list. `parts` gives the rows of rotating shards."""
+
+    def __init__(self, lengths, *, ranks=1, window=WINDOW_ROWS, parts=None, sources=None, **job):
+        lengths = lengths if isinstance(lengths, dict) else {"train": lengths}
+        self.lengths = {name: np.asarray(own, np.int32) for name, own in lengths.items()}
+        self.job = Job.load(
+            {"sources": {name: {"path": name, **(sources or {}).get(name, {})} for name in lengths}} | job
+        )
+        self.ranks = ranks
+        self.indexes, shards = {}, {}
+        for name, own in self.lengths.items():
+            targets = {"rows": np.ones_like(own), "tokens": own, "causal": own - 1}
+            self.indexes[name] = ArrayIndex(own, targets[self.job.loss_of(self.job.sources[name])])
+            bounds = offsets_of((parts or {}).get(name, [len(own)])).tolist()
+            shards[name] = [Shard(a, b - a, int(own[a:b].sum())) for a, b in itertools.pairwise(bounds)]
+        self.streams = Streams(self.job, ranks, shards, self._survey, window)
+        self.schedule = Schedule(self.streams)
+        recut = {}
+        self.dealer = Dealer(
+            self.schedule,
+            functools.cache(self._cut),
+            lambda key, make: recut[key] if key in recut else recut.setdefault(key, make()),
+        )
+
+    def _survey(self, plans):
+        return [survey_pass(plan, self.indexes[plan.source]) for plan in plans]
+
+    def _cut(self, number, window):
+        _, plan, survey = self.streams.passes[number]
+        return cut_window(plan, self.indexes[plan.source], window, survey.census)
+
+    def __len__(self):
+        return self.schedule.length
+
+    @property
+    def records(self):
+        return self.schedule.through(1).steps
+
+    def hand(self, seat, first=0, stop=None):
+        """A seat's batches, step by step."""
+        hand = self.dealer.deal(first, len(self) if stop is None else stop, seat)
+        taken = dict.fromkeys(hand.rows, 0)
+        batches = []
+        for at, (source, size) in enumerate(zip(hand.sources.tolist(), hand.sizes.tolist())):
+            rows = hand.rows[source].at(slice(taken[source], taken[source] + size))
+            taken[source] += size
+            entries = () if hand.dummies[at] else tuple(rows.entries.tolist())
+            figures = int(hand.targets[at]), int(hand.slots[at]), tuple(hand.shapes[at].tolist()), hand.weights[at]
+            batches.append(Dealt(self.streams.names[source], entries, tuple(rows.lengths.tolist()), *figures))
+        bounds = offsets_of(hand.counts)
+        return [batches[a:b] for a, b in itertools.pairwise(bounds)]
+
+    def steps(self, world_size=None, first=0, stop=None, infeed=1):
+        """Batches by step, then rank, then position."""
+        world_size = world_size or self.ranks
+        return list(zip(*(self.hand(Seat(rank, world_size, infeed), first, stop) for rank in range(world_size))))
+
+    def batches(self, stop=None):
+        """Every batch of the run as planned: round by round, and rank by rank within a round."""
+        return [batch for step in self.steps(stop=stop) for turn in zip(*step) for batch in turn]
+
+    def epochs(self):
+        """Every batch, by epoch."""
+        found = {}
+        for epoch, step in zip(self.records["epoch"].tolist(), self.steps()):
+            found.setdefault(epoch, []).extend(batch for turn in zip(*step) for batch in turn)
+        return list(found.values())
+
+
+def rows_of(batches, source=None):
+    return [row for batch in batches if source in (None, batch.source) for row in batch.rows]
+
+
+def contents(step):
+    """What a step holds, whichever rank has it."""
+    return sorted((batch.source, row) for hand in step for batch in hand for row in batch.rows)
+
+
+def skewed(count, longest=200, seed=0):
+    """Lengths with a long tail, from a stream that NumPy promises to keep."""
+    bits = np.random.PCG64(seed).random_raw(2 * count).reshape(2, count) % np.uint64(longest - 1)
+    return (2 + bits[0] * bits[1] // np.uint64(longest)).astype(np.int32)
