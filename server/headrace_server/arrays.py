@@ -20,7 +20,8 @@ def offsets_of(sizes: Any) -> Ints:
 def expand_ranges(starts: Array, sizes: Array) -> Ints:
     """Every position of every range, in order."""
     offsets = offsets_of(sizes)
-    positions: Ints = np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1])
+    positions: Ints = np.arange(offsets[-1])
+    positions += np.repeat(starts - offsets[:-1], sizes)
     return positions
 
 

@@ -18,6 +18,13 @@ def cost_of(lengths: Any) -> Any:
     return lengths * (lengths + ATTENTION_PARITY)
 
 
+def summed_costs(lengths: Array, sizes: Ints, dtype: type = np.int64) -> Array:
+    """The cost of the rows in each of consecutive batches."""
+    costs: Array = np.add(lengths, ATTENTION_PARITY, dtype=dtype)
+    costs *= lengths
+    return reduce_pieces(np.add, costs, sizes)
+
+
 @dataclass(frozen=True)
 class Limits:
     max_tokens: int | None = None
@@ -56,8 +63,8 @@ class Limits:
         most = self.max_rows or UNLIMITED
         if self.max_tokens is None:
             return np.full(len(widths), most)
-        fitting: Array = np.clip(self.max_tokens // widths, 1, most)
-        return fitting
+        fitting: Array = self.max_tokens // widths
+        return fitting.clip(1, most, out=fitting)
 
     def fix_row_count(self, lengths: Array) -> bool:
         """Whether `max_rows` alone decides the batches of these rows."""
@@ -76,6 +83,6 @@ class Limits:
     def costs(self, lengths: Array, sizes: Ints) -> Ints:
         """The cost paid for each of those batches."""
         if self.packed:
-            return reduce_pieces(np.add, cost_of(lengths.astype(np.int64)), sizes)
+            return summed_costs(lengths, sizes)
         padded: Ints = sizes * cost_of(self.widths(reduce_pieces(np.maximum, lengths, sizes)))
         return padded

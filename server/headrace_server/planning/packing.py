@@ -51,7 +51,7 @@ def _fill_emptiest(widths: Ints, count: int, most_rows: int) -> tuple[Ints, int]
     batches = np.empty(len(widths), np.int64)
     placed = fullest = 0
     while placed < len(widths):
-        loads.sort()
+        loads.sort(kind="stable")  # merges, which is quick on loads that are nearly in order
         wave = min(len(loads), len(widths) - placed)
         after = loads[:wave] + steps[placed : placed + wave]
         overtaken = loads[1:wave] > np.minimum.accumulate(after[:-1])

@@ -32,7 +32,9 @@ class Rows(NamedTuple):
     targets: Array
 
     def at(self, positions: Array | slice) -> "Rows":
-        return Rows(self.entries[positions], self.lengths[positions], self.targets[positions])
+        if isinstance(positions, slice) or positions.dtype == bool:
+            return Rows(self.entries[positions], self.lengths[positions], self.targets[positions])
+        return Rows(self.entries.take(positions), self.lengths.take(positions), self.targets.take(positions))
 
     @staticmethod
     def joined(parts: list["Rows"]) -> "Rows":

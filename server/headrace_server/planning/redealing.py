@@ -18,12 +18,13 @@ def redeal(planned: list[tuple[Rounds, int]], devices: int, infeed: int, sort: b
     if limits.buckets:
         buckets = np.concatenate([rounds.buckets[at] for rounds, at in members if rounds.buckets is not None])
         return _deal_whole(rows, sizes[filled], buckets[filled], limits, devices, infeed)
-    recut = (
-        cut_sorted(rows.lengths, limits, devices, None) if sort else (slice(None), cut_greedily(rows.lengths, limits))
-    )
+    if sort:
+        order, recut = cut_sorted(rows.lengths, limits, devices, None)
+    else:
+        order, recut = np.arange(len(rows.lengths)), cut_greedily(rows.lengths, limits)
     # Cutting is greedy, so on rare rows it needs more rounds than the planned batches would.
-    if round_up(len(recut[1]), devices) <= round_up(int(filled.sum()), devices):
-        rows, sizes = rows.at(recut[0]), recut[1]
+    if round_up(len(recut), devices) <= round_up(int(filled.sum()), devices):
+        rows, sizes = rows.at(order), recut
     else:
         sizes = sizes[filled]
     if devices > 1 and not (limits.packed and len(sizes) % devices == 0 and sort):

@@ -70,9 +70,9 @@ def _cut(plan: Pass, lengths: Array, key: Key) -> tuple[Ints, Ints]:
 def cut_sorted(lengths: Array, limits: Limits, ranks: int, ties: Key | None) -> tuple[Ints, Ints]:
     order = descending(lengths, ties)
     if not limits.packed:
-        return order, cut_greedily(lengths[order], limits)
-    packed, sizes = pack(lengths[order], limits, ranks)
-    return order[packed], sizes
+        return order, cut_greedily(lengths.take(order), limits)
+    packed, sizes = pack(lengths.take(order), limits, ranks)
+    return order.take(packed), sizes
 
 
 def _pool_sizes(lengths: Array, limits: Limits, pool: int) -> Ints:

@@ -42,6 +42,11 @@ class Streams:
         self.ranks = ranks
         self.names = list(job.sources)
         self.shards = [shards[name] for name in self.names]
+        for name, own in zip(self.names, self.shards):
+            for number, shard in enumerate(own):
+                if not shard.rows:
+                    part = f" in entry {number} of its `path`" if len(own) > 1 else ""
+                    raise DataError(f"source {name!r} has no rows to serve{part}; check its files, or remove it")
         self.passes: list[SurveyedPass] = []
         self.surveyor = surveyor
         self._smallest_window = smallest_window

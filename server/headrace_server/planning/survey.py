@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from headrace_server.arrays import Array, Ints, reduce_pieces
-from headrace_server.planning.limits import cost_of
+from headrace_server.planning.limits import cost_of, summed_costs
 from headrace_server.planning.passes import Index, Pass
 from headrace_server.planning.rounds import Rounds
 from headrace_server.planning.windows import cut_window, needs_census, take_census
@@ -58,7 +58,7 @@ def survey_window(plan: Pass, index: Index, window: int, census: Ints | None) ->
         ("tokens", reduce_pieces(np.add, lengths, cut.sizes)),
         ("targets", reduce_pieces(np.add, cut.rows.targets, cut.sizes)),
         ("slots", slots),
-        ("useful", reduce_pieces(np.add, cost_of(lengths.astype(np.float64)), cut.sizes)),
+        ("useful", summed_costs(lengths, cut.sizes, np.float64)),
     ):
         records[name] = by_batch[cut.grid].sum(axis=1)
     records["largest"] = slots[cut.grid].max(axis=1)
