@@ -1,1 +1,62 @@
 """Headrace's client: batches of sequences of unequal length, planned centrally and padded on the trainer's device."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from headrace.batch import Batch, Step
+from headrace.channels import Tls
+from headrace.errors import (
+    AccessError,
+    CacheError,
+    DataError,
+    HeadraceError,
+    HeadraceWarning,
+    JobError,
+    LimitError,
+    StateError,
+    UnavailableError,
+    UsageError,
+    VersionError,
+)
+from headrace.job import Job
+from headrace.loader import Epoch, Evaluation, Loader
+from headrace.stats import Stats
+from headrace.topology import Topology
+from headrace.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from headrace import integrations as integrations
+    from headrace import optim as optim
+
+__all__ = [
+    "AccessError",
+    "Batch",
+    "CacheError",
+    "DataError",
+    "Epoch",
+    "Evaluation",
+    "HeadraceError",
+    "HeadraceWarning",
+    "Job",
+    "JobError",
+    "LimitError",
+    "Loader",
+    "StateError",
+    "Stats",
+    "Step",
+    "Tls",
+    "Topology",
+    "UnavailableError",
+    "UsageError",
+    "VersionError",
+    "__version__",
+]
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        # These need torch, which the server does not have.
+        if name in ("optim", "integrations"):
+            return importlib.import_module(f"headrace.{name}")
+        raise AttributeError(f"module 'headrace' has no attribute {name!r}")

@@ -61,7 +61,7 @@ class Work:
     def map(
         self, stage: str, function: Callable[[Item], Result], items: Sequence[Item], light: bool = False
     ) -> list[Result]:
-        """`light` work is done here, as handing it out would cost more. Of several errors, the first item's is raised."""
+        """`light` work is done here, as handing it out costs more. Of several errors, the first item's is raised."""
         if light or self.workers is None:
             results = []
             for done, item in enumerate(items):

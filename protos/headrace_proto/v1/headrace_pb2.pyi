@@ -34,6 +34,7 @@ class OpenRequest(google.protobuf.message.Message):
     STATE_FIELD_NUMBER: builtins.int
     FINGERPRINT_FIELD_NUMBER: builtins.int
     TRAINER_FIELD_NUMBER: builtins.int
+    ALONE_FIELD_NUMBER: builtins.int
     protocol: builtins.int
     """The newest version of the protocol that the client speaks."""
     client_version: builtins.str
@@ -44,6 +45,8 @@ class OpenRequest(google.protobuf.message.Message):
     """Set when reconnecting: the server then serves exactly this run, or refuses."""
     trainer: builtins.str
     """Chosen at random by the client and kept over reconnects, so reports are counted once."""
+    alone: builtins.bool
+    """No other process reads this run, so it sees the files as they are now and joins no live list."""
     @property
     def seat(self) -> global___Seat: ...
     @property
@@ -60,9 +63,10 @@ class OpenRequest(google.protobuf.message.Message):
         state: global___State | None = ...,
         fingerprint: builtins.str = ...,
         trainer: builtins.str = ...,
+        alone: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["seat", b"seat", "state", b"state"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["client_version", b"client_version", "fingerprint", b"fingerprint", "job", b"job", "protocol", b"protocol", "seat", b"seat", "state", b"state", "trainer", b"trainer"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alone", b"alone", "client_version", b"client_version", "fingerprint", b"fingerprint", "job", b"job", "protocol", b"protocol", "seat", b"seat", "state", b"state", "trainer", b"trainer"]) -> None: ...
 
 global___OpenRequest = OpenRequest
 
@@ -267,6 +271,22 @@ class SourceLayout(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class SkippedEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     COLUMNS_FIELD_NUMBER: builtins.int
     PACKED_FIELD_NUMBER: builtins.int
@@ -274,6 +294,7 @@ class SourceLayout(google.protobuf.message.Message):
     PAD_MULTIPLE_FIELD_NUMBER: builtins.int
     TASKS_FIELD_NUMBER: builtins.int
     LENGTH_COLUMN_FIELD_NUMBER: builtins.int
+    SKIPPED_FIELD_NUMBER: builtins.int
     name: builtins.str
     packed: builtins.bool
     causal: builtins.bool
@@ -287,6 +308,10 @@ class SourceLayout(google.protobuf.message.Message):
     def tasks(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """From a task to its label column."""
 
+    @property
+    def skipped(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """Rows that an epoch leaves out, by reason."""
+
     def __init__(
         self,
         *,
@@ -297,8 +322,9 @@ class SourceLayout(google.protobuf.message.Message):
         pad_multiple: builtins.int = ...,
         tasks: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         length_column: builtins.str = ...,
+        skipped: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["causal", b"causal", "columns", b"columns", "length_column", b"length_column", "name", b"name", "packed", b"packed", "pad_multiple", b"pad_multiple", "tasks", b"tasks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["causal", b"causal", "columns", b"columns", "length_column", b"length_column", "name", b"name", "packed", b"packed", "pad_multiple", b"pad_multiple", "skipped", b"skipped", "tasks", b"tasks"]) -> None: ...
 
 global___SourceLayout = SourceLayout
 
@@ -402,6 +428,10 @@ class ReportRequest(google.protobuf.message.Message):
     ACTIVE_SECONDS_FIELD_NUMBER: builtins.int
     RECONNECTS_FIELD_NUMBER: builtins.int
     RECEIVED_FIELD_NUMBER: builtins.int
+    LEAVING_FIELD_NUMBER: builtins.int
+    RECEIVED_BYTES_FIELD_NUMBER: builtins.int
+    PAD_SECONDS_FIELD_NUMBER: builtins.int
+    WAITING_FOR_FIELD_NUMBER: builtins.int
     trainer: builtins.str
     step: builtins.int
     """The training position."""
@@ -410,6 +440,14 @@ class ReportRequest(google.protobuf.message.Message):
     active_seconds: builtins.float
     """Time inside a loop over the loader, waiting or not."""
     reconnects: builtins.int
+    leaving: builtins.bool
+    """This is the last report. The server ends the Open call."""
+    received_bytes: builtins.int
+    """Of the frames taken."""
+    pad_seconds: builtins.float
+    """The part of `active_seconds` spent on making tensors."""
+    waiting_for: builtins.float
+    """The seconds that the trainer has been blocked now, which `wait_seconds` includes."""
     @property
     def received(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Received]: ...
     def __init__(
@@ -421,8 +459,12 @@ class ReportRequest(google.protobuf.message.Message):
         active_seconds: builtins.float = ...,
         reconnects: builtins.int = ...,
         received: collections.abc.Iterable[global___Received] | None = ...,
+        leaving: builtins.bool = ...,
+        received_bytes: builtins.int = ...,
+        pad_seconds: builtins.float = ...,
+        waiting_for: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["active_seconds", b"active_seconds", "received", b"received", "reconnects", b"reconnects", "step", b"step", "trainer", b"trainer", "wait_seconds", b"wait_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["active_seconds", b"active_seconds", "leaving", b"leaving", "pad_seconds", b"pad_seconds", "received", b"received", "received_bytes", b"received_bytes", "reconnects", b"reconnects", "step", b"step", "trainer", b"trainer", "wait_seconds", b"wait_seconds", "waiting_for", b"waiting_for"]) -> None: ...
 
 global___ReportRequest = ReportRequest
 
@@ -542,7 +584,7 @@ class ReadRequest(google.protobuf.message.Message):
     stop_step: builtins.int
     """Exclusive. Unset: the end of the run."""
     max_bytes: builtins.int
-    """An estimate of the padded data to send. At least one step is always sent."""
+    """About this much is sent. At least one step is always sent."""
     @property
     def seat(self) -> global___Seat: ...
     def __init__(

@@ -141,7 +141,7 @@ class Coordinator(object):
 
 
 class FeederStub(object):
-    """Fetches data. Every feeder serves every run and rank, and the published address relays these calls to one.
+    """Fetches data. Every feeder serves every run and rank, and the published address is a feeder too.
     """
 
     def __init__(self, channel):
@@ -163,7 +163,7 @@ class FeederStub(object):
 
 
 class FeederServicer(object):
-    """Fetches data. Every feeder serves every run and rank, and the published address relays these calls to one.
+    """Fetches data. Every feeder serves every run and rank, and the published address is a feeder too.
     """
 
     def Read(self, request, context):
@@ -202,7 +202,7 @@ def add_FeederServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Feeder(object):
-    """Fetches data. Every feeder serves every run and rank, and the published address relays these calls to one.
+    """Fetches data. Every feeder serves every run and rank, and the published address is a feeder too.
     """
 
     @staticmethod

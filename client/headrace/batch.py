@@ -1,0 +1,204 @@
+"""What a trainer is handed."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator, MutableMapping
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+
+from headrace.errors import UsageError
+from headrace.frames import Array, Rows
+from headrace.padding.geometry import place
+
+if TYPE_CHECKING:
+    import torch
+
+    from headrace_proto.v1 import headrace_pb2 as pb
+
+
+class Batch(MutableMapping[str, Any]):
+    """The model's inputs for one forward pass, as in `model(**batch)`.
+
+    It is no dict, as frameworks rebuild those and would lose the attributes.
+    """
+
+    __slots__ = ("_inputs", "_number", "_rows", "is_dummy", "split", "targets", "tokens", "weight")
+
+    def __init__(
+        self,
+        inputs: dict[str, Any],
+        rows: Rows,
+        number: int,
+        split: str,
+        tokens: int,
+        targets: int,
+        weight: float,
+        is_dummy: bool,
+    ) -> None:
+        self._inputs, self._rows, self._number = inputs, rows, number
+        self.split = split  # "train", or the evaluation set's name
+        self.tokens = tokens  # without padding
+        self.targets = targets
+        self.weight = weight  # multiply the batch's mean loss by it
+        self.is_dummy = is_dummy  # a stand-in with weight 0, so that every rank runs the same forward passes
+
+    def __getitem__(self, name: str) -> Any:
+        return self._inputs[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._inputs[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._inputs[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._inputs)
+
+    def __len__(self) -> int:
+        return len(self._inputs)
+
+    def __copy__(self) -> Batch:
+        rest = self.split, self.tokens, self.targets, self.weight, self.is_dummy
+        return Batch(dict(self._inputs), self._rows, self._number, *rest)
+
+    def __repr__(self) -> str:
+        shapes = ", ".join(f"{name}={list(value.shape)}" for name, value in self.items() if hasattr(value, "shape"))
+        return f"Batch(source={self.source!r}, {shapes}, weight={self.weight:.4g}{', dummy' * self.is_dummy})"
+
+    @property
+    def source(self) -> str:
+        return self._rows.name
+
+    @property
+    def tasks(self) -> dict[str, str]:
+        """Which label column serves which task."""
+        return dict(sorted(self._rows.layout.tasks.items()))
+
+    @property
+    def row_ids(self) -> Array:
+        """Each row's position in its source. A dummy has none, and neither have the rows that fill a fixed shape."""
+        return self._rows.ids[self._own].astype(np.int64)
+
+    @property
+    def offsets(self) -> Array:
+        """For each of `row_ids`, where this piece starts in its row. It is 0 unless `too_long` is `split`."""
+        return self._rows.offsets[self._own].astype(np.int64)
+
+    @property
+    def strings(self) -> dict[str, list[str | None]]:
+        """The string columns, with a value for each of `row_ids`."""
+        return {name: array[self._own].to_pylist() for name, array in self._rows.strings.items()}
+
+    def lengths(self, column: str | None = None) -> torch.Tensor:
+        """A list column's length in each row, without padding. The default is the column that rows are measured by."""
+        import torch
+
+        own = self._rows.numbers[self._list_column(column).name].lengths
+        assert own is not None
+        lengths = np.zeros(max(self._rows.sizes[self._number], self._rows.shape_rows[self._number]), np.int64)
+        lengths[: self._rows.sizes[self._number]] = own[self._rows.of_batch(self._number)]
+        device = next((value.device for value in self._inputs.values() if isinstance(value, torch.Tensor)), None)
+        return torch.from_numpy(lengths).to(device, non_blocking=True)
+
+    def mask(self, column: str | None = None) -> torch.Tensor:
+        """True where a list column holds a value, and False where it holds padding."""
+        import torch
+
+        layout = self._list_column(column)
+        lengths = self.lengths(layout.name)[:, None]
+        padded = self._inputs.get(layout.name)
+        width = place(self._rows, layout).shapes[self._number][1] if padded is None else padded.shape[1]
+        positions = torch.arange(width, device=lengths.device)
+        if self._rows.layout.packed:
+            return positions[None] < lengths.sum()
+        return positions >= width - lengths if layout.pad_left else positions < lengths
+
+    def to(self, *args: Any, **kwargs: Any) -> Batch:
+        """Like `Tensor.to`, on a copy that keeps every attribute. A dtype applies to floating-point tensors only."""
+        import torch
+
+        whole_args = [arg for arg in args if not isinstance(arg, torch.dtype)]
+        whole_kwargs = {key: value for key, value in kwargs.items() if key != "dtype"}
+        moved = copy.copy(self)
+        for name, value in self._inputs.items():
+            if isinstance(value, torch.Tensor):
+                floating = value.is_floating_point()
+                moved[name] = value.to(*args, **kwargs) if floating else value.to(*whole_args, **whole_kwargs)
+        return moved
+
+    @property
+    def _own(self) -> slice:
+        return slice(0) if self.is_dummy else self._rows.of_batch(self._number)
+
+    def _list_column(self, name: str | None) -> pb.ColumnLayout:
+        layout = self._rows.layout
+        lists = {column.name: column for column in layout.columns if column.kind == column.KIND_LIST}
+        name = name or layout.length_column
+        if name not in lists and name.endswith("labels") and layout.causal:
+            name = name.removesuffix("labels") + "input_ids"
+        if name not in lists:
+            raise UsageError(f"source {self.source!r} has no list column {name!r}; it has {list(lists)}")
+        return lists[name]
+
+
+class Step:
+    """One optimizer update: this rank's batches, and totals over all ranks."""
+
+    __slots__ = ("_batches", "epoch", "index", "lr_factor", "rows", "targets", "tokens")
+
+    def __init__(
+        self, batches: list[Batch], index: int, epoch: int, lr_factor: float, rows: int, tokens: int, targets: int
+    ) -> None:
+        self._batches = batches
+        self.index, self.epoch = index, epoch  # both from 0
+        self.lr_factor = lr_factor
+        self.rows, self.tokens, self.targets = rows, tokens, targets  # tokens are without padding
+
+    def __iter__(self) -> Iterator[Batch]:
+        return iter(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    @overload
+    def __getitem__(self, position: int) -> Batch: ...
+    @overload
+    def __getitem__(self, position: slice) -> list[Batch]: ...
+    def __getitem__(self, position: int | slice) -> Batch | list[Batch]:
+        return self._batches[position]
+
+    def __repr__(self) -> str:
+        return (
+            f"Step(index={self.index}, epoch={self.epoch}, batches={len(self)}, rows={self.rows}, tokens={self.tokens})"
+        )
+
+    def no_sync(self, model: Any) -> Iterator[Batch]:
+        """The batches, with gradients averaged over the ranks only in the last one's backward pass.
+
+        It takes a model under DDP or FSDP2, or a plain one. FSDP2 then holds whole gradients until that pass.
+        """
+        for batch in self._batches[:-1]:
+            with _unsynchronised(model):
+                yield batch
+        yield self._batches[-1]
+
+    def to(self, *args: Any, **kwargs: Any) -> Step:
+        moved = copy.copy(self)
+        moved._batches = [batch.to(*args, **kwargs) for batch in self._batches]
+        return moved
+
+
+@contextlib.contextmanager
+def _unsynchronised(model: Any) -> Iterator[None]:
+    if hasattr(model, "set_requires_gradient_sync"):
+        model.set_requires_gradient_sync(False)
+        try:
+            yield
+        finally:
+            model.set_requires_gradient_sync(True)
+    else:
+        with getattr(model, "no_sync", contextlib.nullcontext)():
+            yield

@@ -1,0 +1,72 @@
+"""Reads a frame into arrays, without copying its rows."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from headrace.errors import HeadraceError
+from headrace_proto.v1 import headrace_pb2 as pb
+
+Array = NDArray[Any]
+# What the small objects of a batch take, so that frames of tiny batches also count towards the prefetch limit.
+BATCH_BYTES = 256
+
+
+class Ragged(NamedTuple):
+    values: Array  # flat, and maybe narrower than the type served
+    lengths: Array | None  # None for scalars
+
+
+class Rows:
+    """One source's rows in a frame, in the order of its batches."""
+
+    def __init__(self, layout: pb.SourceLayout, ipc: bytes, sizes: Array, shape_rows: Array, widths: Array) -> None:
+        self.layout = layout
+        self.name = layout.name
+        self.sizes, self.shape_rows, self.shape_widths = sizes, shape_rows, widths  # by batch; no fixed shape is 0
+        self.bounds = np.concatenate([[0], np.cumsum(sizes)])
+        ids, offsets, *arrays = pa.ipc.open_stream(pa.py_buffer(ipc)).read_next_batch().columns
+        self.ids, self.offsets = _flat(ids), _flat(offsets)
+        self.numbers: dict[str, Ragged] = {}
+        self.strings: dict[str, pa.Array] = {}
+        for column, array in zip(layout.columns, arrays):
+            if column.kind == pb.ColumnLayout.KIND_STRING:
+                self.strings[column.name] = array
+            elif column.kind == pb.ColumnLayout.KIND_SCALAR:
+                self.numbers[column.name] = Ragged(_flat(array), None)
+            else:
+                values = array.values.values if column.features else array.values
+                self.numbers[column.name] = Ragged(_flat(values), np.diff(_flat(array.offsets)))
+
+    def of_batch(self, number: int) -> slice:
+        return slice(int(self.bounds[number]), int(self.bounds[number + 1]))
+
+
+def _flat(array: pa.Array) -> Array:
+    # Not `to_numpy`, which imports pandas if it is installed.
+    return np.frombuffer(array.buffers()[1] or b"", array.type.to_pandas_dtype(), len(array))
+
+
+class Frame:
+    """Consecutive steps of this rank."""
+
+    def __init__(self, message: pb.Frame, split: pb.Split, expected_first: int) -> None:
+        steps, batches = message.steps, message.batches
+        if message.first_step != expected_first or not steps.batches:
+            raise HeadraceError(f"step {expected_first} was asked for and {message.first_step} came; report this fault")
+        self.first, self.stop = expected_first, expected_first + len(steps.batches)
+        self.lr_factors = list(steps.lr_factors)
+        self.steps = list(zip(steps.batches, steps.epochs, self.lr_factors, steps.rows, steps.tokens, steps.targets))
+        sources, sizes = list(batches.sources), list(batches.rows)
+        self.batches = list(
+            zip(sources, sizes, batches.tokens, batches.targets, batches.slots, batches.weights, batches.dummies)
+        )
+        self.rows: dict[int, Rows] = {}
+        self.wire_bytes = 0
+        by_batch = np.array([sources, sizes, list(batches.shape_rows), list(batches.shape_widths)], np.int64)
+        for source, ipc in zip(sorted(set(sources)), message.rows):
+            self.rows[source] = Rows(split.sources[source], ipc, *by_batch[1:, by_batch[0] == source])
+            self.wire_bytes += len(ipc)
+        self.size = self.wire_bytes + BATCH_BYTES * len(sources)

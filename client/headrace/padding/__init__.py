@@ -1,0 +1,36 @@
+"""Turns a frame's unpadded rows into tensors. A whole frame is padded at once, and each batch is a view of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from headrace.errors import UsageError
+from headrace.frames import Rows
+
+if TYPE_CHECKING:
+    import torch
+
+Inputs = dict[str, Any]
+
+
+class Padder(Protocol):
+    device: torch.device
+    works_ahead: bool  # whether `start` returns before the work is done, so that a frame is best started early
+
+    def start(self, sources: Sequence[Rows]) -> Callable[[], list[list[Inputs]]]:
+        """Begins on a frame. The result is called when its first batch is needed, and gives each source's batches."""
+
+
+def padder_for(device: torch.device | str | int | None) -> Padder:
+    try:
+        import torch
+    except ImportError:
+        raise UsageError("batches are torch tensors, and torch is not installed; install it") from None
+    from headrace.padding.host import HostPadder
+
+    try:
+        chosen = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
+    except (RuntimeError, TypeError) as error:
+        raise UsageError(f"device is {device!r} ({error}); use one such as 'cpu' or 'cuda:0'") from None
+    return HostPadder(chosen)

@@ -1,0 +1,106 @@
+"""Where each row goes in the padded batches of a frame, and which tensors a source has. It needs only lengths."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from headrace.frames import Array, Rows
+from headrace_proto.v1 import headrace_pb2 as pb
+
+IGNORED_LABEL = -100
+
+
+class Output(NamedTuple):
+    """A tensor that is made from a column."""
+
+    name: str
+    kind: Literal["values", "mask", "positions"]
+    pad: float = 0
+    hides_first: bool = False  # a row's first label would be predicted from padding or from another row
+
+
+class Placement(NamedTuple):
+    """One column of all batches, laid end to end. A line is a row, or a filler that holds only padding."""
+
+    lengths: Array  # by line
+    widths: Array  # by line
+    lines: Array  # by batch
+    shapes: list[tuple[int, ...]]  # by batch, without the features
+    bounds: list[int]  # where each batch starts, and the last one ends
+    left: bool = False
+
+    @property
+    def starts(self) -> Array:
+        """Where each line's first value goes."""
+        ends: Array = np.cumsum(self.widths)
+        starts: Array = ends - (self.lengths if self.left else self.widths)
+        return starts
+
+
+def outputs_of(layout: pb.SourceLayout, column: pb.ColumnLayout) -> list[Output]:
+    name, names = column.name, {each.name for each in layout.columns}
+    pad = column.pad_float if column.HasField("pad_float") else column.pad_integer
+    if column.kind != pb.ColumnLayout.KIND_LIST:
+        return [Output(name, "values", pad)]
+    exposed = layout.causal and (layout.packed or column.pad_left)
+    outputs = [Output(name, "values", pad, exposed and name.endswith("labels"))]
+    if column.mask and not layout.packed:
+        outputs.append(Output(column.mask, "mask"))
+    prefix, has_ids = name.removesuffix("input_ids"), name.endswith("input_ids")
+    if layout.packed and name == layout.length_column:
+        outputs.append(Output("position_ids", "positions"))
+    elif has_ids and column.pad_left and f"{prefix}position_ids" not in names:
+        outputs.append(Output(f"{prefix}position_ids", "positions"))
+    if has_ids and layout.causal and f"{prefix}labels" not in names:
+        outputs.append(Output(f"{prefix}labels", "values", IGNORED_LABEL, exposed))
+    return outputs
+
+
+def place(rows: Rows, column: pb.ColumnLayout) -> Placement:
+    lengths, multiple = rows.numbers[column.name].lengths, rows.layout.pad_multiple or 1
+    if lengths is not None and rows.layout.packed:
+        return _place_packed(rows, lengths, multiple)
+    lines = np.maximum(rows.sizes, rows.shape_rows)
+    if lengths is None:
+        own = _with_fillers(np.ones(len(rows.ids), np.int64), rows, lines)
+        return Placement(own, np.ones_like(own), lines, [(count,) for count in lines.tolist()], _bounds(lines))
+    widths = rows.shape_widths
+    if not widths.any():
+        widths = _round_up(np.maximum.reduceat(lengths, rows.bounds[:-1]), multiple)
+    elif column.fixed_width:
+        widths = np.minimum(widths, column.fixed_width) if column.capped else np.full_like(widths, column.fixed_width)
+    shapes: list[tuple[int, ...]] = list(zip(lines.tolist(), widths.tolist()))
+    own = _with_fillers(lengths, rows, lines)
+    return Placement(own, np.repeat(widths, lines), lines, shapes, _bounds(lines * widths), column.pad_left)
+
+
+def _place_packed(rows: Rows, lengths: Array, multiple: int) -> Placement:
+    """Padding up to `pad_multiple` is a sequence of its own, so no real row attends to it."""
+    tokens = np.add.reduceat(lengths, rows.bounds[:-1])
+    totals = _round_up(tokens, multiple)
+    short = totals > tokens
+    ends = rows.bounds[1:][short]
+    own, widths = np.insert(lengths, ends, 0), np.insert(lengths, ends, (totals - tokens)[short])
+    return Placement(own, widths, rows.sizes + short, [(1, total) for total in totals.tolist()], _bounds(totals))
+
+
+def sequence_bounds(placement: Placement) -> tuple[Array, list[int], list[int]]:
+    """For packed batches: all their `cu_seq_lens` end to end, where each batch's start, and each one's longest."""
+    firsts = np.array(_bounds(placement.lines)[:-1])
+    ends = np.cumsum(placement.widths) - np.repeat(placement.bounds[:-1], placement.lines)
+    longest = np.maximum.reduceat(placement.widths, firsts)
+    return np.insert(ends, firsts, 0).astype(np.int32), _bounds(placement.lines + 1), longest.tolist()
+
+
+def _with_fillers(lengths: Array, rows: Rows, lines: Array) -> Array:
+    missing = lines - rows.sizes
+    return np.insert(lengths, np.repeat(rows.bounds[1:], missing), 0) if missing.any() else lengths
+
+
+def _round_up(widths: Array, multiple: int) -> Array:
+    rounded: Array = -(-np.maximum(widths, 1) // multiple) * multiple
+    return rounded
+
+
+def _bounds(sizes: Array) -> list[int]:
+    return [0, *np.cumsum(sizes).tolist()]

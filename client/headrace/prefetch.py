@@ -1,0 +1,77 @@
+"""Fetches frames ahead of the trainer, on a thread.
+
+A read is drained at once and the next begins only when there is room, so a trainer that pauses holds nothing open.
+"""
+
+import threading
+from collections import deque
+
+from headrace.backend import Backend, Stop
+from headrace.frames import Frame
+from headrace_proto.v1 import headrace_pb2 as pb
+
+READ_BYTES = 8 * 2**20
+# Another read begins when less than this is waiting.
+LOW_BYTES, LOW_FRAMES = 8 * 2**20, 2
+
+
+class Prefetcher:
+    def __init__(self, backend: Backend, split: pb.Split, eval_name: str, first: int, end: int | None) -> None:
+        self._backend, self._split, self._eval_name, self._end = backend, split, eval_name, end
+        self._frames: deque[Frame] = deque()
+        self._bytes = 0
+        self._error: BaseException | None = None
+        self._changed = threading.Condition()
+        self._stop = Stop()
+        self._closed = False
+        self._thread = threading.Thread(target=self._fetch, args=[first], name="headrace-prefetch", daemon=True)
+        self._thread.start()
+
+    def take(self, wait: bool = True) -> Frame | None:
+        """The next frame. An error is raised only after the frames before it have been taken."""
+        with self._changed:
+            while wait and not self._frames:
+                if self._error:
+                    raise self._error
+                self._stop.check()
+                self._changed.wait()
+            if not self._frames:
+                return None
+            frame = self._frames.popleft()
+            self._bytes -= frame.size
+            if self._has_room():
+                self._changed.notify_all()
+            return frame
+
+    def close(self) -> None:
+        self._stop.set()
+        with self._changed:
+            self._closed = True
+            self._frames.clear()
+            self._changed.notify_all()
+        if self._thread is not threading.current_thread():
+            self._thread.join(1)
+
+    def _has_room(self) -> bool:
+        return self._closed or self._bytes < LOW_BYTES or len(self._frames) < LOW_FRAMES
+
+    def _fetch(self, position: int) -> None:
+        max_bytes = 1  # one frame at first, for a loop that wants only a step or two
+        try:
+            while self._end is None or position < self._end:
+                for message in self._backend.frames(self._eval_name, position, self._end, max_bytes, self._stop):
+                    frame = Frame(message, self._split, position)
+                    position = frame.stop
+                    with self._changed:
+                        self._stop.check()
+                        self._frames.append(frame)
+                        self._bytes += frame.size
+                        self._changed.notify_all()
+                max_bytes = READ_BYTES
+                with self._changed:
+                    self._changed.wait_for(self._has_room)
+                self._stop.check()
+        except BaseException as error:
+            with self._changed:
+                self._error = error
+                self._changed.notify_all()

@@ -1,0 +1,44 @@
+"""Shows what the server is doing while a job opens, so that a first run never looks hung."""
+
+import sys
+import time
+from typing import Any
+
+from headrace_proto.v1 import headrace_pb2 as pb
+
+QUIET_SECONDS = 1
+# In a log file, a line this often takes the place of a bar.
+LOG_SECONDS = 15
+
+
+class ProgressBar:
+    def __init__(self, shown: bool) -> None:
+        self._shown = shown
+        self._bar: Any = None
+        self._stage = ""
+        self._next_line: float | None = None
+
+    def __call__(self, progress: pb.Progress | None) -> None:
+        """None ends it."""
+        if self._bar is not None and (progress is None or progress.stage != self._stage):
+            self._bar.close()
+            self._bar = None
+        if progress is None or not self._shown:
+            self._next_line = None
+            return
+        now = time.monotonic()
+        self._next_line = self._next_line or now + QUIET_SECONDS
+        if now < self._next_line:
+            return
+        self._stage = progress.stage
+        label = "headrace: " + "".join(each if each.isprintable() else "?" for each in progress.stage)
+        if not sys.stderr.isatty():
+            print(label + f" ({progress.done:,} of {progress.total:,})" * bool(progress.total), file=sys.stderr)
+            self._next_line = now + LOG_SECONDS
+            return
+        if self._bar is None:
+            from tqdm import tqdm
+
+            self._bar = tqdm(desc=label, unit=" parts", leave=False, initial=progress.done)
+        self._bar.total, self._bar.n = progress.total or None, progress.done
+        self._bar.refresh()

@@ -1,0 +1,228 @@
+"""Reads from a server. Every failure is answered by asking again, there or elsewhere, from the same position."""
+
+import contextlib
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import grpc
+
+from headrace.backend import Backend, Stop
+from headrace.channels import Channels, Endpoint, refusal_in
+from headrace.errors import HeadraceError, StaleRunError, UnavailableError, VersionError
+from headrace.patience import Patience
+from headrace.routes import Routes
+from headrace.version import OLDEST_PROTOCOL, VERSION
+from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_proto.v1 import headrace_pb2_grpc as rpc
+
+Reply = TypeVar("Reply")
+log = logging.getLogger("headrace")
+
+# Without a `timeout`, a mistyped address fails soon, and a run that has begun outlasts a server's restart.
+FIRST_CONTACT_SECONDS, DEFAULT_TIMEOUT = 10, 600
+# Keepalive does not notice a feeder whose Python is stuck. The deadline doubles each time that it passes.
+CALL_SECONDS = 12
+REPORT_SECONDS, FAREWELL_SECONDS = 5, 1
+SILENCE_WARNING_SECONDS = 15
+
+
+class RemoteBackend(Backend):
+    def __init__(
+        self,
+        request: pb.OpenRequest,
+        show: Callable[[pb.Progress | None], None],
+        endpoint: Endpoint,
+        timeout: float | None,
+        report: Callable[[], pb.ReportRequest],
+    ) -> None:
+        super().__init__(request, show)
+        self._endpoint, self._timeout, self._totals = endpoint, timeout, report
+        self._channels = Channels(endpoint)
+        self._coordinator = rpc.CoordinatorStub(self._channels.to())
+        self._routes = Routes(request.seat.rank)
+        self._report_seconds = 1.0
+        self._closing = Stop()
+        self._presence: Any = None  # the Open call, which keeps the job live
+        self._reporter: threading.Thread | None = None
+
+    def _open(self, stop: Stop) -> pb.Opened:
+        first_contact = self._timeout is None and not self.request.fingerprint
+        patience = self._patience(FIRST_CONTACT_SECONDS if first_contact else None)
+        while True:
+            call = self._coordinator.Open(self.request, metadata=self._endpoint.metadata)
+            try:
+                for reply in _replies(call, stop):
+                    if reply is None:
+                        patience.check()
+                    elif reply.HasField("opened"):
+                        return self._settle(reply.opened, call)
+                    else:
+                        patience = self._patience()
+                        self.show(reply.progress)
+            except BaseException as error:
+                call.cancel()
+                if not isinstance(error, grpc.RpcError):
+                    raise
+                self._raise_if_refused(error, None, patience)
+            patience.pause(stop)
+
+    def _settle(self, opened: pb.Opened, call: Any) -> pb.Opened:
+        if opened.protocol < OLDEST_PROTOCOL:
+            raise VersionError(
+                f"the server speaks protocol {opened.protocol}, and this client, Headrace {VERSION}, needs "
+                f"{OLDEST_PROTOCOL} or later; upgrade the server"
+            )
+        earlier, self._presence = self._presence, call
+        if earlier:
+            earlier.cancel()
+        self._routes.number = self.request.seat.rank + int(opened.fingerprint[:4], 16)
+        self._follow(opened.directions)
+        if self._reporter is None:
+            self._reporter = threading.Thread(target=self._keep_reporting, name="headrace-report", daemon=True)
+            self._reporter.start()
+        return opened
+
+    def _read(self, request: pb.ReadRequest, stop: Stop) -> Iterator[pb.Frame]:
+        def begin(feeder: rpc.FeederStub, seconds: float) -> tuple[pb.Frame, Any]:
+            call = feeder.Read(request, timeout=seconds, metadata=self._endpoint.metadata)
+            stop.cancels(call.cancel)
+            return next(call), call
+
+        (frame, call), feeder = self._ask_a_feeder(begin, stop)
+        try:
+            yield frame
+            yield from call
+        except grpc.RpcError:
+            stop.check()  # otherwise the caller asks again from where it stands, and learns the cause if it lasts
+            self._give_up_on(feeder)
+        finally:
+            call.cancel()
+
+    def _locate(self, request: pb.LocateRequest, stop: Stop) -> pb.Location:
+        def ask(feeder: rpc.FeederStub, seconds: float) -> pb.Location:
+            location: pb.Location = feeder.Locate(request, timeout=seconds, metadata=self._endpoint.metadata)
+            return location
+
+        return self._ask_a_feeder(ask, stop)[0]
+
+    def _ask_a_feeder(self, ask: Callable[[rpc.FeederStub, float], Reply], stop: Stop) -> tuple[Reply, str | None]:
+        patience, seconds, warn_at = self._patience(), CALL_SECONDS, time.monotonic() + SILENCE_WARNING_SECONDS
+        while True:
+            feeder = self._routes.choose()
+            # One frozen feeder must leave time to try the published address.
+            allowed = min(seconds, max(patience.left, 0.1) / (2 if feeder else 1))
+            try:
+                reply = ask(rpc.FeederStub(self._channels.to(feeder)), allowed)
+                self._routes.answered(feeder)
+                return reply, feeder
+            except grpc.RpcError as error:
+                stop.check()
+                seconds *= 2 if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED else 1
+                try:
+                    self._raise_if_refused(error, feeder, patience)
+                except HeadraceError as refusal:
+                    # Something else may have taken a feeder's address, so only the published one has the last word.
+                    if feeder is None:
+                        if isinstance(refusal, StaleRunError):
+                            self._routes.forgive()
+                        raise
+            self._give_up_on(feeder)
+            if time.monotonic() > warn_at:
+                log.warning(
+                    "headrace: still waiting for data, for up to %.0f s more: %s", patience.left, patience.failure
+                )
+                warn_at = time.monotonic() + 4 * SILENCE_WARNING_SECONDS
+            if feeder is None:
+                patience.pause(stop)
+
+    def _give_up_on(self, feeder: str | None) -> None:
+        self.reconnects += 1
+        self._routes.failed(feeder)
+        if feeder:
+            self._channels.forget(feeder)
+
+    def _raise_if_refused(self, error: grpc.RpcError, feeder: str | None, patience: Patience) -> None:
+        address = feeder or self._endpoint.address
+        if refusal := refusal_in(error, address):
+            raise refusal from None
+        patience.failed(f"{'the feeder at ' if feeder else ''}{address} gave {error.code().name} ({error.details()})")
+
+    def _patience(self, seconds: float | None = None) -> Patience:
+        return Patience(self._endpoint.address, seconds or self._timeout or DEFAULT_TIMEOUT)
+
+    def _follow(self, directions: pb.Directions) -> None:
+        self._routes.feeders = list(directions.feeders)
+        self._report_seconds = max(0.1, directions.report_seconds)
+
+    def _keep_reporting(self) -> None:
+        """Reports also bring the feeders' addresses, and find out that a restarted server must be told the job."""
+        with contextlib.suppress(HeadraceError, ValueError):  # closed, in the loader's words or in gRPC's
+            while True:
+                self._closing.check(self._report_seconds)
+                try:
+                    self._follow(self._report(REPORT_SECONDS).directions)
+                except grpc.RpcError as error:
+                    if error.code() == grpc.StatusCode.NOT_FOUND:
+                        self._rejoin()
+
+    def _rejoin(self) -> None:
+        try:
+            self.open(self._closing)
+        except HeadraceError as error:
+            self._closing.check()
+            # Reads may go on for now, and raise this themselves if it comes to matter.
+            if not isinstance(error, UnavailableError):
+                log.warning("headrace: the server did not take the job back: %s", error)
+                self._closing.check(60)
+
+    def _report(self, seconds: float, leaving: bool = False) -> pb.ReportReply:
+        report = self._totals()
+        report.trainer, report.reconnects, report.leaving = self.request.trainer, self.reconnects, leaving
+        reply: pb.ReportReply = self._coordinator.Report(report, timeout=seconds, metadata=self._endpoint.metadata)
+        return reply
+
+    def flush(self) -> None:
+        with contextlib.suppress(grpc.RpcError, ValueError):
+            self._report(FAREWELL_SECONDS)
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._presence:
+            with contextlib.suppress(grpc.RpcError, ValueError):
+                self._report(FAREWELL_SECONDS, leaving=True)
+        self._channels.close()
+        if self._reporter and self._reporter is not threading.current_thread():
+            self._reporter.join(FAREWELL_SECONDS)
+
+
+def _replies(call: Any, stop: Stop) -> Iterator[pb.OpenReply | None]:
+    """The replies up to `opened`, with None several times a second, as gRPC cannot wait for one with a timeout."""
+    inbox: queue.SimpleQueue[pb.OpenReply | Exception | None] = queue.SimpleQueue()
+
+    def receive() -> None:
+        try:
+            for reply in call:
+                inbox.put(reply)
+                if reply.HasField("opened"):
+                    return
+            inbox.put(None)
+        except grpc.RpcError as error:
+            inbox.put(error)
+
+    threading.Thread(target=receive, name="headrace-open", daemon=True).start()
+    while True:
+        stop.check()
+        try:
+            received = inbox.get(timeout=0.1)
+        except queue.Empty:
+            yield None
+            continue
+        if received is None:
+            return
+        if isinstance(received, Exception):
+            raise received
+        yield received

@@ -1,0 +1,123 @@
+"""What a trainer received, and how long it waited for it."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from headrace_proto.v1 import headrace_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Stats:
+    """This rank's totals since the loader was opened, evaluation included."""
+
+    steps: int = 0
+    batches: int = 0
+    dummies: int = 0
+    rows: int = 0
+    tokens: int = 0  # without padding
+    slots: int = 0  # with padding and dummies
+    bytes: int = 0  # of the frames taken
+    startup_seconds: float = 0  # opening, and the wait for the very first step
+    wait_seconds: float = 0  # blocked on data since then
+    pad_seconds: float = 0  # making tensors, or on a GPU launching that work
+    active_seconds: float = 0  # inside loops over the loader since then, waiting or not
+    reconnects: int = 0
+    skipped: dict[str, dict[str, int]] = field(default_factory=dict)  # rows an epoch leaves out, by source and reason
+
+    @property
+    def wait_share(self) -> float:
+        """Above a few percent, the server or the network is holding the GPUs back."""
+        return self.wait_seconds / self.active_seconds if self.active_seconds else 0.0
+
+    @property
+    def padding_share(self) -> float:
+        return 1 - self.tokens / self.slots if self.slots else 0.0
+
+
+class Tally:
+    """What was handed out from one source."""
+
+    __slots__ = ("batches", "dummies", "rows", "slots", "tokens")
+
+    def __init__(self) -> None:
+        self.batches = self.dummies = self.rows = self.tokens = self.slots = 0
+
+
+class Stopwatch:
+    """Adds up stretches of time, which may nest. Another thread may read it while it runs."""
+
+    def __init__(self) -> None:
+        self._state: tuple[float, float | None] = 0.0, None  # one value, so a reader never sees half a change
+        self._depth = 0
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self._depth += 1
+        if self._depth == 1:
+            self._state = self._state[0], time.perf_counter()
+        try:
+            yield
+        finally:
+            self._depth -= 1
+            if self._depth == 0:
+                self._state = self.seconds, None
+
+    @property
+    def seconds(self) -> float:
+        total, since = self._state
+        return total if since is None else total + time.perf_counter() - since
+
+    @property
+    def current(self) -> float:
+        since = self._state[1]
+        return 0.0 if since is None else time.perf_counter() - since
+
+
+class Meter:
+    """The trainer's thread writes to it, and the thread that reports reads it."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+        self.steps = self.bytes = 0
+        self.tallies: dict[tuple[str, str], Tally] = {}
+        self.opening, self.first_wait, self.waiting, self.padding = Stopwatch(), Stopwatch(), Stopwatch(), Stopwatch()
+        self._loops = Stopwatch()
+        self.looping = self._loops.running
+
+    @property
+    def active_seconds(self) -> float:
+        first_wait = self.first_wait.seconds
+        return max(0.0, self._loops.seconds - first_wait)
+
+    def tally(self, eval_name: str, source: str) -> Tally:
+        return self.tallies.setdefault((eval_name, source), Tally())
+
+    def report(self) -> pb.ReportRequest:
+        received = [
+            pb.Received(eval=eval_name, source=source, **{name: getattr(tally, name) for name in Tally.__slots__})
+            for (eval_name, source), tally in self.tallies.copy().items()
+        ]
+        return pb.ReportRequest(
+            step=self.position,
+            wait_seconds=self.waiting.seconds,
+            waiting_for=self.waiting.current,
+            pad_seconds=self.padding.seconds,
+            active_seconds=self.active_seconds,
+            received_bytes=self.bytes,
+            received=received,
+        )
+
+    def stats(self, reconnects: int, skipped: dict[str, dict[str, int]]) -> Stats:
+        return Stats(
+            steps=self.steps,
+            bytes=self.bytes,
+            startup_seconds=self.opening.seconds + self.first_wait.seconds,
+            wait_seconds=self.waiting.seconds,
+            pad_seconds=self.padding.seconds,
+            active_seconds=self.active_seconds,
+            reconnects=reconnects,
+            skipped=skipped,
+            **{name: sum(getattr(tally, name) for tally in self.tallies.values()) for name in Tally.__slots__},
+        )

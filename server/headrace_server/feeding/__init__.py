@@ -1,0 +1,1 @@
+"""From blocks and a plan to frames."""

@@ -1,0 +1,94 @@
+"""Serves any step of any run in the cache to any rank. It keeps no cursor, so any feeder can answer any request."""
+
+import contextlib
+import re
+import weakref
+from collections.abc import Iterator
+
+from headrace.errors import LimitError, StaleRunError, UsageError
+from headrace.job.values import MAX_RANKS, MAX_STEPS
+from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.feeding.frames import build_frame, frame_stop
+from headrace_server.feeding.memory import Memory
+from headrace_server.planning.dealing import Seat
+from headrace_server.runs.record import RunRecord
+from headrace_server.runs.run import Run
+from headrace_server.storage.cache import Cache
+from headrace_server.work import Work
+
+DEFAULT_MEMORY = 512 * 2**20
+MAX_READ_BYTES = 64 * 2**20
+
+
+def seat_of(message: pb.Seat) -> Seat:
+    seat = Seat(message.rank, message.world_size, message.infeed or 1)
+    if seat.rank >= seat.world_size:
+        raise UsageError(f"rank {seat.rank} is outside a world of {seat.world_size}; ranks count from 0")
+    if seat.devices > MAX_RANKS:
+        raise LimitError(f"a world of {seat.devices:,} is past the limit of {MAX_RANKS:,} ranks; use model parallelism")
+    return seat
+
+
+def checked_fingerprint(text: str) -> str:
+    """A fingerprint becomes a file's name, so nothing else may pass for one."""
+    if not re.fullmatch("[0-9a-f]{32}", text):
+        raise UsageError("the fingerprint is malformed; use the one that Open returned")
+    return text
+
+
+class Feeder:
+    def __init__(self, cache: Cache, memory_bytes: int = DEFAULT_MEMORY) -> None:
+        self.cache = cache
+        self.windows = Memory(memory_bytes)
+        self.runs = Memory(memory_bytes)
+        self._opened: weakref.WeakValueDictionary[str, Run] = weakref.WeakValueDictionary()
+
+    def adopt(self, run: Run) -> None:
+        """Serves a run that this process opened, for as long as its opener keeps it."""
+        self._opened[run.record.fingerprint] = run
+
+    def read(self, request: pb.ReadRequest) -> Iterator[pb.Frame]:
+        seat = seat_of(request.seat)
+        with self._using(request.fingerprint) as run:
+            split = run.split(request.eval)
+            first, end = request.first_step, split.schedule.length or MAX_STEPS - 1
+            _check_step(first, end)
+            stop = min(end, request.stop_step) if request.HasField("stop_step") else end
+            room = min(max(request.max_bytes, 1), MAX_READ_BYTES)
+            while first < stop and room > 0:
+                frame = build_frame(split, first, frame_stop(split, first, stop, seat), seat)
+                first += len(frame.steps.batches)
+                room -= int(sum(frame.batches.slots) * split.bytes_per_token) + 64 * len(frame.batches.slots)
+                yield frame
+
+    def locate(self, request: pb.LocateRequest) -> pb.Location:
+        with self._using(request.fingerprint) as run:
+            schedule = run.train.schedule
+            _check_step(request.step, schedule.length or MAX_STEPS - 1)
+            epoch, stop = schedule.epoch_at(request.step)
+            factor = float(schedule.lr_factors(request.step, request.step + 1)[0])
+            return pb.Location(epoch=epoch, epoch_stop=stop, lr_factor=factor)
+
+    def release_idle(self, seconds: float) -> None:
+        self.runs.forget_idle(seconds)
+        self.windows.forget_idle(seconds)
+
+    @contextlib.contextmanager
+    def _using(self, fingerprint: str) -> Iterator[Run]:
+        checked_fingerprint(fingerprint)
+        try:
+            yield self._opened.get(fingerprint) or self.runs.get(fingerprint, lambda: self._load(fingerprint), Run.size)
+        except StaleRunError:
+            self.runs.forget(fingerprint)  # the rebuilt run may have other blocks
+            raise
+
+    def _load(self, fingerprint: str) -> Run:
+        record = self.cache.load("runs", fingerprint, RunRecord)
+        if record is None:
+            raise StaleRunError(f"the cache at {self.cache.root} has no run {fingerprint}; open the job again")
+        return Run(self.cache, record, self.windows, Work())
+
+
+def _check_step(step: int, length: int) -> None:
+    if step > length:
+        raise UsageError(f"step {step:,} is past the end of the run, which has {length:,} steps")

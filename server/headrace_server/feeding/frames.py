@@ -1,0 +1,57 @@
+"""Decides how many steps go in a frame, and builds it."""
+
+import numpy as np
+
+from headrace.errors import LimitError
+from headrace.protocol import MAX_FRAME_BYTES
+from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.planning.dealing import Seat
+from headrace_server.runs.run import Split
+
+# gRPC is fastest with messages of 256 KiB to 1 MiB. Large worlds get the small ones, as all ranks may read at once.
+SMALL_FRAME, LARGE_FRAME, ALL_RANKS_BYTES = 2**17, 2**20, 2**27
+# These bound what a frame becomes once it is padded, and how long it takes to deal.
+FRAME_SLOTS = 2**19
+FRAME_STEPS = 512
+
+
+def frame_stop(split: Split, first: int, stop: int, seat: Seat) -> int:
+    """The step at which the frame that starts at `first` ends."""
+    # An endless run is not planned further just to fill a frame.
+    steps = split.schedule.through(first + 2).steps[first : min(stop, first + FRAME_STEPS)]
+    frame_bytes = min(max(ALL_RANKS_BYTES // seat.world_size, SMALL_FRAME), LARGE_FRAME)
+    room = min(FRAME_SLOTS, frame_bytes / split.bytes_per_token) * seat.world_size
+    if (size := steps["tokens"][0] * split.bytes_per_token / seat.world_size) > MAX_FRAME_BYTES / 2:
+        raise LimitError(
+            f"step {first} holds about {size / 2**20:,.0f} MiB for each rank, past the limit of "
+            f"{MAX_FRAME_BYTES // 2**21:,} MiB; use more ranks, smaller batches or a lower `accumulate`"
+        )
+    return first + max(1, int(np.cumsum(steps["slots"]).searchsorted(room, "right")))
+
+
+def build_frame(split: Split, first: int, stop: int, seat: Seat) -> pb.Frame:
+    hand = split.dealer.deal(first, stop, seat)
+    steps = split.schedule.through(stop).steps[first:stop]
+    return pb.Frame(
+        first_step=first,
+        steps=pb.Steps(
+            batches=hand.counts.tolist(),
+            epochs=steps["epoch"].tolist(),
+            rows=steps["rows"].tolist(),
+            tokens=steps["tokens"].tolist(),
+            targets=steps["targets"].tolist(),
+            lr_factors=split.schedule.lr_factors(first, stop + 1).tolist(),
+        ),
+        batches=pb.Batches(
+            sources=hand.sources.tolist(),
+            rows=hand.sizes.tolist(),
+            tokens=hand.tokens.tolist(),
+            targets=hand.targets.tolist(),
+            weights=hand.weights.tolist(),
+            dummies=hand.dummies.tolist(),
+            shape_rows=hand.shapes[:, 1].tolist(),
+            shape_widths=hand.shapes[:, 0].tolist(),
+            slots=hand.slots.tolist(),
+        ),
+        rows=[split.readers[source].encode(rows) for source, rows in hand.rows.items()],
+    )

@@ -1,0 +1,68 @@
+"""Keeps what was costly to make, within a budget of bytes."""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
+
+# The newest entries stay even past the budget: one window of a huge run may be larger than all of it.
+ALWAYS_KEPT = 2
+
+
+@dataclass
+class _Entry:
+    value: Future[Any] = field(default_factory=Future)
+    size: int = 0
+    used: float = 0
+
+
+class Memory:
+    """Callers that want the same key wait for one of them to make it. Other keys are not held up."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.bytes = 0
+        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable, make: Callable[[], Value], size_of: Callable[[Value], int]) -> Value:
+        with self._lock:
+            known = self._entries.get(key)
+            entry = self._entries[key] = known or _Entry()
+            entry.used = time.monotonic()
+            self._entries.move_to_end(key)
+        if known is None:
+            try:
+                made = make()
+                self._admit(key, entry, size_of(made))
+                entry.value.set_result(made)
+            except BaseException as error:
+                self.forget(key)
+                entry.value.set_exception(error)
+        value: Value = entry.value.result()
+        return value
+
+    def forget(self, key: Hashable) -> None:
+        with self._lock:
+            self.bytes -= self._entries.pop(key, _Entry()).size
+
+    def forget_idle(self, seconds: float) -> None:
+        with self._lock:
+            while self._entries and next(iter(self._entries.values())).used <= time.monotonic() - seconds:
+                self._drop_oldest()
+
+    def _admit(self, key: Hashable, entry: _Entry, size: int) -> None:
+        with self._lock:
+            if self._entries.get(key) is entry:
+                entry.size = size
+                self.bytes += size
+            while self.bytes > self.budget and len(self._entries) > ALWAYS_KEPT:
+                self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
+        self.bytes -= self._entries.popitem(last=False)[1].size

@@ -1,0 +1,85 @@
+"""Reads a prepared source: lengths for the planner, and rows for frames."""
+
+import numpy as np
+import pyarrow as pa
+
+from headrace_server.arrays import Array, Ints, offsets_of
+from headrace_server.planning.passes import Rows
+from headrace_server.sources.prepared import PreparedSource
+from headrace_server.storage.cache import Cache
+from headrace_server.storage.columns import NULL_STRING, Column, ColumnType, to_ipc
+from headrace_server.storage.tables import Located, Table
+
+INTEGER = ColumnType("scalar", "int64")
+
+
+class StoredIndex:
+    """The planner's view of a source."""
+
+    def __init__(self, entries: Table) -> None:
+        self._entries = entries
+
+    def read(self, starts: Ints, sizes: Ints) -> tuple[Array, Array]:
+        return self._entries.spans("length", starts, sizes), self._entries.spans("targets", starts, sizes)
+
+
+class SourceReader:
+    def __init__(self, cache: Cache, source: PreparedSource) -> None:
+        self.source = source
+        self._data = Table(cache, source.contents.blocks)
+        self._entries = Table(cache, source.entries)
+        self._entry_blocks, self._first_ids = np.array(source.entry_blocks), np.array(source.first_ids)
+        self.index = StoredIndex(self._entries)
+        blocks = source.contents.blocks
+        tokens = [sum(block.columns[name].elements for block in blocks) for name in source.rules.measured]
+        self.bytes_per_token = sum(block.size for block in blocks) / max([int(self._data.first_rows[-1]), *tokens])
+
+    def identify(self, entries: Ints) -> tuple[Ints, Ints]:
+        """Each entry's row id, and the offset of its piece in that row."""
+        ids, _, offsets = self._place(entries)
+        return ids, offsets * (not self.source.rules.chunk)
+
+    def columns(self, rows: Rows) -> tuple[Ints, Ints, dict[str, Column]]:
+        """The ids, the offsets and the values of these entries."""
+        ids, located, offsets = self._place(rows.entries)
+        data, rules, types = self._data, self.source.rules, self.source.types
+        if rules.chunk:
+            starts, lengths = data.first_elements(rules.measured[0])[located.numbers] + offsets, rows.lengths
+            chunks = {name: Column(own, data.spans(name, starts, lengths), lengths) for name, own in types.items()}
+            return ids, np.zeros_like(offsets), chunks
+        extents = {name: data.extents(name, located) for name, own in types.items() if own.kind != "scalar"}
+        for name, (passed, taken) in rules.kept({name: extents[name][1] for name in rules.groups}, offsets).items():
+            extents[name] = extents[name][0] + passed, taken
+        columns = {
+            name: Column(own, data.scalars(name, located))
+            if own.kind == "scalar"
+            else Column(own, data.elements(name, located.numbers, *extents[name]), extents[name][1])
+            for name, own in types.items()
+        }
+        return ids, offsets, columns
+
+    def encode(self, rows: Rows) -> bytes:
+        """The rows as the protocol sends them."""
+        ids, offsets, columns = self.columns(rows)
+        head = {"\x00id": Column(INTEGER, ids), "\x00offset": Column(INTEGER, offsets.astype(np.int32))}
+        encoded: bytes = to_ipc({name: _for_wire(column) for name, column in (head | columns).items()}).to_pybytes()
+        return encoded
+
+    def _place(self, entries: Ints) -> tuple[Ints, Located, Ints]:
+        at = self._entries.locate(entries)
+        rows = self._entries.scalars("row", at).astype(np.int64)
+        if self.source.rules.chunk or self.source.rules.too_long == "split":
+            offsets = self._entries.scalars("offset", at).astype(np.int64)
+        else:
+            offsets = np.zeros(len(rows), np.int64)
+        return self._first_ids[at.numbers] + rows, Located(self._entry_blocks[at.numbers], rows), offsets
+
+
+def _for_wire(column: Column) -> pa.Array:
+    array = column.to_arrow()
+    if column.type.kind != "string" or column.lengths is None:
+        return array
+    present = column.lengths != 1
+    present[~present] = column.values[offsets_of(column.lengths)[:-1][~present]] != NULL_STRING[0]
+    validity = None if present.all() else pa.py_buffer(np.packbits(present, bitorder="little"))
+    return pa.Array.from_buffers(pa.large_string(), len(array), [validity, *array.buffers()[1:]])

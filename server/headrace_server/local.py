@@ -1,0 +1,66 @@
+"""The planner and a feeder in the trainer's own process, with no Ray and no network."""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+
+from headrace.backend import Backend, Stop
+from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.feeding.feeder import Feeder
+from headrace_server.runs.admission import Admission, wish_of
+from headrace_server.runs.opening import Opener
+from headrace_server.sources.files import Roots
+from headrace_server.storage.cache import Cache
+from headrace_server.work import Threads, Work
+
+
+class LocalBackend(Backend):
+    def __init__(self, request: pb.OpenRequest, show: Callable[[pb.Progress | None], None]) -> None:
+        super().__init__(request, show)
+        self._feeder = Feeder(Cache())
+        self._opener = Opener(self._feeder, Roots())
+        self._admission: Admission | None = None
+
+    def _open(self, stop: Stop) -> pb.Opened:
+        work, wish, threads = Work(), wish_of(self.request), Threads()
+        work.workers = threads
+        future: Future[Admission] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(Admission(self._opener.open(wish, work)))
+            except BaseException as error:
+                future.set_exception(error)
+            finally:
+                work.workers = None  # an endless run plans on without them
+                threads.close()
+
+        threading.Thread(target=run, name="headrace-open", daemon=True).start()
+        try:
+            while wait([future], 0.25).not_done:
+                stop.check()
+                self.show(pb.Progress(**work.progress._asdict()))
+            admission = future.result()
+            opened = admission.admit(self.request)
+        except BaseException:
+            work.cancelled = True
+            future.add_done_callback(lambda done: done.exception() or done.result().opened.close())
+            raise
+        self._leave()
+        self._admission = admission
+        return opened
+
+    def _read(self, request: pb.ReadRequest, stop: Stop) -> Iterator[pb.Frame]:
+        return self._feeder.read(request)
+
+    def _locate(self, request: pb.LocateRequest, stop: Stop) -> pb.Location:
+        return self._feeder.locate(request)
+
+    def _leave(self) -> None:
+        if self._admission:
+            self._admission.opened.close()
+
+    def close(self) -> None:
+        self._leave()
+        self._admission = None
+        self._feeder.release_idle(0)

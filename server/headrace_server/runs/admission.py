@@ -1,0 +1,56 @@
+"""Reads a request to open, and answers it. The server and the loader in the process both go through here."""
+
+from headrace.errors import LimitError, VersionError
+from headrace.job import Job
+from headrace.job.values import MAX_STEPS
+from headrace.version import OLDEST_PROTOCOL, PROTOCOL, VERSION
+from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.feeding.feeder import checked_fingerprint, seat_of
+from headrace_server.runs.advice import warnings_for
+from headrace_server.runs.identity import check_resume, identity_of, read_state, state_of
+from headrace_server.runs.layouts import describe_split
+from headrace_server.runs.opening import OpenRun, Wish
+
+
+def check_protocol(protocol: int) -> None:
+    if protocol < OLDEST_PROTOCOL:
+        raise VersionError(
+            f"the client speaks protocol {protocol}, and this server, Headrace {VERSION}, speaks {OLDEST_PROTOCOL} "
+            f"to {PROTOCOL}; upgrade the client"
+        )
+
+
+def wish_of(request: pb.OpenRequest) -> Wish:
+    check_protocol(request.protocol)
+    job, seat = Job.from_json(request.job), seat_of(request.seat)
+    saved = read_state(request.state).ranks if request.HasField("state") else None
+    if request.state.step >= MAX_STEPS and job.epochs == "endless":
+        raise LimitError(f"the state is at step {request.state.step:,}, past the limit of {MAX_STEPS:,}")
+    fingerprint = request.fingerprint and checked_fingerprint(request.fingerprint)
+    return Wish(job, job.ranks or saved or seat.devices, fingerprint, request.alone)
+
+
+class Admission:
+    """What is the same for every rank of a run is worked out once."""
+
+    def __init__(self, opened: OpenRun) -> None:
+        self.opened, self.run = opened, opened.run
+        try:
+            self._identity = identity_of(self.run)
+            self._answer = pb.Opened(
+                fingerprint=self.run.record.fingerprint,
+                state=state_of(self._identity),
+                train=describe_split(self.run.train),
+                eval={name: describe_split(split) for name, split in self.run.eval.items()},
+                warnings=warnings_for(opened),
+            )
+        except BaseException:
+            opened.close()
+            raise
+
+    def admit(self, request: pb.OpenRequest) -> pb.Opened:
+        if request.HasField("state"):
+            check_resume(self.run, self._identity, read_state(request.state), request.state.step)
+        answer = pb.Opened(protocol=min(PROTOCOL, request.protocol))
+        answer.MergeFrom(self._answer)
+        return answer

@@ -1,0 +1,34 @@
+"""Warnings about a run that works, but probably not as its author hopes."""
+
+from collections.abc import Iterator
+
+from headrace_server.planning.advice import advise
+from headrace_server.runs.opening import OpenRun
+from headrace_server.runs.run import Run
+
+
+def warnings_for(opened: OpenRun) -> list[str]:
+    found = [*_about_sources(opened.run), *advise(opened.run.train.schedule)]
+    if opened.joined_older_files:
+        found.append(
+            "the job's files changed after its first rank opened it, and this rank is served the same older data; "
+            "close all its loaders to see the new files"
+        )
+    return found
+
+
+def _about_sources(run: Run) -> Iterator[str]:
+    for name, source in run.record.sources.items():
+        if count := source.counts.get("no_target"):
+            yield f"source {name!r}: {count:,} rows have no target and are skipped; if that is many, check the labels"
+    for name, source in (run.record.sources | run.record.eval).items():
+        if source.contents.left_out:
+            yield f"source {name!r}: the columns {source.contents.left_out} cannot be served; name the others in `columns`"
+        own = run.job.sources.get(name) or run.job.eval[name]
+        if run.job.smallest_batch_of(own).buckets:
+            for column, kind in source.types.items():
+                if kind.kind == "scalar" and kind.dtype.startswith("float") and "label" in column:
+                    yield (
+                        f"source {name!r}: short batches of a bucket are filled with rows whose {column!r} is the pad "
+                        "value, which a regression loss does not ignore; mask them, or set `drop_remainder`"
+                    )

@@ -1,0 +1,163 @@
+"""A saved state's identity: whatever decided the steps already served. It is a stored format.
+
+Settings at their default are left out, so a key that a later release adds does not disturb older states.
+"""
+
+import json
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from headrace.errors import StateError, VersionError
+from headrace.job import Job, Source
+from headrace.job.values import MAX_EPOCHS, MAX_RANKS, Section
+from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.planning import ORDER_VERSION
+from headrace_server.planning.ramps import NEVER, ramp_stages
+from headrace_server.planning.steps import Clock
+from headrace_server.planning.weighted import stage_unit
+from headrace_server.planning.weights import normalization
+from headrace_server.runs.run import Run
+
+STATE_VERSION = 1
+SOURCE_KEYS = {"length", "max_length", "too_long", "chunk", "rotate", "rounds", "loss_weight"}
+
+
+class Staged(BaseModel):
+    """A setting that may change over the run. Only the stages that have begun must agree."""
+
+    unit: str = Field("steps", pattern="^(epochs|steps|tokens)$")
+    stages: dict[int, float]
+
+    def past(self, clock: Clock | None) -> str:
+        begun = {at: value for at, value in sorted(self.stages.items()) if clock and at <= clock.at(self.unit)}
+        changes = [
+            (at, value) for (at, value), before in zip(begun.items(), [None, *begun.values()]) if value != before
+        ]
+        if len(changes) < 2:
+            return "".join(f"{value:.17g}" for _, value in changes)
+        return ", ".join(f"{value:.17g} from {self.unit.removesuffix('s')} {at}" for at, value in changes)
+
+
+class SourceIdentity(BaseModel):
+    data: str
+    index: str
+    settings: dict[str, Any] = Field(default_factory=dict)
+    weight: Staged | None = None
+
+    def was_served(self, clock: Clock | None) -> bool:
+        return self.weight is None or self.weight.past(clock) != "0"
+
+
+class Identity(BaseModel):
+    order: int
+    ranks: int = Field(ge=1, le=MAX_RANKS)
+    settings: dict[str, Any] = Field(default_factory=dict)
+    staged: dict[str, Staged] = Field(default_factory=dict)
+    sources: dict[str, SourceIdentity]
+
+
+def identity_of(run: Run) -> Identity:
+    job = run.job
+    settings = job.model_dump(mode="json", include={"seed", "shuffle"}, exclude_defaults=True)
+    settings |= _flat("mix", job.mix) | {"normalize": normalization(job)}
+    staged = {"accumulate": Staged(stages={0: job.accumulate})}
+    staged["curriculum"] = Staged(unit="epochs", stages={0: 1, job.curriculum: 0})
+    if job.ramp:
+        ramp = ramp_stages(job.ramp, MAX_EPOCHS if job.ramp.unit == "epochs" else NEVER)
+        staged[job.ramp.of] = Staged(unit=job.ramp.unit, stages=dict(zip(ramp.starts, ramp.values)))
+    sources = {
+        name: SourceIdentity(
+            data=run.record.sources[name].data_digest,
+            index=run.record.sources[name].index_digest,
+            settings=_source_settings(job, source),
+            weight=_weight(job, source),
+        )
+        for name, source in job.sources.items()
+    }
+    return Identity(order=ORDER_VERSION, ranks=run.record.ranks, settings=settings, staged=staged, sources=sources)
+
+
+def _flat(prefix: str, section: Section) -> dict[str, Any]:
+    return {f"{prefix}.{key}": value for key, value in section.model_dump(mode="json", exclude_defaults=True).items()}
+
+
+def _source_settings(job: Job, source: Source) -> dict[str, Any]:
+    settings = source.model_dump(mode="json", include=SOURCE_KEYS, exclude_defaults=True)
+    return settings | {"loss": job.loss_of(source)} | _flat("batch", job.batch_of(source))
+
+
+def _weight(job: Job, source: Source) -> Staged | None:
+    by_size = job.mix.temperature is not None and all(each.weight is None for each in job.sources.values())
+    if job.mix.mode != "weighted" or by_size:
+        return None
+    return Staged(unit=stage_unit(job), stages=source.weight or {0: 1})
+
+
+def state_of(identity: Identity) -> pb.State:
+    return pb.State(version=STATE_VERSION, identity=identity.model_dump_json(exclude_defaults=True))
+
+
+def read_state(state: pb.State) -> Identity:
+    if state.version > STATE_VERSION:
+        raise VersionError(f"the state has version {state.version}, and this server reads {STATE_VERSION}; upgrade it")
+    try:
+        if state.version == 0:
+            raise ValueError
+        identity = Identity.model_validate_json(state.identity)
+    except (ValidationError, ValueError):
+        raise StateError("the state is damaged; pass what `loader.state_dict()` returned, unchanged") from None
+    if identity.order != ORDER_VERSION:
+        raise VersionError(f"the state has order {identity.order}, and this server makes {ORDER_VERSION}; upgrade it")
+    return identity
+
+
+def check_resume(run: Run, now: Identity, saved: Identity, step: int) -> None:
+    """Refuses a state unless this run would have served the same steps before it."""
+    schedule = run.train.schedule
+    served = step if schedule.length is None else min(step, schedule.length)
+    clock = schedule.through(served).clock_at(served - 1) if served else None
+    before, after = (
+        {name: own for name, own in each.sources.items() if own.was_served(clock)} for each in (saved, now)
+    )
+    if list(before) != list(after):
+        raise StateError(
+            f"the state was saved with the sources {list(before)}, and the job has {list(after)}; restore them. "
+            "Only weighted mixing takes a new source at a resume, with weight 0 until then"
+        )
+    for name, own in before.items():
+        if own.data != after[name].data:
+            raise StateError(
+                f"source {name!r} holds other data or columns than when the state was saved; "
+                "restore them, or start a new run"
+            )
+    old, new = _past(saved, before, clock), _past(now, after, clock)
+    for key in {**old, **new}:
+        if old.get(key) != new.get(key):
+            raise StateError(
+                f"{key} was {_show(old.get(key))} when the state was saved and is {_show(new.get(key))} now, which "
+                f"changes the {step:,} steps already served; restore it, or start a new run"
+            )
+    for name, own in before.items():
+        if own.index != after[name].index:
+            raise StateError(
+                f"source {name!r} serves other rows or lengths than when the state was saved; "
+                "restore its columns' `max_length` and the job's limits, or start a new run"
+            )
+    if step > served:
+        raise StateError(f"the state is at step {step:,}, and the run now has only {served:,} steps; lengthen it")
+
+
+def _past(identity: Identity, sources: dict[str, SourceIdentity], clock: Clock | None) -> dict[str, Any]:
+    past = {"`ranks`": identity.ranks} | {f"`{key}`": value for key, value in identity.settings.items()}
+    start = clock or Clock()
+    for key, staged in identity.staged.items():
+        past[f"`{key}`" if key in ("accumulate", "curriculum") else f"the `ramp` of `{key}`"] = staged.past(start)
+    for name, source in sources.items():
+        past |= {f"`{key}` of source {name!r}": value for key, value in source.settings.items()}
+        past[f"`weight` of source {name!r}"] = source.weight and source.weight.past(start)
+    return past
+
+
+def _show(value: Any) -> str:
+    return "unset" if value is None else value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,100 @@
+"""Tells trainers how each source's rows become tensors."""
+
+import numpy as np
+
+from headrace.errors import JobError
+from headrace.job import Column, Source
+from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.runs.opening import about
+from headrace_server.runs.run import Split
+from headrace_server.sources.prepared import PreparedSource
+from headrace_server.sources.rules import IGNORED_LABEL
+
+KINDS = {
+    "scalar": pb.ColumnLayout.KIND_SCALAR,
+    "list": pb.ColumnLayout.KIND_LIST,
+    "string": pb.ColumnLayout.KIND_STRING,
+}
+
+
+def describe_split(split: Split) -> pb.Split:
+    layouts = []
+    for number, (name, source) in enumerate(split.job.sources.items()):
+        prepared, batch = split.readers[number].source, split.job.smallest_batch_of(source)
+        with about("source", name):
+            columns = [_describe_column(column, source, prepared, bool(batch.buckets)) for column in prepared.types]
+            _check_names(columns)
+        measured = prepared.rules.measured
+        layouts.append(
+            pb.SourceLayout(
+                name=name,
+                columns=columns,
+                packed=batch.layout == "packed",
+                causal=prepared.rules.causal,
+                pad_multiple=batch.pad_multiple,
+                tasks=source.tasks,
+                length_column="input_ids" if "input_ids" in measured else next(iter(measured), ""),
+                skipped=skipped_rows(split, number),
+            )
+        )
+    return pb.Split(steps=split.schedule.length, sources=layouts)
+
+
+def skipped_rows(split: Split, source: int) -> dict[str, int]:
+    """The rows that a pass over a source leaves out, by reason. The remainder is that of the first pass."""
+    first = next((each for each in split.schedule.streams.passes if each.source == source), None)
+    remainder = first.plan.shard.rows - int(first.survey.rounds["rows"].sum()) if first else 0
+    return split.readers[source].source.skipped | ({"remainder": remainder} if remainder > 0 else {})
+
+
+def _describe_column(name: str, source: Source, prepared: PreparedSource, fixed: bool) -> pb.ColumnLayout:
+    stated, own, rules = source.columns or {}, prepared.types[name], prepared.rules
+    column = stated.get(name) or Column()
+    layout = pb.ColumnLayout(name=name, kind=KINDS[own.kind], dtype=own.dtype, features=own.features)
+    if own.kind != "list" and (keys := column.stated("side", "mask")):
+        raise JobError(f"column {name!r} holds {own}, not lists, so `{keys[0]}` has no meaning; remove it")
+    if own.kind == "string":
+        return layout
+    pad = _pad_value(name, column, source, prepared)
+    if own.dtype.startswith("float"):
+        layout.pad_float = pad
+    else:
+        layout.pad_integer = int(pad)
+    if own.kind == "list":
+        beside = [other for other in stated if rules.groups.get(other) == rules.groups[name]]
+        leaders = [stated[other] for other in beside if other.endswith("input_ids")]
+        layout.pad_left = (column.side or next((leader.side for leader in leaders), None)) == "left"
+        if name.endswith("input_ids"):
+            layout.mask = name.removesuffix("input_ids") + "attention_mask"
+        layout.mask = column.mask or layout.mask
+        limit = rules.limits.get(name) or min((rules.limits[b] for b in beside if b in rules.limits), default=0)
+        if fixed and limit:
+            layout.fixed_width, layout.capped = limit, rules.lines_up(name)
+    return layout
+
+
+def _pad_value(name: str, column: Column, source: Source, prepared: PreparedSource) -> int | float:
+    dtype = np.dtype(prepared.types[name].dtype)
+    is_label = name.endswith(("labels", "label")) or name in source.tasks.values()
+    default = IGNORED_LABEL if is_label and dtype.kind in "if" else 0
+    if name.endswith("input_ids"):
+        default = prepared.listing.recipe.pad_id or 0
+    pad = default if column.pad is None else column.pad
+    if dtype.kind == "f":
+        fits = abs(pad) <= float(np.finfo(dtype).max)
+    else:
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        fits = pad == int(pad) and low <= pad <= high
+    if not fits:
+        raise JobError(
+            f"column {name!r} is served as {dtype}, which cannot hold the pad value {pad}; change one of them"
+        )
+    return pad
+
+
+def _check_names(columns: list[pb.ColumnLayout]) -> None:
+    taken = {column.name for column in columns}
+    for column in columns:
+        if column.mask in taken:
+            raise JobError(f"the mask of {column.name!r} would be served as {column.mask!r}, which is taken; rename it")
+        taken |= {column.mask} - {""}

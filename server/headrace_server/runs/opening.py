@@ -1,0 +1,137 @@
+"""Opens a job: lists its files, prepares them, pins the result and plans it."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import IO
+
+from headrace.errors import AccessError, DataError, JobError, LimitError, StaleRunError, StateError
+from headrace.job import Job, Source
+from headrace_server.feeding.feeder import Feeder, checked_fingerprint
+from headrace_server.runs.record import RunRecord
+from headrace_server.runs.run import Run
+from headrace_server.sources.contents import check_access, list_source
+from headrace_server.sources.files import Roots
+from headrace_server.sources.prepare import prepare_source
+from headrace_server.sources.prepared import Listing, PreparedSource
+from headrace_server.sources.rules import Use
+from headrace_server.storage.blocks import all_present
+from headrace_server.storage.cache import OPENING, key_of
+from headrace_server.work import Work
+
+Listings = tuple[dict[str, Listing], dict[str, Listing]]  # of the sources, and of the evaluation sets
+# Each attempt removes one damaged block, and the next rebuilds it.
+MOST_REPAIRS = 20
+
+
+@dataclass(frozen=True)
+class Wish:
+    """Which run a trainer wants."""
+
+    job: Job
+    ranks: int
+    fingerprint: str = ""  # set when reconnecting
+    alone: bool = False  # no other rank must be joined
+
+
+@dataclass(frozen=True)
+class OpenRun:
+    run: Run
+    pin: IO[bytes]
+    joined_older_files: bool
+
+    def close(self) -> None:
+        self.pin.close()
+
+
+class Opener:
+    def __init__(self, feeder: Feeder, roots: Roots) -> None:
+        self.feeder, self.cache, self.roots = feeder, feeder.cache, roots
+
+    def job_key(self, wish: Wish) -> str:
+        return key_of(wish.job.to_json(), wish.ranks, str(self.roots.base))
+
+    def open(self, wish: Wish, work: Work) -> OpenRun:
+        for _ in range(MOST_REPAIRS):
+            with contextlib.suppress(StaleRunError):
+                return self._open(wish, work)
+        return self._open(wish, work)
+
+    def _open(self, wish: Wish, work: Work) -> OpenRun:
+        job_key = self.job_key(wish)
+        work.announce("listing files")
+        # Listing comes first, as it checks the data roots. A run that is already pinned survives what it finds.
+        listings: Listings | DataError
+        try:
+            listings = self._list(wish.job.sources, "source"), self._list(wish.job.eval, "evaluation set")
+        except DataError as error:
+            listings = error
+        work.announce("waiting for another process that is using the cache")
+        with self.cache.lock(OPENING, shared=True), self.cache.lock(job_key):
+            record = self._pinned(wish, job_key, work)
+            if record is None:
+                if isinstance(listings, DataError):
+                    raise listings
+                record = self._prepare(wish, listings, work)
+            if wish.fingerprint and record.fingerprint != wish.fingerprint:
+                raise StateError(
+                    "the data changed after this run began, and the cache no longer holds the old data; "
+                    "restore the files, or start a new run"
+                )
+            self.cache.save("runs", record.fingerprint, record)
+            with contextlib.ExitStack() as on_failure:
+                pin = on_failure.enter_context(self.cache.pin(job_key, record.fingerprint))
+                run = Run(self.cache, record, self.feeder.windows, work)
+                on_failure.pop_all()
+        self.feeder.adopt(run)
+        return OpenRun(run, pin, not wish.fingerprint and listings != _listings_of(record))
+
+    def _list(self, sources: Mapping[str, Source], kind: str) -> dict[str, Listing]:
+        listings = {}
+        for name, source in sources.items():
+            with about(kind, name):
+                listings[name] = list_source(source, self.roots)
+        return listings
+
+    def _pinned(self, wish: Wish, job_key: str, work: Work) -> RunRecord | None:
+        """The run that this trainer was reading, or that the job's other ranks are."""
+        wanted = [wish.fingerprint] if wish.fingerprint else [] if wish.alone else self.cache.pinned(job_key)
+        record = self.cache.load("runs", checked_fingerprint(wanted[0]), RunRecord) if wanted else None
+        if record is None or (record.job, record.ranks) != (wish.job.to_json(), wish.ranks):
+            return None
+        for source in record.all_sources:
+            check_access(source.listing, self.roots)
+        if all_present(self.cache, record.all_blocks):
+            return record
+        try:
+            rebuilt = self._prepare(wish, _listings_of(record), work)
+        except DataError:  # the files moved or were written again, perhaps with the same content
+            return None
+        return rebuilt if rebuilt.fingerprint == record.fingerprint else None
+
+    def _prepare(self, wish: Wish, listings: Listings, work: Work) -> RunRecord:
+        job = wish.job
+
+        def prepare(name: str, source: Source, listing: Listing, training: bool) -> PreparedSource:
+            batch = job.smallest_batch_of(source) if training else job.eval_batch_of(source)
+            use = Use(source.loss or job.loss, batch, training)
+            with about("source" if training else "evaluation set", name):
+                return prepare_source(self.cache, name, source, use, listing, work)
+
+        sources = {name: prepare(name, source, listings[0][name], True) for name, source in job.sources.items()}
+        evals = {name: prepare(name, source, listings[1][name], False) for name, source in job.eval.items()}
+        return RunRecord.of(job.to_json(), wish.ranks, sources, evals)
+
+
+def _listings_of(record: RunRecord) -> Listings:
+    sources, evals = ({name: source.listing for name, source in own.items()} for own in (record.sources, record.eval))
+    return sources, evals
+
+
+@contextlib.contextmanager
+def about(kind: str, name: str) -> Iterator[None]:
+    """Names the source in what is raised."""
+    try:
+        yield
+    except (AccessError, DataError, JobError, LimitError) as error:
+        raise type(error)(f"{kind} {name!r}: {error}") from None

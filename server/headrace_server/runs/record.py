@@ -1,0 +1,35 @@
+"""All that a feeder needs to serve a run."""
+
+from dataclasses import dataclass
+
+from headrace_server.planning import ORDER_VERSION
+from headrace_server.sources.prepared import PreparedSource
+from headrace_server.storage.blocks import Block
+from headrace_server.storage.cache import key_of
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    fingerprint: str
+    job: str  # as JSON
+    ranks: int
+    sources: dict[str, PreparedSource]
+    eval: dict[str, PreparedSource]
+
+    @classmethod
+    def of(
+        cls, job: str, ranks: int, sources: dict[str, PreparedSource], evals: dict[str, PreparedSource]
+    ) -> "RunRecord":
+        content = [
+            (source.data_digest, source.index_digest, source.types, source.listing.recipe.pad_id)
+            for source in (*sources.values(), *evals.values())
+        ]
+        return cls(key_of(ORDER_VERSION, job, ranks, content), job, ranks, sources, evals)
+
+    @property
+    def all_sources(self) -> list[PreparedSource]:
+        return [*self.sources.values(), *self.eval.values()]
+
+    @property
+    def all_blocks(self) -> list[Block]:
+        return [block for source in self.all_sources for block in source.all_blocks]
