@@ -4,7 +4,16 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Union
 
-from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator, model_validator
+from pydantic import (
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from headrace.errors import JobError
 from headrace.job.batching import Batching, Ramp
@@ -29,6 +38,7 @@ Steps = Annotated[Whole, Field(ge=1, le=MAX_STEPS)]
 Schedule = Literal[
     "constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial", "inverse_sqrt"
 ]
+PATHS = (str, os.PathLike, list, tuple)
 DECAYING = ("linear", "cosine", "cosine_with_restarts", "polynomial")
 
 
@@ -70,6 +80,8 @@ class LearningRate(Section):
     @model_validator(mode="before")
     @classmethod
     def _bare_schedule(cls, given: Any) -> Any:
+        if isinstance(given, int | float) or (isinstance(given, str) and given[:1].isdigit()):
+            raise ValueError(f"expected a schedule, found {given}; the rate itself is set on the optimizer")
         return {"schedule": given} if isinstance(given, str) else given
 
     @model_validator(mode="after")
@@ -131,10 +143,33 @@ class Job(Section):
         default_factory=dict, description="Evaluation sets by name. They are never shuffled, ramped or dropped."
     )
 
-    @field_validator("sources", mode="before")
+    @field_validator("epochs", mode="before")
     @classmethod
-    def _bare_path(cls, given: Any) -> Any:
-        return {"train": given} if isinstance(given, str | os.PathLike | list | tuple) else given
+    def _number_or_endless(cls, given: Any) -> Any:
+        if isinstance(given, str) and given.isalpha() and given.lower() != "endless":
+            raise ValueError(f"expected a number or `endless`, found {given!r}")
+        return given
+
+    @field_validator("sources", "eval", mode="before")
+    @classmethod
+    def _named(cls, given: Any, info: ValidationInfo) -> Any:
+        bare = isinstance(given, PATHS)
+        if bare and info.field_name == "sources":
+            return {"train": given}
+        # Read as names, the keys of one source would make a source called `path` and another called `columns`.
+        if bare or (isinstance(given, Mapping) and isinstance(given.get("path"), PATHS)):
+            what, name = ("source", "train") if info.field_name == "sources" else ("set", "valid")
+            raise ValueError(f"give the {what} a name, as in `{info.field_name}: {{{name}: {{path: ...}}}}`")
+        return given
+
+    @field_serializer("sources", "eval", mode="wrap")
+    def _only_stated_overrides(self, sources: dict[str, Source], dump: SerializerFunctionWrapHandler) -> Any:
+        """Written out, a default in a source's `batch` would override the job's setting when it is read back."""
+        dumped = dump(sources)
+        for name, keys in dumped.items():
+            if (own := sources[name].batch) and "batch" in keys:
+                keys["batch"] = {key: value for key, value in keys["batch"].items() if key in own.model_fields_set}
+        return dumped
 
     @field_validator("batch", "mix", "lr", "eval", mode="before")
     @classmethod

@@ -15,6 +15,16 @@ from pydantic_core import ErrorDetails
 from headrace.errors import JobError
 
 MAX_JOB_BYTES = 4 * 2**20
+# What other frameworks call a key.
+OTHER_NAMES = {
+    "batch_size": "max_rows",
+    "max_sentences": "max_rows",
+    "drop_last": "drop_remainder",
+    "update_freq": "accumulate",
+    "gradient_accumulation_steps": "accumulate",
+    "world_size": "ranks",
+    "n_batches": "rounds",
+}
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -48,7 +58,7 @@ def read_yaml(path: str | os.PathLike[str]) -> Any:
         job = yaml.load(content, _TextLoader)
     except yaml.reader.ReaderError as error:
         raise JobError(f"byte {error.position} is not text ({error.reason}); save the job file as UTF-8") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         reason = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
         raise JobError(f"this is not valid YAML: {reason}") from None
     if not isinstance(job, dict):
@@ -81,10 +91,17 @@ def _reason(detail: ErrorDetails, schema: type[BaseModel]) -> str:
 
 
 def _suggest(key: str, known: list[str], schema: type[BaseModel]) -> str:
-    homes = [name for name, field in schema.model_fields.items() if key in _keys(_section_in(field.annotation))]
-    if homes:
-        return f"it belongs under `{homes[0]}`"
-    close = difflib.get_close_matches(key.lower(), known, n=1)
+    if key.isdigit():
+        return "a comma inside braces starts a new key, so write numbers as 0.03 and 16384"
+    meant = OTHER_NAMES.get(key, key.lower())
+    if meant not in known:
+        subject = "it" if meant == key else f"`{meant}`"
+        if meant in _keys(schema):
+            return f"{subject} belongs at the top of the job"
+        for name, field in schema.model_fields.items():
+            if meant in _keys(_section_in(field.annotation)):
+                return f"{subject} belongs under `{name}`"
+    close = difflib.get_close_matches(meant, known, n=1)
     return f"did you mean `{close[0]}`?" if close else f"the keys here are {', '.join(known)}"
 
 

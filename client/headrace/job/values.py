@@ -1,10 +1,14 @@
 """The kinds of value a job holds, and their limits."""
 
 import os
+from collections import Counter
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from headrace.errors import JobError
+from headrace.job.reading import explain
 
 MAX_RANKS = 65_536
 MAX_STEPS = 50_000_000
@@ -61,6 +65,26 @@ class Section(BaseModel):
         populate_by_name=True,
         defer_build=True,
     )
+
+    def __init__(self, /, **keys: Any) -> None:
+        try:
+            super().__init__(**keys)
+        except ValidationError as error:
+            raise JobError(explain(error, type(self))) from None
+
+    # Keeps pydantic from calling it for a section inside a job, whose refusal should give the whole way to the key.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _distinct_stages(cls, given: Any) -> Any:
+        """Two spellings of one position, such as 1000 and 1e3, would silently become one stage."""
+        for key in ("stages", "weight"):
+            if isinstance(given, dict) and isinstance(stages := given.get(key), dict):
+                for start, count in Counter(map(_whole_number, stages)).items():
+                    if count > 1:
+                        raise ValueError(f"two stages begin at {start} in `{key}`; keep one")
+        return given
 
     def stated(self, *keys: str) -> list[str]:
         """Those of the keys whose value is not the default."""

@@ -1,5 +1,6 @@
 """Arranges the rows of one window into rounds: sort, cut into batches, group by cost, shuffle."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -61,10 +62,8 @@ def _cut(plan: Pass, lengths: Array, key: Key) -> tuple[Ints, Ints]:
     order = permutation(ties, len(lengths)) if ties else np.arange(len(lengths))
     if plan.pool == 0:
         return order, cut_greedily(lengths[order], plan.limits)
-    pools = np.split(order, np.cumsum(_pool_sizes(lengths[order], plan.limits, plan.pool))[:-1])
-    cuts = [cut_sorted(lengths[pool], plan.limits, 1, None) for pool in pools]
-    order = np.concatenate([pool[inner] for pool, (inner, _) in zip(pools, cuts)])
-    return order, np.concatenate([sizes for _, sizes in cuts])
+    pooled, sizes = _cut_pools(lengths[order], plan.limits, plan.pool)
+    return order[pooled], sizes
 
 
 def cut_sorted(lengths: Array, limits: Limits, ranks: int, ties: Key | None) -> tuple[Ints, Ints]:
@@ -75,10 +74,18 @@ def cut_sorted(lengths: Array, limits: Limits, ranks: int, ties: Key | None) -> 
     return order.take(packed), sizes
 
 
-def _pool_sizes(lengths: Array, limits: Limits, pool: int) -> Ints:
+def _cut_pools(lengths: Array, limits: Limits, pool: int) -> tuple[Ints, Ints]:
+    """Sorts and cuts each stretch of rows that would fill `pool` batches."""
     most_rows = pool * limits.full_rows if limits.max_rows else UNLIMITED
-    most_tokens = 2**62 if limits.max_tokens is None or limits.fix_row_count(lengths) else pool * limits.capacity
-    return cut_by_total(offsets_of(limits.widths(lengths)), most_tokens, most_rows)
+    if limits.fix_row_count(lengths):
+        # Such pools end where batches do, so all can be cut at once.
+        by_length = descending(lengths, None)
+        order = by_length[ascending(by_length // most_rows, None)]
+        return order, cut_greedily(lengths[order], limits)
+    bounds = offsets_of(cut_by_total(offsets_of(limits.widths(lengths)), pool * limits.capacity, most_rows)).tolist()
+    cuts = [cut_sorted(lengths[start:stop], limits, 1, None) for start, stop in itertools.pairwise(bounds)]
+    order = np.concatenate([start + inner for start, (inner, _) in zip(bounds, cuts)])
+    return order, np.concatenate([sizes for _, sizes in cuts])
 
 
 def _spread_tail(lengths: Array, sizes: Ints, plan: Pass) -> tuple[Ints, int]:
