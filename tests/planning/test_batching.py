@@ -192,6 +192,7 @@ def test_every_order_of_three_is_about_as_likely():
     [
         ({}, True),
         ({"accumulate": 2, "ranks": 2}, True),
+        ({"curriculum": 1, "batch": {"max_rows": 1}}, True),
         ({"normalize": "mean"}, False),
         ({"loss": "rows"}, False),
         ({"batch": {"max_tokens": 1024}}, False),

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from headrace_server.arrays import expand_ranges
 from headrace_server.planning.schedule import Schedule
 from headrace_server.planning.weights import normalization
 
@@ -20,10 +21,12 @@ def _uneven_targets(schedule: Schedule) -> str | None:
     job, streams, timeline = schedule.job, schedule.streams, schedule.through(1)
     if normalization(job) == "mean":
         return None
-    stop = min(int(timeline.epoch_bounds[1]), SAMPLED_STEPS)
-    references = timeline.rounds_of(0, stop)
+    first_epoch = int(timeline.epoch_bounds[1])
+    sampled = np.arange(0, first_epoch, -(-first_epoch // SAMPLED_STEPS))
+    sizes = timeline.steps["rounds"][sampled]
+    references = timeline.references[expand_ranges(timeline.bounds[sampled], sizes)]
     records, sources = streams.records(references), streams.sources(references)
-    steps = np.repeat(np.arange(stop), timeline.steps["rounds"][:stop])
+    steps = np.repeat(np.arange(len(sampled)), sizes)
     for source in np.unique(sources).tolist():
         name, limits = streams.names[source], streams.plan(source, 0, 0).limits
         own = sources == source
@@ -32,7 +35,8 @@ def _uneven_targets(schedule: Schedule) -> str | None:
             continue
         rounds = np.bincount(steps[counted])
         per_round = np.bincount(steps[counted], records["targets"][counted])[rounds > 0] / rounds[rounds > 0]
-        few, many = np.percentile(per_round, [10, 90])
+        # Rounded inwards, so that one odd step among a few is no cause to warn.
+        few, many = np.percentile(per_round, 10, method="higher"), np.percentile(per_round, 90, method="lower")
         if many >= WIDE_SPREAD * few > 0:
             return (
                 f"source {name!r}: with a fixed row count, some steps hold {many / few:.1f} times the targets of "
