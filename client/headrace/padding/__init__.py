@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from headrace.errors import UsageError
 from headrace.frames import Rows
+from headrace.padding.geometry import Inputs as Inputs
 
 if TYPE_CHECKING:
     import torch
-
-Inputs = dict[str, Any]
 
 
 class Padder(Protocol):
@@ -27,10 +26,19 @@ def padder_for(device: torch.device | str | int | None) -> Padder:
         import torch
     except ImportError:
         raise UsageError("batches are torch tensors, and torch is not installed; install it") from None
+    from headrace.padding.device import DevicePadder
     from headrace.padding.host import HostPadder
 
     try:
         chosen = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
     except (RuntimeError, TypeError) as error:
         raise UsageError(f"device is {device!r} ({error}); use one such as 'cpu' or 'cuda:0'") from None
-    return HostPadder(chosen)
+    if chosen.type == "cpu":
+        return HostPadder()
+    try:
+        # This also gives "cuda" its index, so that batches stay on one card if the current one changes later.
+        chosen = torch.empty(0, device=chosen).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise UsageError(f"device is {device!r}, which torch cannot use here ({reason}); choose another") from None
+    return DevicePadder(chosen)

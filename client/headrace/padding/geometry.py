@@ -1,6 +1,7 @@
 """Where each row goes in the padded batches of a frame, and which tensors a source has. It needs only lengths."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from headrace.frames import Array, Rows
 from headrace_proto.v1 import headrace_pb2 as pb
 
 IGNORED_LABEL = -100
+Inputs = dict[str, Any]
 
 
 class Output(NamedTuple):
@@ -15,6 +17,7 @@ class Output(NamedTuple):
 
     name: str
     kind: Literal["values", "mask", "positions"]
+    dtype: str = "int64"
     pad: float = 0
     hides_first: bool = False  # a row's first label would be predicted from padding or from another row
 
@@ -37,13 +40,66 @@ class Placement(NamedTuple):
         return starts
 
 
+class Sequences(NamedTuple):
+    """Where the rows of packed batches begin and end."""
+
+    ends: Array  # all batches' `cu_seq_lens`, end to end
+    bounds: list[int]  # where each batch's start in `ends`, and the last one's stop
+    longest: list[int]  # by batch
+
+
+class Sheet(NamedTuple):
+    """All that a padder needs to know of one column in a frame."""
+
+    values: Array  # without padding: [elements], or [elements, features]
+    placement: Placement
+    outputs: list[Output]
+    sequences: Sequences | None  # only for the column that a packed source is measured by
+
+    def shapes_of(self, output: Output) -> list[tuple[int, ...]]:
+        features = self.values.shape[1:] if output.kind == "values" else ()
+        return [shape + features for shape in self.placement.shapes] if features else self.placement.shapes
+
+
+def sheets_of(rows: Rows) -> list[Sheet]:
+    layout, sheets = rows.layout, []
+    for column in layout.columns:
+        if column.name in rows.numbers:
+            values, placement = rows.numbers[column.name].values, place(rows, column)
+            values = values.reshape(-1, column.features) if column.features else values
+            sequences = _sequences(placement) if layout.packed and column.name == layout.length_column else None
+            sheets.append(Sheet(values, placement, outputs_of(layout, column), sequences))
+    return sheets
+
+
+def sequence_inputs(sequences: Sequences, ends: Sequence[Any]) -> dict[str, Sequence[Any]]:
+    """What attention kernels need for packed batches. With a cache, models would attend across rows."""
+    return {
+        "cu_seq_lens_q": ends,
+        "cu_seq_lens_k": ends,
+        "max_length_q": sequences.longest,
+        "max_length_k": sequences.longest,
+        "use_cache": [False] * len(ends),
+    }
+
+
+def by_batch(by_name: Mapping[str, Sequence[Any]], count: int) -> list[Inputs]:
+    batches: list[Inputs] = [{} for _ in range(count)]
+    for name, values in by_name.items():
+        for inputs, value in zip(batches, values):
+            inputs[name] = value
+    return batches
+
+
 def outputs_of(layout: pb.SourceLayout, column: pb.ColumnLayout) -> list[Output]:
     name, names = column.name, {each.name for each in layout.columns}
     pad = column.pad_float if column.HasField("pad_float") else column.pad_integer
     if column.kind != pb.ColumnLayout.KIND_LIST:
-        return [Output(name, "values", pad)]
+        return [Output(name, "values", column.dtype, pad)]
     exposed = layout.causal and (layout.packed or column.pad_left)
-    outputs = [Output(name, "values", pad, exposed and name.endswith("labels"))]
+    hides_first = exposed and name.endswith("labels")
+    unsigned = np.dtype(column.dtype).kind in "bu"  # and so unable to hold an ignored label
+    outputs = [Output(name, "values", "int64" if hides_first and unsigned else column.dtype, pad, hides_first)]
     if column.mask and not layout.packed:
         outputs.append(Output(column.mask, "mask"))
     prefix, has_ids = name.removesuffix("input_ids"), name.endswith("input_ids")
@@ -52,7 +108,7 @@ def outputs_of(layout: pb.SourceLayout, column: pb.ColumnLayout) -> list[Output]
     elif has_ids and column.pad_left and f"{prefix}position_ids" not in names:
         outputs.append(Output(f"{prefix}position_ids", "positions"))
     if has_ids and layout.causal and f"{prefix}labels" not in names:
-        outputs.append(Output(f"{prefix}labels", "values", IGNORED_LABEL, exposed))
+        outputs.append(Output(f"{prefix}labels", "values", "int64", IGNORED_LABEL, exposed))
     return outputs
 
 
@@ -84,12 +140,11 @@ def _place_packed(rows: Rows, lengths: Array, multiple: int) -> Placement:
     return Placement(own, widths, rows.sizes + short, [(1, total) for total in totals.tolist()], _bounds(totals))
 
 
-def sequence_bounds(placement: Placement) -> tuple[Array, list[int], list[int]]:
-    """For packed batches: all their `cu_seq_lens` end to end, where each batch's start, and each one's longest."""
+def _sequences(placement: Placement) -> Sequences:
     firsts = np.array(_bounds(placement.lines)[:-1])
     ends = np.cumsum(placement.widths) - np.repeat(placement.bounds[:-1], placement.lines)
     longest = np.maximum.reduceat(placement.widths, firsts)
-    return np.insert(ends, firsts, 0).astype(np.int32), _bounds(placement.lines + 1), longest.tolist()
+    return Sequences(np.insert(ends, firsts, 0).astype(np.int32), _bounds(placement.lines + 1), longest.tolist())
 
 
 def _with_fillers(lengths: Array, rows: Rows, lines: Array) -> Array:

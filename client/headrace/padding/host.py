@@ -1,81 +1,137 @@
-"""Pads with NumPy, which on a CPU is several times faster than torch's indexing."""
+"""Pads with NumPy and Arrow, which on a CPU are several times faster than torch's indexing.
 
-from collections.abc import Callable, Sequence
+Values stay narrow until the last pass, and everything is done by stretches rather than by slots.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+import pyarrow as pa
 import torch
+from numpy.typing import DTypeLike
 
 from headrace.frames import Array, Rows
-from headrace.padding import Inputs
-from headrace.padding.geometry import IGNORED_LABEL, Output, Placement, outputs_of, place, sequence_bounds
+from headrace.padding.geometry import IGNORED_LABEL, Inputs, Placement, Sheet, by_batch, sequence_inputs, sheets_of
+
+# From this mean size up, as with audio features, a Python loop over the stretches costs less than a second copy.
+LONG_STRETCH_BYTES = 2**13
 
 
 class HostPadder:
+    device = torch.device("cpu")
     works_ahead = False
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-
     def start(self, sources: Sequence[Rows]) -> Callable[[], list[list[Inputs]]]:
-        return lambda: [self._pad(rows) for rows in sources]
-
-    def _pad(self, rows: Rows) -> list[Inputs]:
-        batches: list[Inputs] = [{} for _ in rows.sizes]
-
-        def serve(name: str, flat: Array, bounds: list[int], shapes: Sequence[tuple[int, ...]]) -> None:
-            for inputs, start, stop, shape in zip(batches, bounds, bounds[1:], shapes):
-                inputs[name] = torch.from_numpy(flat[start:stop].reshape(shape)).to(self.device)
-
-        for column in rows.layout.columns:
-            if column.name in rows.strings:
-                continue
-            placement = place(rows, column)
-            real, shapes = _real(placement), placement.shapes
-            for output in outputs_of(rows.layout, column):
-                if output.kind == "values":
-                    values = _values(
-                        rows.numbers[column.name].values, column.features, column.dtype, output, placement, real
-                    )
-                    own = [(*shape, column.features) for shape in shapes] if column.features else shapes
-                    serve(output.name, values, placement.bounds, own)
-                else:
-                    flat = real.astype(np.int64) if output.kind == "mask" else _positions(placement)
-                    serve(output.name, flat, placement.bounds, shapes)
-            if rows.layout.packed and column.name == rows.layout.length_column:
-                ends, bounds, longest = sequence_bounds(placement)
-                serve("cu_seq_lens_q", ends, bounds, [(-1,)] * len(batches))
-                for inputs, most in zip(batches, longest):
-                    inputs.update(
-                        cu_seq_lens_k=inputs["cu_seq_lens_q"], max_length_q=most, max_length_k=most, use_cache=False
-                    )
-        return batches
+        return lambda: [_pad(rows) for rows in sources]
 
 
-def _real(placement: Placement) -> Array:
-    """Which slots hold a value."""
-    runs = np.empty((len(placement.lengths), 2), np.int64)
-    runs[:, int(placement.left)] = placement.lengths
-    runs[:, int(not placement.left)] = placement.widths - placement.lengths
-    return np.repeat(np.tile([not placement.left, placement.left], len(runs)), runs.ravel())
+def _pad(rows: Rows) -> list[Inputs]:
+    by_name: dict[str, Sequence[object]] = {}
+    for sheet in sheets_of(rows):
+        for output, flat in zip(sheet.outputs, _flat_outputs(sheet)):
+            by_name[output.name] = _tensors(flat, sheet.placement.bounds, sheet.shapes_of(output))
+        if sequences := sheet.sequences:
+            ends = _tensors(sequences.ends, sequences.bounds, [(-1,)] * len(rows.sizes))
+            by_name |= sequence_inputs(sequences, ends)
+    return by_batch(by_name, len(rows.sizes))
 
 
-def _values(values: Array, features: int, dtype: str, output: Output, placement: Placement, real: Array) -> Array:
-    shape = (len(real), features) if features else (len(real),)
-    if len(values) == len(real) * (features or 1):
-        padded = values.reshape(shape).astype(dtype)
-    else:
-        # Scattering narrow values and widening them afterwards is the faster order.
-        narrow = values.dtype.kind == "f" or np.iinfo(values.dtype).min <= output.pad <= np.iinfo(values.dtype).max
-        values = values if narrow and (values.dtype.kind != "f" or not output.pad) else values.astype(dtype)
-        padded = np.full(shape, output.pad, values.dtype) if output.pad else np.zeros(shape, values.dtype)
-        element = np.dtype((np.void, values.itemsize * features)) if features else values.dtype
-        padded.view(element).reshape(-1)[real] = values.view(element)
-        padded = padded.astype(dtype, copy=False)
-    if output.hides_first:
-        padded[placement.starts[placement.lengths > 0]] = IGNORED_LABEL
-    return padded
+def _tensors(flat: Array, bounds: list[int], shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
+    # Cut by NumPy, each tensor has a storage of its own size, so saving one batch does not save its frame.
+    convert = torch.from_numpy
+    return [convert(flat[start:stop].reshape(shape)) for start, stop, shape in zip(bounds, bounds[1:], shapes)]
+
+
+def _flat_outputs(sheet: Sheet) -> Iterator[Array]:
+    values, placement = sheet.values, sheet.placement
+    stretches, pad = _stretches(placement), sheet.outputs[0].pad
+    filler = pad if _fits(pad, values) else 0
+    has_padding = placement.bounds[-1] > len(values)
+    spread = _spread(values, stretches, filler) if has_padding else values
+    last_with_values = [output for output in sheet.outputs if output.kind == "values"][-1]
+    for output in sheet.outputs:
+        if output.kind == "mask":
+            yield _copy(_alternating(stretches, real=True).view(np.uint8), output.dtype)
+        elif output.kind == "positions":
+            yield _positions(placement)
+        else:
+            # The frame's own bytes are read-only, and no two outputs may share memory.
+            usable = has_padding and output is last_with_values and spread.dtype == output.dtype
+            flat = spread if usable else _copy(spread, output.dtype)
+            if has_padding and output.pad != filler:
+                padding = _alternating(stretches, real=False)
+                np.copyto(flat, flat.dtype.type(output.pad), where=padding[:, None] if flat.ndim > 1 else padding)
+            if output.hides_first:
+                flat[placement.starts[placement.lengths > 0]] = IGNORED_LABEL
+            yield flat
+
+
+def _empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    # From Arrow's pool: malloc often returns a frame's pages to the system, and getting them back doubles the cost.
+    return np.ndarray(shape, dtype, pa.allocate_buffer(max(math.prod(shape) * np.dtype(dtype).itemsize, 1)))
+
+
+def _copy(values: Array, dtype: DTypeLike) -> Array:
+    copy = _empty(values.shape, dtype)
+    copy[...] = values
+    return copy
+
+
+def _stretches(placement: Placement) -> Array:
+    """The slots of [values, the padding after them], in order. Lines with no padding between them are one stretch."""
+    gaps = placement.widths - placement.lengths
+    short = np.flatnonzero(gaps > 0)
+    before = np.cumsum(placement.lengths)
+    stretches = np.zeros((len(short) + 1, 2), np.int64)
+    stretches[:-1, 0] = before[short] - placement.lengths[short] if placement.left else before[short]
+    stretches[-1, 0] = before[-1]
+    stretches[1:, 0] -= stretches[:-1, 0].copy()
+    stretches[:-1, 1] = gaps[short]
+    return stretches
+
+
+def _alternating(stretches: Array, real: bool) -> Array:
+    """True in the slots that are real, or in those that are not."""
+    pattern = np.zeros(stretches.shape, bool)
+    pattern[:, int(not real)] = True
+    return np.repeat(pattern.ravel(), stretches.ravel())
+
+
+def _spread(values: Array, stretches: Array, pad: float) -> Array:
+    if values.nbytes < LONG_STRETCH_BYTES * len(stretches):
+        return _interleave(values, stretches, pad)
+    spread = _empty((int(stretches.sum()), *values.shape[1:]), values.dtype)
+    read = written = 0
+    for length, gap in stretches.tolist():
+        spread[written : written + length] = values[read : read + length]
+        spread[written + length : written + length + gap] = pad
+        read, written = read + length, written + length + gap
+    return spread
+
+
+def _interleave(values: Array, stretches: Array, pad: float) -> Array:
+    """Lays all the padding behind the values, and has Arrow interleave the stretches as if they were strings."""
+    offsets = np.zeros(stretches.size + 1, np.int64)
+    np.cumsum(stretches.T, out=offsets[1:])
+    pieces = _empty((int(offsets[-1]), *values.shape[1:]), values.dtype)
+    pieces[: len(values)], pieces[len(values) :] = values, pad
+    offsets *= pieces.strides[0]
+    order = np.arange(stretches.size, dtype=np.int64).reshape(2, -1).T.ravel()
+    strings = pa.Array.from_buffers(pa.large_binary(), len(order), [None, pa.py_buffer(offsets), pa.py_buffer(pieces)])
+    taken = strings.take(pa.Array.from_buffers(pa.int64(), len(order), [None, pa.py_buffer(order)]))
+    return np.frombuffer(taken.buffers()[2], values.dtype, pieces.size).reshape(pieces.shape)
+
+
+def _fits(pad: float, values: Array) -> bool:
+    """Whether the pad value survives the type that the values came in."""
+    with np.errstate(all="ignore"):
+        return bool(np.array(pad).astype(values.dtype).item() == pad)
 
 
 def _positions(placement: Placement) -> Array:
-    positions: Array = np.arange(placement.bounds[-1]) - np.repeat(placement.starts, placement.widths)
-    return np.maximum(positions, 0, out=positions) if placement.left else positions
+    slots = placement.bounds[-1]
+    narrow = np.int32 if slots < 2**31 else np.int64
+    positions: Array = np.arange(slots, dtype=narrow)
+    positions -= np.repeat(placement.starts.astype(narrow), placement.widths)
+    return _copy(np.maximum(positions, 0, out=positions) if placement.left else positions, np.int64)
