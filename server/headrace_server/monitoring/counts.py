@@ -1,0 +1,51 @@
+"""What one process has done since it started. A feeder sends a snapshot with each pulse."""
+
+import bisect
+import copy
+import threading
+from collections import Counter
+from dataclasses import dataclass, field
+
+LATENCY_BOUNDS = (0.0005, 0.002, 0.008, 0.032, 0.128, 0.5, 2, 8, 32, 128)
+
+
+@dataclass
+class Latency:
+    buckets: list[int] = field(default_factory=lambda: [0] * (len(LATENCY_BOUNDS) + 1))
+    seconds: float = 0
+
+
+@dataclass
+class Snapshot:
+    totals: Counter[str] = field(default_factory=Counter)
+    levels: dict[str, float] = field(default_factory=dict)
+    refusals: Counter[str] = field(default_factory=Counter)
+    latencies: dict[str, Latency] = field(default_factory=dict)
+
+
+class Counts:
+    def __init__(self) -> None:
+        self._now = Snapshot()
+        self._lock = threading.Lock()
+
+    def add(self, name: str, amount: int) -> None:
+        with self._lock:
+            self._now.totals[name] += amount
+
+    def set(self, name: str, level: float) -> None:
+        with self._lock:
+            self._now.levels[name] = level
+
+    def refused(self, reason: str) -> None:
+        with self._lock:
+            self._now.refusals[reason] += 1
+
+    def observe(self, stage: str, seconds: float) -> None:
+        with self._lock:
+            latency = self._now.latencies.get(stage) or self._now.latencies.setdefault(stage, Latency())
+            latency.buckets[bisect.bisect_left(LATENCY_BOUNDS, seconds)] += 1
+            latency.seconds += seconds
+
+    def snapshot(self) -> Snapshot:
+        with self._lock:
+            return copy.deepcopy(self._now)
