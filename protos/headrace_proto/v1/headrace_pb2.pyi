@@ -404,7 +404,9 @@ class Directions(google.protobuf.message.Message):
     """How long to wait before the next report."""
     @property
     def feeders(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Addresses to read from. If there is none, or none answers, use the published one."""
+        """Addresses to read from. If there is none, or none answers, use the published one.
+        One that has only `:port` is on the host of the published address.
+        """
 
     def __init__(
         self,
@@ -532,6 +534,7 @@ class InspectRequest(google.protobuf.message.Message):
     QUESTION_FIELD_NUMBER: builtins.int
     JOB_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
     protocol: builtins.int
     question: builtins.str
     """`jobs`, `plan` or `rows`."""
@@ -539,6 +542,8 @@ class InspectRequest(google.protobuf.message.Message):
     """The job as JSON, for the questions about one."""
     options: builtins.str
     """The question's options, as a JSON object."""
+    ranks: builtins.int
+    """To plan for, if the job states none. Unset: 1."""
     def __init__(
         self,
         *,
@@ -546,8 +551,9 @@ class InspectRequest(google.protobuf.message.Message):
         question: builtins.str = ...,
         job: builtins.str = ...,
         options: builtins.str = ...,
+        ranks: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job", b"job", "options", b"options", "protocol", b"protocol", "question", b"question"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "options", b"options", "protocol", b"protocol", "question", b"question", "ranks", b"ranks"]) -> None: ...
 
 global___InspectRequest = InspectRequest
 
@@ -556,14 +562,20 @@ class InspectReply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ANSWER_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
     answer: builtins.str
     """JSON, as the command's `--json` prints it."""
+    @property
+    def progress(self) -> global___Progress: ...
     def __init__(
         self,
         *,
         answer: builtins.str = ...,
+        progress: global___Progress | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["answer", b"answer"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["answer", b"answer", "kind", b"kind", "progress", b"progress"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["answer", b"answer", "kind", b"kind", "progress", b"progress"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["answer", "progress"] | None: ...
 
 global___InspectReply = InspectReply
 

@@ -25,7 +25,7 @@ class CoordinatorStub(object):
                 request_serializer=headrace__proto_dot_v1_dot_headrace__pb2.ReportRequest.SerializeToString,
                 response_deserializer=headrace__proto_dot_v1_dot_headrace__pb2.ReportReply.FromString,
                 )
-        self.Inspect = channel.unary_unary(
+        self.Inspect = channel.unary_stream(
                 '/headrace.v1.Coordinator/Inspect',
                 request_serializer=headrace__proto_dot_v1_dot_headrace__pb2.InspectRequest.SerializeToString,
                 response_deserializer=headrace__proto_dot_v1_dot_headrace__pb2.InspectReply.FromString,
@@ -53,7 +53,7 @@ class CoordinatorServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Inspect(self, request, context):
-        """Answers a question about jobs, for the command line.
+        """Answers a question about jobs, for the command line. It sends `progress` while it works, and then `answer`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -72,7 +72,7 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     request_deserializer=headrace__proto_dot_v1_dot_headrace__pb2.ReportRequest.FromString,
                     response_serializer=headrace__proto_dot_v1_dot_headrace__pb2.ReportReply.SerializeToString,
             ),
-            'Inspect': grpc.unary_unary_rpc_method_handler(
+            'Inspect': grpc.unary_stream_rpc_method_handler(
                     servicer.Inspect,
                     request_deserializer=headrace__proto_dot_v1_dot_headrace__pb2.InspectRequest.FromString,
                     response_serializer=headrace__proto_dot_v1_dot_headrace__pb2.InspectReply.SerializeToString,
@@ -133,7 +133,7 @@ class Coordinator(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/headrace.v1.Coordinator/Inspect',
+        return grpc.experimental.unary_stream(request, target, '/headrace.v1.Coordinator/Inspect',
             headrace__proto_dot_v1_dot_headrace__pb2.InspectRequest.SerializeToString,
             headrace__proto_dot_v1_dot_headrace__pb2.InspectReply.FromString,
             options, channel_credentials,

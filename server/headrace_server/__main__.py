@@ -1,0 +1,3 @@
+from headrace_server.cli.main import main
+
+main()

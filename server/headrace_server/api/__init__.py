@@ -1,0 +1,1 @@
+"""The server's only code that knows gRPC."""

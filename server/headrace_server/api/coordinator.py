@@ -1,0 +1,101 @@
+"""The Coordinator service."""
+
+import asyncio
+import json
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import grpc
+
+from headrace.errors import HeadraceError
+from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_proto.v1 import headrace_pb2_grpc as rpc
+from headrace_server.api.feeder import Streams
+from headrace_server.api.refusals import Busy, Context, answering
+from headrace_server.monitoring.monitor import Monitor
+from headrace_server.monitoring.questions import Question
+from headrace_server.runs.admission import check_protocol, wish_of
+from headrace_server.runs.registry import Registry, Visit
+from headrace_server.work import Progress, in_background
+
+Result = TypeVar("Result")
+
+PROGRESS_SECONDS = 0.5
+# Reports slow down as trainers multiply, as one Python server takes about 10,000 small calls a second.
+QUICKEST_REPORTS, REPORTS_PER_SECOND = 1.0, 500
+
+
+class CoordinatorService(rpc.CoordinatorServicer):
+    def __init__(
+        self, registry: Registry, monitor: Monitor, feeders: Callable[[], Sequence[str]], max_streams: int
+    ) -> None:
+        self._registry, self._monitor, self._feeders = registry, monitor, feeders
+        self._streams = Streams(max_streams)
+        self._draining = False
+
+    async def Open(self, request: pb.OpenRequest, context: Context) -> None:
+        async with answering(context, self._monitor.counts):
+            with self._streams.held(), self._registry.visit(await asyncio.to_thread(wish_of, request)) as visit:
+                await self._await_run(visit, context, pb.OpenReply)
+                admission = visit.enter().admission
+                if request.state.step:  # an endless run may have to be planned up to there
+                    checking = in_background(lambda: admission.admit(request))
+                    opened = await self._wait(checking, lambda: Progress("checking the state"), context, pb.OpenReply)
+                else:
+                    opened = admission.admit(request)
+                opened.directions.CopyFrom(self._directions())
+                trainer = visit.seat(request, context.peer())
+                await context.write(pb.OpenReply(opened=opened))
+                await trainer.left.wait()
+            if self._draining:
+                raise Busy("the server is shutting down")
+
+    async def Report(self, request: pb.ReportRequest, context: Context) -> pb.ReportReply:
+        async with answering(context, self._monitor.counts):
+            if not self._registry.report(request):
+                await context.abort(grpc.StatusCode.NOT_FOUND, "this trainer has no open job; open it again")
+            return pb.ReportReply(directions=self._directions())
+
+    async def Inspect(self, request: pb.InspectRequest, context: Context) -> None:
+        async with answering(context, self._monitor.counts):
+            check_protocol(request.protocol)
+            question = await asyncio.to_thread(Question.read, request)
+            with self._streams.held():
+                if question.wish is None:
+                    answer = await asyncio.to_thread(self._monitor.jobs)
+                else:
+                    with self._registry.visit(question.wish) as visit:
+                        await self._await_run(visit, context, pb.InspectReply)
+                        admission = visit.enter().admission
+                        working = in_background(lambda: question.answer(admission, self._registry.cache))
+                        answer = await self._wait(working, lambda: Progress("answering"), context, pb.InspectReply)
+                await context.write(pb.InspectReply(answer=json.dumps(answer)))
+
+    def drain(self) -> None:
+        """Trainers then try again until a server is back."""
+        self._draining = True
+        self._registry.dismiss_all()
+
+    async def _await_run(self, visit: Visit, context: Context, reply: type[Any]) -> None:
+        await self._wait(visit.opening.future, lambda: visit.opening.work.progress, context, reply)
+
+    async def _wait(
+        self, future: Future[Result], progress: Callable[[], Progress], context: Context, reply: type[Any]
+    ) -> Result:
+        done, loop = asyncio.Event(), asyncio.get_running_loop()
+        future.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(done.set))
+        while not (done.is_set() or self._draining):
+            try:
+                await asyncio.wait_for(done.wait(), PROGRESS_SECONDS)
+            except asyncio.TimeoutError:
+                await context.write(reply(progress=pb.Progress(**progress()._asdict())))
+        if self._draining:
+            raise Busy("the server is shutting down")
+        if isinstance(error := future.exception(), HeadraceError):
+            raise type(error)(*error.args)  # a copy, as every rank's traceback would pile up on the one they share
+        return future.result()
+
+    def _directions(self) -> pb.Directions:
+        seconds = max(QUICKEST_REPORTS, len(self._registry.trainers) / REPORTS_PER_SECOND)
+        return pb.Directions(feeders=self._feeders(), report_seconds=seconds)

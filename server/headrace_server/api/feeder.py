@@ -1,0 +1,103 @@
+"""The Feeder service."""
+
+import asyncio
+import contextlib
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from headrace.errors import LimitError
+from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_proto.v1 import headrace_pb2_grpc as rpc
+from headrace_server.api.refusals import Busy, Context, answering
+from headrace_server.feeding.feeder import Feeder
+from headrace_server.monitoring.counts import Counts
+
+Result = TypeVar("Result")
+
+# A run has only a few of the threads, so one that is slow to load or to read holds up no other.
+THREADS, THREADS_PER_RUN = 256, 2
+# Frames that are built and not yet taken by the network. A reader that takes none for this long is cut off.
+SENDING_BYTES, SEND_SECONDS = 512 * 2**20, 60
+IDLE_SECONDS = 600
+
+
+class Streams:
+    """Counts the calls that are open on one port."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self.open = limit, 0
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        if self.open >= self._limit:
+            raise LimitError(f"the server has its limit of {self._limit:,} streams open; raise --max-streams")
+        self.open += 1
+        try:
+            yield
+        finally:
+            self.open -= 1
+
+
+class FeederService(rpc.FeederServicer):
+    def __init__(self, feeder: Feeder, max_streams: int, counts: Counts) -> None:
+        self.streams = Streams(max_streams)
+        self._feeder, self._counts = feeder, counts
+        self._threads = ThreadPoolExecutor(THREADS, "headrace-feed")
+        self._turns: weakref.WeakValueDictionary[str, asyncio.Semaphore] = weakref.WeakValueDictionary()
+        self._sending = 0
+
+    async def Read(self, request: pb.ReadRequest, context: Context) -> None:
+        async with answering(context, self._counts):
+            with self.streams.held():
+                frames = self._feeder.read(request)
+                while frame := await self._in_turn(request.fingerprint, lambda: self._build(frames)):
+                    await self._send(frame, context)
+
+    async def Locate(self, request: pb.LocateRequest, context: Context) -> pb.Location:
+        async with answering(context, self._counts):
+            with self.streams.held():
+                return await self._in_turn(request.fingerprint, lambda: self._feeder.locate(request))
+
+    def tidy(self) -> None:
+        """To be called now and then."""
+        self._feeder.release_idle(IDLE_SECONDS)
+        self._counts.set("streams", self.streams.open)
+        self._counts.set("plan_bytes", self._feeder.windows.bytes + self._feeder.runs.bytes)
+
+    def _build(self, frames: Iterator[pb.Frame]) -> pb.Frame | None:
+        if self._sending > SENDING_BYTES:
+            raise Busy("this feeder has too much data waiting for the network")
+        start = time.perf_counter()
+        if frame := next(frames, None):
+            self._counts.observe("frame", time.perf_counter() - start)
+        return frame
+
+    async def _send(self, frame: pb.Frame, context: Context) -> None:
+        size, start = sum(map(len, frame.rows)), time.perf_counter()
+        self._sending += size
+        try:
+            await asyncio.wait_for(context.write(frame), SEND_SECONDS)
+        except asyncio.TimeoutError:
+            raise Busy(f"the trainer took no data for {SEND_SECONDS} s") from None
+        finally:
+            self._sending -= size
+        self._counts.observe("send", time.perf_counter() - start)
+        self._counts.add("sent_bytes", size)
+
+    async def _in_turn(self, fingerprint: str, work: Callable[[], Result]) -> Result:
+        turns = self._turns.setdefault(fingerprint, asyncio.Semaphore(THREADS_PER_RUN))
+        start = time.perf_counter()
+        await turns.acquire()
+        self._counts.observe("queue", time.perf_counter() - start)
+        future = asyncio.get_running_loop().run_in_executor(self._threads, work)
+
+        def end_turn(done: asyncio.Future[Result]) -> None:
+            turns.release()
+            done.exception()  # or asyncio logs it, if the caller has gone
+
+        # A cancelled call keeps its turn until its thread is free, or retries would pile up threads.
+        future.add_done_callback(end_turn)
+        return await asyncio.shield(future)

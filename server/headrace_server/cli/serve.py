@@ -1,0 +1,75 @@
+"""`headrace serve`."""
+
+import importlib.util
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from headrace.errors import UsageError
+from headrace_server.cli.logs import start_logging
+from headrace_server.settings import Settings
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+PORT, FILE = click.IntRange(0, 65_535), click.Path(path_type=Path)
+SERVER_MODULES = "ray", "prometheus_client", "psutil", "grpc_health", "grpc_reflection"
+
+
+class Root(click.types.StringParamType):
+    name = "path"
+    envvar_list_splitter = ","  # not a colon, which URLs have
+
+
+def flag(name: str, help: str, **more: Any) -> Callable[[Command], Command]:
+    """Every flag can come from the environment too."""
+    field = name.replace("-", "_")
+    more.setdefault("default", getattr(Settings, field, None))
+    variable = f"HEADRACE_{field.upper()}"
+    return click.option(f"--{name}", help=help, envvar=variable, show_envvar=True, show_default=True, **more)
+
+
+def _port_range(_: click.Context, __: click.Parameter, text: str | None) -> range | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"(\d+)-(\d+)", text)) or not 0 < int(found[1]) <= int(found[2]) < 2**16:
+        raise click.BadParameter("write it as FIRST-LAST, as in 7080-7089")
+    return range(int(found[1]), int(found[2]) + 1)
+
+
+@click.command()
+@flag("host", "The address to listen on. Any but loopback needs --token-file, and TLS or --insecure.")
+@flag("port", "The gRPC port, for trainers. 0 takes a free one.", type=PORT)
+@flag("http-port", "The port of the status page, /metrics, /healthz and /readyz.", type=PORT)
+@flag("cache", "The folder of prepared data, which all nodes must share. Default: ~/.cache/headrace.", type=FILE)
+@flag("data-root", "A folder or URL that jobs may read under; repeatable. Default: here.", type=Root(), multiple=True)
+@flag("ray-address", "A Ray cluster to join from one of its nodes, or `auto`. Default: start a private Ray.")
+@flag("feeders", "Feeder processes. Default: one a node, and at least two.", type=click.IntRange(0, 4096))
+@flag("feeder-ports", "Ports for feeders, as FIRST-LAST. Default: any.", callback=_port_range, metavar="RANGE")
+@flag("feeder-memory", "MiB of cut windows that each feeder keeps.", type=click.IntRange(1))
+@flag("token-file", "A file with the token that every call must carry.", type=FILE)
+@flag("status-token-file", "A file with a second token, which opens only the HTTP port.", type=FILE)
+@flag("public-status", "Let anyone who reaches the HTTP port see job names and metrics.", is_flag=True)
+@flag("tls-cert", "The server's certificate chain, as PEM, for gRPC and HTTP.", type=FILE)
+@flag("tls-key", "Its private key.", type=FILE)
+@flag("tls-client-ca", "Admit only gRPC clients whose certificate this authority signed.", type=FILE)
+@flag("insecure", "Allow a host other than loopback without TLS.", is_flag=True)
+@flag("max-jobs", "Jobs that may be open at once.", type=click.IntRange(1))
+@flag("max-streams", "Trainers that may be connected, and reads that each feeder takes.", type=click.IntRange(1, 2**20))
+@flag("drain-seconds", "How long reads under way may take to end at SIGTERM.", type=click.FloatRange(0, 3600))
+@flag("log-format", "How to write the log.", type=click.Choice(["text", "json"], False), default="text")
+@flag("log-level", "The least to log.", type=click.Choice(["debug", "info", "warning"], False), default="info")
+def serve(log_format: str, log_level: str, **settings: Any) -> None:
+    """Run the service."""
+    if missing := [name for name in SERVER_MODULES if importlib.util.find_spec(name) is None]:
+        raise UsageError(f"the server needs {', '.join(missing)}; install Headrace with its extra `server`")
+    for root in settings["data_root"]:
+        if "://" not in root and not Path(root).expanduser().exists():
+            raise UsageError(f"the data root {root} does not exist; check --data-root")
+    start_logging(log_format, log_level)
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    from headrace_server.service import Service
+
+    Service(Settings(**settings)).run()

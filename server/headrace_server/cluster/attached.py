@@ -1,0 +1,39 @@
+"""Joins a Ray cluster that someone else runs. This machine must be one of its nodes."""
+
+import contextlib
+import logging
+import os
+import socket
+from collections.abc import Iterator
+
+from headrace.errors import UnavailableError, UsageError
+
+CONNECT_SECONDS = 5
+
+
+@contextlib.contextmanager
+def attached_ray(address: str) -> Iterator[None]:
+    host, _, port = address.rpartition(":")
+    if address != "auto":
+        if "/" in host or not host or not port.isdecimal():
+            raise UsageError(f"--ray-address is {address!r}; give the head's host:port, or `auto`, on one of its nodes")
+        try:  # Ray itself would keep trying for many minutes
+            socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
+        except (OSError, OverflowError) as error:
+            raise UnavailableError(
+                f"no Ray head answers at {address} ({error}); start it, or check the address"
+            ) from None
+    os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
+    import ray
+
+    try:
+        ray.init(address=address, logging_level=logging.ERROR)
+    except Exception as error:
+        raise UnavailableError(
+            f"cannot join the Ray cluster at {address} ({error}); run `ray start --address` on this machine first, "
+            "with the cluster's versions of Ray and Python"
+        ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()

@@ -1,0 +1,59 @@
+"""A feeder as a Ray actor with its own gRPC port. Ray starts and watches it, and carries none of its data."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Coroutine, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from headrace_server.api.feeder import FeederService
+from headrace_server.api.ports import Port
+from headrace_server.cluster.nodes import Witness
+from headrace_server.feeding.feeder import Feeder
+from headrace_server.monitoring.counts import Counts, Snapshot
+from headrace_server.settings import Listening
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class FeederSettings:
+    witness: Witness
+    listening: Listening
+    ports: Sequence[int]
+    memory_bytes: int
+
+
+class FeederActor:
+    def __init__(self) -> None:
+        self._counts = Counts()
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="headrace-grpc", daemon=True).start()
+
+    def start(self, settings: FeederSettings, host: str) -> tuple[int, int]:
+        """Its port, and its process."""
+        settings.witness.check()
+        feeder = Feeder(settings.witness.cache, settings.memory_bytes)
+
+        async def listen() -> int:
+            self._service = FeederService(feeder, settings.listening.max_streams, self._counts)
+            self._port = Port(settings.listening, self._counts, self._service)
+            return await self._port.start(host, settings.ports)
+
+        return self._on_loop(listen()), os.getpid()
+
+    def pulse(self) -> Snapshot:
+        """It goes through the event loop, so an answer shows that calls are being taken."""
+
+        async def tidy() -> Snapshot:
+            self._service.tidy()
+            return self._counts.snapshot()
+
+        return self._on_loop(tidy())
+
+    def drain(self, seconds: float) -> None:
+        self._on_loop(self._port.drain(seconds))
+
+    def _on_loop(self, work: Coroutine[Any, Any, Result]) -> Result:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()

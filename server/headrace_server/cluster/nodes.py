@@ -1,0 +1,96 @@
+"""The cluster's nodes, and the check that each can work for this server."""
+
+import socket
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from headrace.errors import CacheError, HeadraceError, UnavailableError, VersionError
+from headrace.version import VERSION
+from headrace_server.storage.cache import Cache
+
+CHECK_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    ip: str
+    hostname: str
+
+    def __str__(self) -> str:
+        return f"{self.hostname} ({self.ip}, Ray node {self.id[:8]})"
+
+    @property
+    def only_there(self) -> Any:
+        return NodeAffinitySchedulingStrategy(self.id, soft=False)
+
+
+def live_nodes() -> list[Node]:
+    alive = [node for node in ray.nodes() if node["Alive"]]
+    return [Node(node["NodeID"], node["NodeManagerAddress"], node["NodeManagerHostname"]) for node in alive]
+
+
+def own_node() -> Node:
+    return Node(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), socket.gethostname())
+
+
+@dataclass(frozen=True)
+class Witness:
+    """Goes with every task and feeder, as nodes may join at any time. It proves that they share cache and code."""
+
+    cache: Cache
+    mark: str
+    version: str
+
+    @classmethod
+    def of(cls, cache: Cache) -> "Witness":
+        """Servers that share a cache each leave a mark of their own."""
+        witness = cls(cache, uuid.uuid4().hex, VERSION)
+        witness.renew()
+        return witness
+
+    def renew(self) -> None:
+        """Someone may have emptied the cache."""
+        if self.cache.load_bytes("servers", self.mark) is None:
+            self.cache.save_bytes("servers", self.mark, self.version.encode())
+
+    def withdraw(self) -> None:
+        self.cache.path("servers", self.mark).unlink(missing_ok=True)
+
+    def check(self) -> None:
+        if self.version != VERSION:
+            raise VersionError(f"{own_node()} has Headrace {VERSION}, and the server {self.version}; install the same")
+        if self.cache.load_bytes("servers", self.mark) is None:
+            raise CacheError(
+                f"the node {own_node()} does not see the cache at {self.cache.root}; mount the same folder there, "
+                "at the same path"
+            )
+
+
+def _examine(witness: Witness) -> HeadraceError | None:
+    try:
+        witness.check()
+        try:
+            witness.cache.lock(witness.mark, shared=True).close()
+        except CacheError as error:
+            raise CacheError(f"on the node {own_node()}: {error}") from None
+    except HeadraceError as error:
+        return error
+    return None
+
+
+def check_nodes(witness: Witness) -> None:
+    examine = ray.remote(num_cpus=0)(_examine)
+    checks = {examine.options(scheduling_strategy=node.only_there).remote(witness): node for node in live_nodes()}
+    for check, node in checks.items():
+        try:
+            fault = ray.get(check, timeout=CHECK_SECONDS)
+        except ray.exceptions.RayError as error:
+            cause = str(error).strip().splitlines()[-1]
+            fault = UnavailableError(f"the node {node} cannot run a task ({cause}); install `headrace[server]` there")
+        if fault:
+            raise fault

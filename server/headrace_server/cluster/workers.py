@@ -1,0 +1,49 @@
+"""Runs preparation and planning as Ray tasks. They are repeatable, so Ray may run one again if its worker dies."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import ray
+
+from headrace.errors import HeadraceError, UnavailableError
+from headrace_server.cluster.nodes import Witness
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+RETRIES = 5
+
+
+def _run(witness: Witness, function: Callable[[Item], Result], item: Item) -> Result | HeadraceError:
+    try:
+        witness.check()
+        return function(item)
+    except HeadraceError as error:
+        return error  # raised, it would come back wrapped in Ray's own class and traceback
+
+
+class RayWorkers:
+    def __init__(self, witness: Witness) -> None:
+        self._witness = witness
+        self._task = ray.remote(num_cpus=1, max_retries=RETRIES, scheduling_strategy="SPREAD")(_run)
+
+    def width(self) -> int:
+        """One more than there are CPUs, so that none idles between tasks and an autoscaler sees demand."""
+        return int(ray.cluster_resources().get("CPU", 0)) + 1
+
+    def submit(self, function: Callable[[Item], Result], item: Item) -> Future[Result]:
+        self._witness.renew()
+        result: Future[Result] = Future()
+        reference: Any = self._task.remote(self._witness, function, item)  # type: ignore[arg-type]
+
+        def finish(done: Future[Any], _kept: Any = reference) -> None:
+            outcome = done.exception() or done.result()
+            if isinstance(outcome, ray.exceptions.RayTaskError) or not isinstance(outcome, ray.exceptions.RayError):
+                (result.set_exception if isinstance(outcome, BaseException) else result.set_result)(outcome)  # type: ignore[arg-type]
+                return
+            cause = str(outcome).strip().splitlines()[0]
+            result.set_exception(UnavailableError(f"a task was lost {RETRIES + 1} times ({cause}); check Ray's logs"))
+
+        reference.future().add_done_callback(finish)
+        return result

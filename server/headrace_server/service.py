@@ -1,0 +1,133 @@
+"""Starts the parts of a server in order, and stops them in reverse."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from headrace.errors import UnavailableError
+from headrace.version import VERSION
+from headrace_server.api.coordinator import CoordinatorService
+from headrace_server.api.feeder import FeederService
+from headrace_server.api.ports import Port
+from headrace_server.cluster.attached import attached_ray
+from headrace_server.cluster.private import private_ray
+from headrace_server.feeding.feeder import Feeder
+from headrace_server.monitoring.http import HttpPort
+from headrace_server.monitoring.monitor import Monitor
+from headrace_server.monitoring.routes import routes_of
+from headrace_server.runs.opening import Opener
+from headrace_server.runs.registry import Registry
+from headrace_server.settings import Listening, Settings, Token, join_address
+from headrace_server.sources.files import Roots
+from headrace_server.storage.cache import Cache
+
+if TYPE_CHECKING:
+    from headrace_server.cluster.feeders import FeederPool
+    from headrace_server.work import Workers
+
+log = logging.getLogger("headrace")
+
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+
+
+class Service:
+    """Whatever can be checked is checked before Ray starts, as that takes seconds."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._listening: Listening = settings.listening()
+        self._roots = Roots(settings.data_root or [str(Path.cwd())])
+        self._cache = Cache(settings.cache)
+        self._monitor = Monitor(self._cache)
+
+    def run(self) -> None:
+        settings = self._settings
+        _allow_many_connections()
+        self._cache.lock("start").close()
+        status_token = Token.read(settings.status_token_file) if settings.status_token_file else None
+        tokens = None if settings.public_status else [each for each in (self._listening.token, status_token) if each]
+        _check_port(settings.host, settings.port)
+        with contextlib.ExitStack() as parts:
+            routes = routes_of(self._monitor)
+            http = parts.enter_context(HttpPort(settings.host, settings.http_port, routes, tokens, settings.https()))
+            log.info("Headrace %s is starting, with its cache in %s", VERSION, self._cache.root)
+            _exit_on_signals()
+            parts.enter_context(attached_ray(settings.ray_address) if settings.ray_address else private_ray())
+            _exit_on_signals()  # Ray has put in a handler of its own
+            try:
+                workers, feeders = self._start_cluster(parts)
+                asyncio.run(self._serve(http, workers, feeders))
+            finally:
+                for number in STOP_SIGNALS:  # a second Ctrl-C must not leave Ray's processes behind
+                    signal.signal(number, signal.SIG_IGN)
+        log.info("stopped")
+
+    def _start_cluster(self, parts: contextlib.ExitStack) -> tuple["Workers", "FeederPool"]:
+        # These import Ray, which has to wait until its settings are made.
+        from headrace_server.cluster.feeder_actor import FeederSettings
+        from headrace_server.cluster.feeders import FeederPool
+        from headrace_server.cluster.nodes import Witness, check_nodes
+        from headrace_server.cluster.workers import RayWorkers
+
+        settings, witness = self._settings, Witness.of(self._cache)
+        parts.callback(witness.withdraw)
+        if settings.ray_address:
+            check_nodes(witness)
+        own = FeederSettings(witness, self._listening, settings.feeder_ports or [0], settings.feeder_memory * 2**20)
+        feeders = FeederPool(own, settings.host, settings.feeders, self._monitor)
+        feeders.start()
+        return RayWorkers(witness), feeders
+
+    async def _serve(self, http: HttpPort, workers: "Workers", feeders: "FeederPool") -> None:
+        settings, monitor, stopping = self._settings, self._monitor, asyncio.Event()
+        for number in STOP_SIGNALS:
+            if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:
+                asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+        feeder = Feeder(self._cache, settings.feeder_memory * 2**20)
+        feeding = FeederService(feeder, settings.max_streams, monitor.counts)
+        registry = Registry(Opener(feeder, self._roots), workers, settings.max_jobs, monitor)
+        coordinator = CoordinatorService(registry, monitor, lambda: feeders.addresses, settings.max_streams)
+        port = Port(self._listening, monitor.counts, feeding, coordinator)
+        address = join_address(settings.host, await port.start(settings.host, [settings.port]))
+        http.ready = True
+        log.info("ready: trainers connect to %s, and the status page is at %s", address, http.url)
+        while not stopping.is_set():
+            feeding.tidy()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(stopping.wait(), 1)
+        log.info("draining")
+        http.ready = False
+        coordinator.drain()
+        await asyncio.gather(
+            port.drain(settings.drain_seconds), asyncio.to_thread(feeders.drain, settings.drain_seconds)
+        )
+
+
+def _exit_on_signals() -> None:
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup keeps its meaning
+            signal.signal(number, lambda *_: sys.exit(0))
+
+
+def _check_port(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        cause = (error.strerror or "").partition(" (")[0]
+        raise UnavailableError(
+            f"cannot listen on {join_address(host, port)} ({cause}); choose another with --port"
+        ) from None
+
+
+def _allow_many_connections() -> None:
+    """Each trainer is a connection, and the usual soft limit is 1,024 files."""
+    import resource
+
+    with contextlib.suppress(ValueError, OSError):
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
