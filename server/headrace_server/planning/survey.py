@@ -28,6 +28,9 @@ ROUND = np.dtype(
 
 # A curriculum over more windows than this goes through bands of length, so that feeders need not hop between windows.
 CURRICULUM_BANDS = 16
+# glibc returns a window's memory to the system and faults it in again for the next, which takes a quarter of the time.
+# Once a block this large has been freed, even untouched, it keeps up to twice as much.
+HEAP_HINT_BYTES = 24 * 2**20
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ def survey_pass(plan: Pass, index: Index) -> Survey:
 
 
 def survey_window(plan: Pass, index: Index, window: int, census: Ints | None) -> Array:
+    if plan.windows > 1:
+        np.empty(HEAP_HINT_BYTES, np.uint8)
     cut = cut_window(plan, index, window, census)
     slots, costs = _slots_and_costs(cut)
     lengths = cut.rows.lengths
