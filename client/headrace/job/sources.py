@@ -1,9 +1,10 @@
 """The job's sources, and how their columns are made."""
 
 import os
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from headrace.job.batching import Batching
 from headrace.job.values import (
@@ -22,12 +23,52 @@ from headrace.job.values import (
 
 Loss = Annotated[Literal["causal", "tokens", "rows"], AnyCase]
 Dtype = Literal["bool", "int8", "int16", "int32", "int64", "uint8", "float16", "float32", "float64", "string"]
-Location = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+Format = Literal["parquet", "arrow", "json", "jsonl", "csv", "tsv", "text"]
+
+MAX_CLASSES = 100_000
+# User info, a port, or a query. A `?` alone is a glob.
+_PRIVATE_URL = re.compile(r"\w+://([^/]*[@:]|[^?]*\?.*=)")
+
+
+def _without_secrets(location: str) -> str:
+    if _PRIVATE_URL.match(location):  # not quoted in the message, which may be logged
+        raise ValueError(
+            "a URL holds a bucket and a path, with no user, port or query; "
+            "set credentials and AWS_ENDPOINT_URL in the server's environment"
+        )
+    return location
+
+
+def _as_names(given: Any) -> Any:
+    """Classes may be typed as 1 or true."""
+    return str(given).lower() if isinstance(given, int) else given
+
+
+Location = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$"), AfterValidator(_without_secrets)]
+ClassNumber = Annotated[Whole, Field(ge=-(2**31), lt=2**31)]
 
 
 class Column(Section):
     from_: Name | None = Field(
         None, alias="from", description="The field to read, if it has another name. `a.b` reaches into a struct."
+    )
+    text: Annotated[Names, Field(max_length=2)] | None = Field(
+        None, description="Tokenize this field. A list of two fields is a pair."
+    )
+    prefix: Annotated[str, Field(max_length=10_000)] = Field("", description="Text to put before each `text`.")
+    special_tokens: bool = Field(True, description="Whether the tokenizer adds its own tokens around `text`.")
+    eos: bool = Field(False, description="End `text` with the end-of-sequence token, unless the tokenizer does.")
+    chat: Annotated[Names, Field(max_length=3)] | None = Field(
+        None, description="Apply the chat template to this field's messages, or to those of several fields in turn."
+    )
+    tools: Name | None = Field(None, description="The field that holds the tools of each `chat`.")
+    train_on: Annotated[Literal["assistant", "last", "all"], AnyCase] | None = Field(
+        None,
+        description="What `labels` keeps of a `chat`: the `assistant`'s turns (the default), the `last` of them, or "
+        "`all` tokens. For a pair of `text`, `last` keeps the second.",
+    )
+    classes: Annotated[dict[Name, ClassNumber], Field(min_length=1, max_length=MAX_CLASSES)] | None = Field(
+        None, description="Turns names into numbers: a list, counted from 0, or a mapping."
     )
     dtype: Annotated[Dtype, AnyCase] | None = Field(None, description="The type to read the values as.")
     pad: int | float | None = Field(
@@ -41,6 +82,43 @@ class Column(Section):
         None, description="Serve this column's mask under this name. `input_ids` gets `attention_mask` by default."
     )
 
+    @field_validator("classes", mode="before")
+    @classmethod
+    def _classes_as_mapping(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            return {_as_names(name): number for name, number in given.items()}
+        if isinstance(given, list | tuple) and all(isinstance(name, str | int) for name in given):
+            if len(numbers := {_as_names(name): number for number, name in enumerate(given)}) < len(given):
+                raise ValueError("a class is listed twice; list each once")
+            return numbers
+        if given is not None:
+            raise ValueError("expected the classes' names, as in [negative, positive] or {negative: 0, positive: 1}")
+        return given
+
+    @model_validator(mode="after")
+    def _check(self) -> "Column":
+        if len(origins := [key.rstrip("_") for key in self.stated("from_", "text", "chat")]) > 1:
+            raise ValueError(f"`{origins[0]}` and `{origins[1]}` both name the field to read; keep one")
+        for key in self.stated("prefix", "special_tokens", "eos") if not self.text else ():
+            raise ValueError(f"`{key}` has a meaning only with `text`; remove it")
+        if self.tools and not self.chat:
+            raise ValueError("`tools` has a meaning only with `chat`; remove it")
+        if self.train_on and not self.chat and (len(self.text or ()) != 2 or self.train_on == "assistant"):
+            raise ValueError("`train_on` needs a `chat`, or is `last` with a pair such as `text: [prompt, answer]`")
+        if self.classes and (self.is_tokenized or self.dtype == "string"):
+            raise ValueError("`classes` turns names into numbers; remove `text`, `chat` and `dtype: string`")
+        if self.is_tokenized and self.dtype and "int" not in self.dtype:
+            raise ValueError(f"token ids are integers; remove `dtype: {self.dtype}`")
+        return self
+
+    @property
+    def is_tokenized(self) -> bool:
+        return bool(self.text or self.chat)
+
+    @property
+    def makes_labels(self) -> bool:
+        return bool(self.chat or self.train_on)
+
 
 class LengthSum(Section):
     sum: Names = Field(description="The columns whose lengths add up to a row's length.")
@@ -52,6 +130,32 @@ class Source(Section):
     )
     columns: Annotated[dict[Name, Column], Field(min_length=1, max_length=256)] | None = Field(
         None, description="A list of the columns to serve, or a mapping that says how each is made. Default: all."
+    )
+    tokenizer: Location | None = Field(
+        None, description="A name on the Hugging Face hub, as `name` or `name@revision`, or a folder."
+    )
+    chat_template: Location | None = Field(
+        None, description="A Jinja file to use in place of the tokenizer's template."
+    )
+    format: Annotated[Format, AnyCase] | None = Field(None, description="The files' format. Default: by their endings.")
+    encoding: Name | None = Field(None, description="The encoding of text files. Default: UTF-8.")
+    delimiter: str | None = Field(
+        None,
+        description="What separates the cells of a table. Default: the comma, semicolon, tab or bar in its header.",
+    )
+    quotes: bool | None = Field(
+        None, description="Whether double quotes enclose cells. Default: true, or for tabs what the file shows."
+    )
+    decimal: Literal[".", ","] = Field(".", description="The decimal mark of numbers that are stored as text.")
+    column_names: Annotated[Names, Field(max_length=10_000)] | None = Field(
+        None, description="The fields of a table that has no header."
+    )
+    aligned: Annotated[Names, Field(min_length=2, max_length=16)] | None = Field(
+        None, description="With `[de, en]`, the lines of train.de and train.en are the fields `de` and `en` of a row."
+    )
+    transform: Name | None = Field(None, description="An installed `headrace.transforms` entry point to run first.")
+    on_error: Annotated[Literal["error", "skip"], AnyCase] = Field(
+        "error", description="What to do with a broken row. Skipped rows are counted, and keep their ids."
     )
     length: Name | LengthSum | None = Field(
         None, description="The column that gives a row's length, or `{sum: [a, b]}`. Default: the longest list."
@@ -89,6 +193,14 @@ class Source(Section):
             return {name: {} for name in as_list(given)}
         return given
 
+    @field_validator("delimiter", mode="before")
+    @classmethod
+    def _tab_by_name(cls, given: Any) -> Any:
+        given = "\t" if given in ("tab", "\\t") else given
+        if isinstance(given, str) and not re.fullmatch(r"[\t -!#-~]", given):
+            raise ValueError("expected one ASCII character other than a double quote, or `tab`")
+        return given
+
     @field_validator("weight", mode="before")
     @classmethod
     def _weight_as_stages(cls, given: Any) -> Any:
@@ -103,4 +215,27 @@ class Source(Section):
             raise ValueError("`chunk` sets every row's length; remove `max_length` and `too_long`")
         if isinstance(self.length, LengthSum) and (self.chunk or self.too_long == "split"):
             raise ValueError("rows whose length is a sum have no one place to cut; use `too_long: skip` or `truncate`")
+        return self
+
+    @model_validator(mode="after")
+    def _check_reading(self) -> "Source":
+        columns = self.columns or {}
+        for name, column in columns.items():
+            if column.is_tokenized and not self.tokenizer:
+                raise ValueError(f"column {name!r} is tokenized, so the source needs a `tokenizer`; add one")
+            if column.makes_labels and not name.endswith("input_ids"):
+                raise ValueError(f"column {name!r} makes `labels` beside it, so its name must end in `input_ids`")
+            made = columns.get(labels := name.removesuffix("input_ids") + "labels") if column.makes_labels else None
+            if made and made.stated("from_", "text", "chat", "classes", "dtype"):
+                raise ValueError(f"{labels!r} is made by column {name!r}; remove it, or give it another name")
+        if self.chat_template and not any(column.chat for column in columns.values()):
+            raise ValueError("`chat_template` has a meaning only with a `chat` column; add one")
+        tabular = self.stated("delimiter", "quotes", "column_names")
+        if tabular and (self.aligned or self.format not in (None, "csv", "tsv")):
+            raise ValueError(f"`{tabular[0]}` has a meaning only for CSV and TSV; remove it")
+        if self.aligned and self.format not in (None, "text"):
+            raise ValueError("`aligned` reads plain text; remove `format`")
+        for key, names in ("aligned", self.aligned), ("column_names", self.column_names):
+            if names and len(set(names)) < len(names):
+                raise ValueError(f"`{key}` lists a name twice; list each once")
         return self

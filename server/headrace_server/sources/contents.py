@@ -1,84 +1,114 @@
 """Brings a source's files into the cache, preparing only the pieces that are not there yet."""
 
 import itertools
-
-import numpy as np
+from collections.abc import Iterator
+from dataclasses import replace
 
 from headrace.errors import DataError
 from headrace.job import Source
+from headrace_server.sources.aligned import grouped
+from headrace_server.sources.assembly import broken_block
 from headrace_server.sources.files import File, Roots
 from headrace_server.sources.formats import format_of
-from headrace_server.sources.formats.base import Piece
-from headrace_server.sources.pieces import PieceTask, is_worth_splitting, prepare_piece, split_file
+from headrace_server.sources.pieces import PieceTask, PreparedPiece, prepare_piece, split_file
 from headrace_server.sources.prepared import Contents, Listing
 from headrace_server.sources.recipe import Recipe
+from headrace_server.sources.settling import common_types, dtypes_to_settle
+from headrace_server.sources.tokenizing import find_vocabulary
+from headrace_server.sources.transforms import find_transform
 from headrace_server.storage.blocks import Block, all_present
 from headrace_server.storage.cache import Cache, key_of
-from headrace_server.storage.columns import BROKEN, ColumnType
 from headrace_server.work import Work
 
+# Compressed files are copied into the cache while they wait for a worker, so only this much for each is scanned ahead.
+SCANNED_AHEAD_BYTES = 512 * 2**20
 
-def list_source(source: Source, roots: Roots) -> Listing:
+Prepared = dict[File, list[PreparedPiece]]
+
+
+def list_source(source: Source, roots: Roots, cache: Cache | None = None) -> Listing:
     shards = [roots.find([path]) for path in source.path] if source.rotate else [roots.find(source.path)]
-    listing = Listing(shards, Recipe.of(source))
+    if source.aligned:
+        shards = [grouped(files, source.aligned, roots) for files in shards]
+    vocabulary, tokenizer_files = find_vocabulary(source, roots, cache or Cache())
+    recipe = Recipe.of(source, vocabulary, find_transform(source.transform) if source.transform else None)
+    listing = Listing(shards, recipe, tokenizer_files)
     for file in listing.files:
-        format_of(file)
+        format_of(file, recipe.reading)
     return listing
 
 
 def check_access(listing: Listing, roots: Roots) -> None:
     """For a listing that comes from the cache, which a server with other roots may have written."""
-    for file in listing.files:
-        roots.check(file.location)
+    for file in listing.files + listing.tokenizer_files:
+        for each in file, *file.beside:
+            roots.check(each.location)
 
 
 def prepare_contents(cache: Cache, name: str, listing: Listing, work: Work) -> Contents:
     key = key_of(listing)
     if (found := cache.load("contents", key, Contents)) and all_present(cache, found.blocks):
+        cache.touch("contents", key)
         return found
-    wholes = [PieceTask(cache, file, listing.recipe) for file in listing.files]
-    large = [task for task in wholes if is_worth_splitting(task.file)]
-    pieces = dict(zip((task.file for task in large), work.map(f"scanning {name}", split_file, large, len(large) < 4)))
-    by_file = [
-        [PieceTask(cache, file, listing.recipe, piece) for piece in pieces.get(file, [Piece()])]
-        for file in listing.files
+    files, recipe = listing.files, listing.recipe.for_blocks()
+    prepared = _prepare([PieceTask(cache, file, recipe) for file in dict.fromkeys(files)], name, work)
+    left_out = sorted({field for pieces in prepared.values() for piece in pieces for field in piece.left_out})
+    if again := dtypes_to_settle(_blocks_of(files, prepared), recipe, left_out):
+        tasks = [PieceTask(cache, file, replace(recipe, settled=dtypes)) for file, dtypes in again.items()]
+        prepared |= _prepare(tasks, name, work)
+    types = common_types(_blocks_of(files, prepared), left_out)
+    pieces = [piece for file in files for piece in prepared[file]]
+    first_fault = next((piece.first_fault for piece in pieces if piece.first_fault), "")
+    if first_fault and not types:
+        raise DataError(f"every row is broken. The first is {first_fault}")
+    blocks = [
+        [broken_block(cache, types, block.rows) if block.broken == block.rows else block for block in own]
+        for _, own in _blocks_of(files, prepared)
     ]
-    done = {task.key: task.cached() for tasks in by_file for task in tasks}
-    missing = [task for tasks in by_file for task in tasks if not done[task.key]]
-    done |= dict(zip((task.key for task in missing), work.map(f"preparing {name}", prepare_piece, missing)))
-    prepared = [[piece for task in tasks if (piece := done[task.key])] for tasks in by_file]
-    blocks = [[block for piece in own for block in piece.blocks] for own in prepared]
     counts = iter(map(len, blocks))
     contents = Contents(
         [block for own in blocks for block in own],
         [sum(block.rows for block in own) for own in blocks],
         [sum(itertools.islice(counts, len(shard))) for shard in listing.shards],
-        _common_types(listing.files, blocks),
-        sorted({field for own in prepared for piece in own for field in piece.left_out}),
+        types,
+        left_out,
+        truncated=sum(piece.truncated for piece in pieces),
+        first_fault=first_fault,
+        first_file=files[0].name,
+        tokenizer=listing.recipe.vocabulary.digest if listing.recipe.vocabulary else "",
     )
     cache.save("contents", key, contents)
     return contents
 
 
-def _common_types(files: list[File], blocks: list[list[Block]]) -> dict[str, ColumnType]:
-    types: dict[str, ColumnType] = {}
-    first: File | None = None
-    for file, block in ((file, block) for file, own in zip(files, blocks) for block in own):
-        found = {name: stored.type for name, stored in block.columns.items() if name != BROKEN}
-        if first is None:
-            first, types = file, found
-        for name in sorted(found.keys() ^ types.keys()):
-            has, lacks = (file, first) if name in found else (first, file)
-            raise DataError(
-                f"{has.name} has the column {name!r} and {lacks.name} lacks it; name those to serve in `columns`"
-            )
-        for name, own in found.items():
-            known = types[name]
-            if (own.kind, own.features, own.dtype[:3]) != (known.kind, known.features, known.dtype[:3]):
-                raise DataError(
-                    f"column {name!r} holds {known} in {first.name}, and {own} in {file.name}; "
-                    "give it a `dtype`, or leave it out of `columns`"
-                )
-            if own != known:
-                types[name] = ColumnType(own.kind, np.result_type(own.dtype, known.dtype).name, own.features)
-    return types
+def _blocks_of(files: list[File], prepared: Prepared) -> list[tuple[File, list[Block]]]:
+    return [(file, [block for piece in prepared[file] for block in piece.blocks]) for file in files]
+
+
+def _prepare(wholes: list[PieceTask], name: str, work: Work) -> Prepared:
+    prepared: Prepared = {}
+    waves = list(_in_waves(wholes, work.workers.width() if work.workers else 1))
+    for number, wave in enumerate(waves, 1):
+        label = f"{name} (part {number} of {len(waves)})" if len(waves) > 1 else name
+        parts = {whole.file: known for whole in wave if (known := whole.known_parts()) is not None}
+        unknown = [whole for whole in wave if whole.file not in parts]
+        for whole, pieces in zip(unknown, work.map(f"scanning {label}", split_file, unknown)):
+            parts[whole.file] = [replace(whole, piece=piece) for piece in pieces]
+        tasks = [task for whole in wave for task in parts[whole.file]]
+        done = {task.key: found for task in tasks if (found := task.cached())}
+        missing = [task for task in tasks if task.key not in done]
+        done |= dict(zip((task.key for task in missing), work.map(f"preparing {label}", prepare_piece, missing)))
+        prepared |= {file: [done[task.key] for task in own] for file, own in parts.items()}
+    return prepared
+
+
+def _in_waves(wholes: list[PieceTask], width: int) -> Iterator[list[PieceTask]]:
+    wave: list[PieceTask] = []
+    size = 0
+    for whole in wholes:
+        if size >= width * SCANNED_AHEAD_BYTES and len(wave) >= width:
+            yield wave
+            wave, size = [], 0
+        wave.append(whole)
+        size += whole.file.size
+    yield wave

@@ -3,18 +3,32 @@
 A folder is checked before it is listed, so an answer never tells what exists outside the roots.
 """
 
+import contextlib
 import fnmatch
 import glob
+import json
 import os
+import re
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
 
-from headrace.errors import AccessError, DataError, LimitError
+from headrace.errors import AccessError, DataError, JobError, LimitError
+from headrace_server.sources.stores import OBJECT_SCHEMES, Entry, is_url, store_of
 
 MAX_FILES = 1_000_000
+MAX_STATE_BYTES = 64 * 2**20
+PARALLEL_REQUESTS = 32
+
+_URL = re.compile(r"(\w+)://([\w.-]+)(?:/(.*))?", re.DOTALL)
+_CLUTTER = re.compile(
+    r"[._].*|~\$.*|.*(~|\.crc|\.md|\.lock|_\$folder\$)|(readme|licen[sc]e|notice|changelog)(\.(txt|rst|html))?"
+    r"|thumbs\.db|desktop\.ini|dataset_infos?\.json",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -23,88 +37,181 @@ class File:
     location: str  # with links resolved
     size: int
     version: str
+    beside: tuple["File", ...] = ()  # the files whose lines are aligned with this one's
 
     def open(self) -> pa.NativeFile:
-        return pa.OSFile(self.location)
+        return store_of(self.location).open(self.location)
+
+    def read(self, most: int) -> bytes:
+        """The whole of a small file."""
+        if self.size > most:
+            raise LimitError(f"{self.name} has {self.size:,} bytes, above the limit of {most:,}; is it the right file?")
+        with _explained(self.name), self.open() as stream:
+            return bytes(stream.read())
 
     def check_unchanged(self) -> None:
-        if _describe(Path(self.name), Path(self.location)) != self:
-            raise DataError(f"{self.name} changed while the job was using it; let the writer finish, and start again")
+        for file in self, *self.beside:
+            if _describe(file.name, file.location) != File(file.name, file.location, file.size, file.version):
+                raise DataError(
+                    f"{file.name} changed while the job was using it; let the writer finish, and start again"
+                )
 
 
 class Roots:
     """Where a job may read. Without roots that is anywhere, as for a loader with no server."""
 
     def __init__(self, roots: Sequence[str] | None = None) -> None:
-        self.folders = None if roots is None else [Path(root).expanduser().resolve() for root in roots]
+        given = [os.fspath(root).removeprefix("file://") for root in roots or ()]
+        folders = [Path(root).expanduser().resolve() for root in given if not is_url(root)]
+        urls = [_plain_url(root) for root in given if is_url(root)]
+        self._prefixes = None if roots is None else tuple(f"{root}".rstrip("/") + "/" for root in (*folders, *urls))
         here = Path.cwd()
-        self.base = here if not self.folders or self._holds(here) else self.folders[0]
+        self.base = here if not folders or self._holds(str(here)) else folders[0]
 
     def check(self, location: str) -> None:
-        self.resolve(Path(location))
+        self._admit(location, store_of(location).resolve(location))
 
-    def resolve(self, path: Path) -> Path:
-        real = Path(os.path.realpath(path))
-        if not self._holds(real):
-            raise AccessError(f"{path} lies outside the server's data roots; move the data, or add a --data-root")
-        return real
+    def look_up(self, path: str) -> File | None:
+        """The file of just this name, if there is one."""
+        entry = self._entry(name := self._absolute(path))
+        return _describe(name, entry.location) if entry and not entry.is_folder else None
+
+    def has(self, path: str) -> bool:
+        with contextlib.suppress(AccessError):
+            return self._entry(self._absolute(path)) is not None
+        return False
 
     def find(self, paths: Sequence[str]) -> list[File]:
         """The files that these paths name, each once, in sorted order."""
-        found: dict[str, File] = {}
+        found: dict[str, str] = {}
         for path in paths:
-            whole = self.base / (os.path.expanduser(path) if self.folders is None else path)  # noqa: PTH111
-            files = 0
-            for files, match in enumerate(self._matches(whole), 1):
-                file = _describe(match, self.resolve(match))
-                found.setdefault(file.name, file)
+            whole, files = self._absolute(path), 0
+            for files, (name, location) in enumerate(self._matches(whole), 1):  # noqa: B007
+                found[name if is_url(name) else os.path.normpath(name)] = location
                 if len(found) > MAX_FILES:
                     raise LimitError(f"{path} names more than the limit of {MAX_FILES:,} files; join the small ones")
             if not files:
                 raise DataError(f"no data file was found at {whole}; check the path")
-        return [found[name] for name in sorted(found)]
+        names = sorted(found)
+        if not any(map(is_url, names)):
+            return [_describe(name, found[name]) for name in names]
+        with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+            return list(pool.map(_describe, names, map(found.__getitem__, names)))
 
-    def _holds(self, real: Path) -> bool:
-        return self.folders is None or any(real.is_relative_to(folder) for folder in self.folders)
+    def _absolute(self, path: str) -> str:
+        path = path.removeprefix("file://")
+        if is_url(path):
+            return _plain_url(path)
+        return str(self.base / (os.path.expanduser(path) if self._prefixes is None else path))  # noqa: PTH111
 
-    def _matches(self, path: Path) -> Iterator[Path]:
-        plain = next((number for number, part in enumerate(path.parts) if glob.has_magic(part)), len(path.parts))
-        start = Path(*path.parts[:plain])
-        self.resolve(start)
-        try:
-            yield from self._expand(start, path.parts[plain:], ())
-        except OSError as error:
-            raise DataError(f"cannot read {error.filename} ({error.strerror}); check the path") from None
+    def _holds(self, real: str) -> bool:
+        return self._prefixes is None or f"{real}/".startswith(self._prefixes)
 
-    def _expand(self, path: Path, pattern: tuple[str, ...], above: tuple[Path, ...]) -> Iterator[Path]:
-        real = self.resolve(path)
-        if not real.is_dir():
-            if not pattern and (above or real.exists()):
-                yield path
+    def _admit(self, name: str, real: str) -> None:
+        if not self._holds(real):
+            raise AccessError(f"{name} lies outside the server's data roots; move the data, or add a --data-root")
+
+    def _entry(self, name: str, location: str | None = None) -> Entry | None:
+        store = store_of(name)
+        self._admit(name, real := store.resolve(location or name))
+        with _explained(name):
+            return store.look_up(real)
+
+    def _matches(self, whole: str) -> Iterator[tuple[str, str]]:
+        parts = whole.split("/")
+        # The folder that paths are relative to is no pattern, whatever its name holds.
+        fixed = len(self.base.parts) if whole.startswith(f"{self.base}/") else 0
+        plain = next((at for at in range(fixed, len(parts)) if glob.has_magic(parts[at])), len(parts))
+        start = "/".join(parts[:plain]) or "/"
+        if entry := self._entry(start):
+            yield from self._expand(start, entry, parts[plain:], ())
+
+    def _expand(self, name: str, entry: Entry, pattern: list[str], above: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+        if not entry.is_folder and pattern:
             return
-        if real in above:  # a link back to a folder that is being walked
+        self._admit(name, entry.location)
+        if not entry.is_folder:
+            yield name, entry.location
+        elif entry.location not in above:  # else a link back to a folder that is being walked
+            for child, found, rest in self._children(name, entry.location, pattern):
+                yield from self._expand(f"{name.rstrip('/')}/{child}", found, rest, (*above, entry.location))
+
+    def _children(self, name: str, folder: str, pattern: list[str]) -> Iterator[tuple[str, Entry, list[str]]]:
+        """What matches in one folder, each with the rest of the pattern."""
+        part, *rest = pattern or ["*"]
+        if not glob.has_magic(part):
+            if entry := self._entry(f"{name}/{part}", f"{folder}/{part}"):
+                yield part, entry, rest
             return
-        part, rest = (pattern[0], pattern[1:]) if pattern else ("*", ())
-        if part == "**":
-            yield from self._expand(path, rest, above)
-            part, rest = "*", pattern
-        if not glob.has_magic(part) or os.path.lexists(real / part):  # a name may itself hold brackets
-            names = [part] if os.path.lexists(real / part) else []
+        with _explained(name):
+            entries = store_of(folder).entries(folder)
+        if part in entries:  # a name may itself hold brackets
+            yield part, entries[part], rest
+        elif part == "**":
+            yield from self._children(name, folder, rest)
+            below = [child for child, entry in entries.items() if entry.is_folder and not _CLUTTER.fullmatch(child)]
+            yield from ((child, entries[child], pattern) for child in below if rest)
         else:
-            names = [name for name in fnmatch.filter(os.listdir(real), part) if not _is_clutter(name)]  # noqa: PTH208
-        for name in names:
-            yield from self._expand(path / name, rest, (*above, real))
+            data = entries if part.startswith((".", "_")) else self._data_in(name, entries, whole=not pattern)
+            yield from ((child, entries[child], rest) for child in data if _fits(child, part))
+
+    def _data_in(self, name: str, entries: dict[str, Entry], whole: bool) -> list[str]:
+        data = [child for child in entries if not _CLUTTER.fullmatch(child)]
+        if "_delta_log" in entries and whole:
+            raise DataError(f"{name} is a Delta table, whose folder also holds old versions of rows; list its files")
+        if "dataset_dict.json" in entries:
+            splits = sorted(child for child in data if entries[child].is_folder)
+            if whole and len(splits) > 1:
+                raise DataError(f"{name} holds the splits {', '.join(splits)}; name one, as in {name}/{splits[-1]}")
+            return splits
+        if "dataset_info.json" in entries and "state.json" in entries:
+            # From `datasets.save_to_disk`. Its `map` leaves other Arrow files beside those of the data set.
+            return self._saved_files(name, entries)
+        return data
+
+    def _saved_files(self, name: str, entries: dict[str, Entry]) -> list[str]:
+        self._admit(state := f"{name}/state.json", location := entries["state.json"].location)
+        try:
+            listed = json.loads(_describe(state, location).read(MAX_STATE_BYTES))["_data_files"]
+            saved = [str(each["filename"]) for each in listed]
+        except (ValueError, LookupError, TypeError):
+            raise DataError(f"{state} does not list the data set's files; save the data set again") from None
+        for missing in sorted(set(saved) - entries.keys()):
+            raise DataError(f"{state} lists {missing}, which is missing; copy the whole folder")
+        return saved
 
 
-def _is_clutter(name: str) -> bool:
-    return name.startswith((".", "_")) or name.lower().startswith(("readme", "license"))
+def _fits(name: str, pattern: str) -> bool:
+    """Letter case counts, except in the ending: `*.csv` matches A.CSV."""
+    stem, dot, ending = name.rpartition(".")
+    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(stem + dot + ending.lower(), pattern)
 
 
-def _describe(name: Path, real: Path) -> File:
+def _plain_url(url: str) -> str:
+    found = _URL.fullmatch(url)
+    scheme = url.partition("://")[0].lower().replace("s3a", "s3").replace("gcs", "gs")
+    if scheme not in OBJECT_SCHEMES:
+        raise JobError(f"{scheme}:// cannot be read; download the data, or use an s3:// or gs:// URL")
+    if not found:
+        raise JobError(f"a URL starts with a bucket's name, as in {scheme}://bucket/data, and has no user or port")
+    parts = [part for part in (found[3] or "").split("/") if part]
+    if {".", ".."} & set(parts):
+        raise AccessError(f"{url} has `.` or `..` in its path; write the path out")
+    return "/".join([f"{scheme}://{found[2]}", *parts])
+
+
+def _describe(name: str, location: str) -> File:
+    if not name.isprintable() and name.encode(errors="replace").decode() != name:
+        raise DataError(f"the name of {name!a} is not UTF-8; rename the file")
+    with _explained(name):
+        return File(name, location, *store_of(location).describe(location))
+
+
+@contextlib.contextmanager
+def _explained(name: str) -> Iterator[None]:
     try:
-        status = real.stat()
-    except OSError as error:
-        raise DataError(f"cannot read {name} ({error.strerror}); check the path") from None
-    if not real.is_file():
-        raise DataError(f"{name} is a pipe or a device, which cannot be read twice; save its content to a file")
-    return File(os.path.normpath(name), str(real), status.st_size, str(status.st_mtime_ns))
+        yield
+    except (OSError, pa.ArrowException) as error:
+        remedy = "the bucket, and the server's credentials and endpoint" if is_url(name) else "the path"
+        reason = error.strerror if isinstance(error, OSError) and error.strerror else error
+        raise DataError(f"cannot read {name} ({reason}); check {remedy}") from None

@@ -1,29 +1,39 @@
-"""Prepares one piece of one file. This is the task that workers run."""
+"""Cuts a file into pieces, and prepares one piece. These are the tasks that workers run."""
 
+import contextlib
+import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 
-from headrace.errors import DataError
-from headrace_server.sources.conversion import RowError, convert
+from headrace.errors import DataError, StaleRunError
+from headrace_server.sources.assembly import Assembly
+from headrace_server.sources.conversion import convert
 from headrace_server.sources.files import File
-from headrace_server.sources.formats import format_of
-from headrace_server.sources.formats.base import PIECE_BYTES, Piece
+from headrace_server.sources.formats import base, format_of
+from headrace_server.sources.formats.base import Piece
+from headrace_server.sources.formats.streams import READ_ERRORS
 from headrace_server.sources.recipe import Recipe
-from headrace_server.storage.blocks import Block, all_present, write_block
+from headrace_server.sources.rows import ColumnError, RowError, Rows
+from headrace_server.sources.tokenizing import Encoder
+from headrace_server.sources.transforms import transformed
+from headrace_server.storage.blocks import Block, all_present
 from headrace_server.storage.cache import Cache, key_of
-from headrace_server.storage.columns import Column
-
-BLOCK_ROWS = 2**17
-BLOCK_BYTES = 32 * 2**20
 
 
 @dataclass(frozen=True)
 class PreparedPiece:
     blocks: list[Block]  # none of them empty
     left_out: list[str] = field(default_factory=list)
+    truncated: int = 0
+    first_fault: str = ""
+
+
+@dataclass(frozen=True)
+class _Pieces:
+    pieces: list[Piece]
 
 
 @dataclass(frozen=True)
@@ -33,24 +43,44 @@ class PieceTask:
     recipe: Recipe
     piece: Piece = field(default_factory=Piece)
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
-        return key_of(self.file, self.recipe, self.piece)
+        return key_of(self.file, self.recipe.key, self.piece)
+
+    @property
+    def is_worth_splitting(self) -> bool:
+        return self.file.size > base.PIECE_BYTES // 4
 
     def cached(self) -> PreparedPiece | None:
         found = self.cache.load("pieces", self.key, PreparedPiece)
         return found if found and all_present(self.cache, found.blocks) else None
 
+    def known_parts(self) -> list["PieceTask"] | None:
+        """The tasks of a whole file, unless it must be scanned first."""
+        if not self.is_worth_splitting:
+            return [self]
+        if not (found := self.cache.load("splits", self.key, _Pieces)):
+            return None
+        tasks = [replace(self, piece=piece) for piece in found.pieces]
+        # In this order, as a piece is recorded before its copy is removed.
+        spooled = (task for task in tasks if task.piece.spooled)
+        return tasks if all(self.cache.path("spools", task.key).exists() or task.cached() for task in spooled) else None
 
-def is_worth_splitting(file: File) -> bool:
-    return file.size > PIECE_BYTES // 2
 
-
-def split_file(task: PieceTask) -> list[Piece]:
-    try:
-        return format_of(task.file).split(task.file, task.recipe)
-    except (pa.ArrowException, OSError) as error:
-        raise _unreadable(task.file, error) from None
+def split_file(whole: PieceTask) -> list[Piece]:
+    cache, pieces = whole.cache, []
+    with cache.lock(key_of("split", whole.key)):
+        if (known := whole.known_parts()) is not None:
+            return [task.piece for task in known]
+        with _explained(whole.file):
+            for piece, content in format_of(whole.file, whole.recipe.reading).split(whole.file, whole.recipe):
+                pieces.append(piece)
+                if content is not None and not (task := replace(whole, piece=piece)).cached():
+                    packed = pa.compress(content, "zstd", asbytes=True)
+                    cache.save_bytes("spools", task.key, len(content).to_bytes(8, "little") + packed)
+        whole.file.check_unchanged()
+        cache.save("splits", whole.key, _Pieces(pieces))
+        return pieces
 
 
 def prepare_piece(task: PieceTask) -> PreparedPiece:
@@ -58,54 +88,89 @@ def prepare_piece(task: PieceTask) -> PreparedPiece:
     with task.cache.lock(task.key):
         if found := task.cached():
             return found
-        left_out: set[str] = set()
-        blocks = [write_block(task.cache, columns) for columns in _in_blocks(_converted(task, left_out))]
+        prepared = _Preparation(task).run()
         task.file.check_unchanged()
-        prepared = PreparedPiece(blocks, sorted(left_out))
         task.cache.save("pieces", task.key, prepared)
+        if task.piece.spooled:
+            task.cache.remove("spools", task.key)
         return prepared
 
 
-def _converted(task: PieceTask, left_out: set[str]) -> Iterator[dict[str, Column]]:
-    file, row = task.file, task.piece.first_row
+class _Preparation:
+    def __init__(self, task: PieceTask) -> None:
+        self._task, self._file, self._recipe = task, task.file, task.recipe
+        vocabulary = task.recipe.vocabulary
+        self._encoder = Encoder(task.cache, vocabulary) if vocabulary and task.recipe.tokenizes else None
+        self._assembly = Assembly(task.cache)
+        self._left_out: set[str] = set()
+        self._truncated, self._first_fault = 0, ""
+
+    def run(self) -> PreparedPiece:
+        with _explained(self._file):
+            for rows in self._batches():
+                if len(rows):
+                    self._add(rows)
+        return PreparedPiece(self._assembly.finish(), sorted(self._left_out), self._truncated, self._first_fault)
+
+    def _batches(self) -> Iterator[Rows]:
+        file, recipe, piece = self._file, self._recipe, self._task.piece
+        if not any(each.size for each in (file, *file.beside)):
+            return
+        for rows in format_of(file, recipe.reading).read(
+            file, piece, recipe, self._spooled() if piece.spooled else None
+        ):
+            yield from transformed(rows, recipe.transform, file.name) if recipe.transform else [rows]
+
+    def _spooled(self) -> bytes:
+        cache, key = self._task.cache, self._task.key
+        if (packed := cache.load_bytes("spools", key)) is None:
+            cache.remove("spools", key)
+            raise StaleRunError(
+                f"the cache lost a part of {self._file.name} before it was prepared; open the job again"
+            )
+        return bytes(pa.decompress(packed[8:], int.from_bytes(packed[:8], "little"), "zstd", asbytes=True))
+
+    def _add(self, rows: Rows) -> None:
+        broken = np.zeros(len(rows), bool)
+        if rows.unread:
+            self._note(rows.place(first := min(rows.unread)), rows.unread[first])
+            broken[list(rows.unread)] = True
+        while len(sound := np.flatnonzero(~broken)):
+            try:
+                converted = convert(rows.only(sound), self._recipe, self._encoder)
+            except RowError as error:
+                self._note(rows.place(sound[error.rows[0]]), error.reason)
+                broken[sound[error.rows]] = True
+                continue
+            except ColumnError as error:
+                raise DataError(f"{self._file.name}, from {rows.place(sound[0])} on: {error}") from None
+            if not converted.columns:
+                raise DataError(
+                    f"{self._file.name} has no column of numbers, lists of numbers or strings; "
+                    "say in `columns` what to make of its fields"
+                )
+            self._left_out.update(converted.left_out)
+            self._truncated += converted.truncated
+            self._assembly.add(converted.columns, broken)
+            return
+        self._assembly.add({}, broken)
+
+    def _note(self, place: str, reason: str) -> None:
+        fault = f"{self._file.name}, {place}: {reason}"
+        if not self._recipe.skip_broken:
+            raise DataError(f"{fault}. `on_error: skip` would skip and count such rows")
+        self._first_fault = self._first_fault or fault
+
+
+@contextlib.contextmanager
+def _explained(file: File) -> Iterator[None]:
     try:
-        for batch in format_of(file).read(file, task.piece, task.recipe) if file.size else ():
-            if batch.num_rows:
-                columns, unserved = convert(batch, task.recipe)
-                if not columns:
-                    raise DataError(f"{file.name} has no column of numbers, lists of numbers or strings")
-                left_out.update(unserved)
-                yield {name: column.narrowed() for name, column in columns.items()}
-                row += batch.num_rows
-    except RowError as error:
-        raise DataError(f"{file.name}, row {row + error.row}: column {error.column!r} {error.reason}") from None
-    except (pa.ArrowException, OSError) as error:
-        raise _unreadable(file, error) from None
-
-
-def _unreadable(file: File, error: Exception) -> DataError:
-    return DataError(f"cannot read {file.name} ({str(error).strip()}); check that it is whole and of that format")
-
-
-def _in_blocks(batches: Iterator[dict[str, Column]]) -> Iterator[dict[str, Column]]:
-    held: list[dict[str, Column]] = []
-    rows = size = 0
-    for columns in batches:
-        held.append(columns)
-        rows += next(iter(columns.values())).rows
-        size += sum(column.values.nbytes for column in columns.values())
-        if rows >= BLOCK_ROWS or size >= BLOCK_BYTES:
-            yield _joined(held)
-            held, rows, size = [], 0, 0
-    if held:
-        yield _joined(held)
-
-
-def _joined(batches: list[dict[str, Column]]) -> dict[str, Column]:
-    joined = {}
-    for name, first in batches[0].items():
-        parts = [batch[name] for batch in batches]
-        lengths = [part.lengths for part in parts if part.lengths is not None]
-        values = np.concatenate([part.values for part in parts])
-        joined[name] = Column(first.type, values, np.concatenate(lengths) if lengths else None)
-    return joined
+        yield
+    except (DataError, *READ_ERRORS, UnicodeDecodeError) as error:
+        file.check_unchanged()  # a writer that is still at work explains any fault
+        if isinstance(error, DataError):
+            raise
+        names = " or ".join(each.name for each in (file, *file.beside))
+        raise DataError(
+            f"cannot read {names} ({str(error).strip()}); check that it is whole and of that format"
+        ) from None

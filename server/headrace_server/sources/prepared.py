@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from headrace_server.planning.passes import Shard
 from headrace_server.sources.files import File
@@ -21,6 +21,7 @@ class Listing:
 
     shards: list[list[File]]  # one list, or one for each entry of a `path` that rotates
     recipe: Recipe
+    tokenizer_files: list[File] = field(default_factory=list)  # those under the data roots
 
     @property
     def files(self) -> list[File]:
@@ -36,6 +37,10 @@ class Contents:
     shard_blocks: list[int]  # how many blocks each shard has
     types: dict[str, ColumnType]
     left_out: list[str]
+    truncated: int = 0  # rows that the tokenizer cut
+    first_fault: str = ""  # why the first broken row was skipped
+    first_file: str = ""  # names these contents in a listing of the cache
+    tokenizer: str = ""  # its key in the cache
 
 
 @dataclass(frozen=True)

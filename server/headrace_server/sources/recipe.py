@@ -1,28 +1,176 @@
 """The settings that decide what a file's blocks hold. Sources with the same recipe share blocks."""
 
-from dataclasses import dataclass
+import codecs
+import functools
+from dataclasses import dataclass, field, replace
 
-from headrace.job import Source
+from headrace.errors import JobError
+from headrace.job import Column, Source
+from headrace_server.storage.cache import key_of
+
+# Raise this when the same file and settings would give other blocks than before.
+READER_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What is known of a tokenizer without loading it."""
+
+    digest: str  # its tokenizer.json lies in the cache under this key
+    special_tokens: dict[str, str]  # by the names that templates use, such as `eos_token`
+    pad_id: int | None
+    eos_id: int | None
+    templates: dict[str, str]  # by name; the usual one is "default"
+    closes: bool  # it puts a token of its own after each text
+    ends_with_eos: bool
+    has_segments: bool  # its model tells the texts of a pair apart by `token_type_ids`
+
+
+@dataclass(frozen=True)
+class Transform:
+    name: str
+    target: str  # module:function
+    version: str
+
+
+@dataclass(frozen=True)
+class TextRecipe:
+    prefix: str = ""
+    special_tokens: bool = True
+    eos: bool = False
+    label_last: bool = False
+    truncate: int | None = None
+
+
+@dataclass(frozen=True)
+class ChatRecipe:
+    train_on: str
+    tools: str | None = None
 
 
 @dataclass(frozen=True)
 class ColumnRecipe:
-    field: str
+    fields: list[str]
     dtype: str | None = None
+    classes: dict[str, int] | None = None
+    text: TextRecipe | None = None
+    chat: ChatRecipe | None = None
+
+    @property
+    def is_tokenized(self) -> bool:
+        return bool(self.text or self.chat)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a file's bytes become rows."""
+
+    format: str | None = None
+    encoding: str = "utf-8"
+    delimiter: str | None = None
+    quotes: bool | None = None
+    decimal: str = "."
+    column_names: list[str] | None = None
+    aligned: list[str] | None = None
 
 
 @dataclass(frozen=True)
 class Recipe:
     columns: dict[str, ColumnRecipe] | None = None  # None: every field that can be served
-    pad_id: int | None = None  # the tokenizer's
+    vocabulary: Vocabulary | None = None
+    reading: Reading = field(default_factory=Reading)
+    transform: Transform | None = None
+    skip_broken: bool = False
+    # The types that the whole source gives to columns, for files whose own rows would suggest others.
+    settled: dict[str, str] = field(default_factory=dict)
+    version: int = READER_VERSION
 
     @classmethod
-    def of(cls, source: Source) -> "Recipe":
-        if source.columns is None:
-            return cls()
-        return cls({name: ColumnRecipe(column.from_ or name, column.dtype) for name, column in source.columns.items()})
+    def of(cls, source: Source, vocabulary: Vocabulary | None = None, transform: Transform | None = None) -> "Recipe":
+        stated = source.columns or {}
+        made = {name.removesuffix("input_ids") + "labels" for name, column in stated.items() if column.makes_labels}
+        columns = {name: _column(name, source, own, vocabulary) for name, own in stated.items() if name not in made}
+        reading = Reading(
+            source.format,
+            _encoding(source.encoding or "utf-8"),
+            source.delimiter,
+            source.quotes,
+            source.decimal,
+            source.column_names,
+            source.aligned,
+        )
+        return cls(columns or None, vocabulary, reading, transform, source.on_error == "skip")
+
+    @functools.cached_property
+    def key(self) -> str:
+        return key_of(self)
+
+    @property
+    def pad_id(self) -> int | None:
+        return self.vocabulary.pad_id if self.vocabulary else None
+
+    @property
+    def tokenizes(self) -> bool:
+        return any(column.is_tokenized for column in (self.columns or {}).values())
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether converting rows takes much longer than reading them."""
+        return self.tokenizes or self.transform is not None
+
+    @property
+    def needed(self) -> list[str] | None:
+        """The fields that every row must have, after any transform."""
+        if self.columns is None:
+            return None
+        return list(dict.fromkeys(name for column in self.columns.values() for name in column.fields))
+
+    @property
+    def optional(self) -> list[str]:
+        return [column.chat.tools for column in (self.columns or {}).values() if column.chat and column.chat.tools]
 
     @property
     def fields(self) -> list[str] | None:
-        """The fields to read from a file."""
-        return self.columns and list(dict.fromkeys(column.field for column in self.columns.values())) or None
+        """The fields to read from a file, or None for all."""
+        return None if self.transform else self.needed
+
+    def may_lack(self, name: str) -> bool:
+        """A field that rows lack is most likely misspelt, unless the job asks for strings, which may be missing."""
+        return all(column.dtype == "string" for column in (self.columns or {}).values() if name in column.fields)
+
+    def for_blocks(self) -> "Recipe":
+        """Without a tokenizer that only pads and decodes, which would keep equal blocks from being shared."""
+        return self if self.tokenizes else replace(self, vocabulary=None)
+
+
+def _column(name: str, source: Source, column: Column, vocabulary: Vocabulary | None) -> ColumnRecipe:
+    if not column.is_tokenized or vocabulary is None:
+        return ColumnRecipe([column.from_ or name], column.dtype, column.classes)
+    if column.chat:
+        if not vocabulary.templates:
+            raise JobError(
+                f"the tokenizer {source.tokenizer} has no chat template; choose that of a chat model, "
+                "or name a Jinja file in `chat_template`"
+            )
+        return ColumnRecipe(column.chat, column.dtype, chat=ChatRecipe(column.train_on or "assistant", column.tools))
+    if column.eos and vocabulary.eos_id is None:
+        raise JobError(f"the tokenizer {source.tokenizer} names no end-of-sequence token; remove `eos` from {name!r}")
+    # The index cuts a row's end off. That would take the closing token, so such tokenizers cut for themselves.
+    limits = [column.max_length, source.max_length if source.length in (None, name) else None]
+    cuts = source.too_long == "truncate" and vocabulary.closes and column.special_tokens
+    text = TextRecipe(
+        column.prefix,
+        column.special_tokens,
+        eos=column.eos and not (column.special_tokens and vocabulary.ends_with_eos),
+        label_last=column.train_on == "last",
+        truncate=min(filter(None, limits), default=None) if cuts else None,
+    )
+    return ColumnRecipe(column.text or [], column.dtype, text=text)
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)  # refuses codecs that are not for text
+    except (LookupError, ValueError):
+        raise JobError(f"`encoding: {name}` is unknown; use a name such as utf-8, utf-16 or cp1252") from None
+    return codecs.lookup(name).name.removesuffix("-sig")

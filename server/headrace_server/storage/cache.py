@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import xxhash
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from headrace.errors import CacheError
 
@@ -76,12 +76,25 @@ class Cache:
         return None
 
     def save(self, kind: str, key: str, record: Any) -> None:
-        self.save_bytes(kind, key, _adapter(type(record)).dump_json(record))
+        self.save_bytes(kind, key, _adapter(type(record)).dump_json(record))  # type: ignore[arg-type]
 
     def load(self, kind: str, key: str, schema: type[Record]) -> Record | None:
+        """None also if another version wrote it in a form that this one cannot read."""
         content = self.load_bytes(kind, key)
-        record: Record | None = None if content is None else _adapter(schema).validate_json(content)  # type: ignore[arg-type]
+        try:
+            record: Record | None = None if content is None else _adapter(schema).validate_json(content)  # type: ignore[arg-type]
+        except ValidationError:
+            return None
         return record
+
+    def touch(self, kind: str, key: str) -> None:
+        """Notes a use, for pruning by age."""
+        with contextlib.suppress(OSError):
+            os.utime(self.path(kind, key))
+
+    def remove(self, kind: str, key: str) -> None:
+        with self.explained():
+            self.path(kind, key).unlink(missing_ok=True)
 
     def lock(self, key: str, shared: bool = False, wait: bool = True) -> IO[bytes]:
         """Locks until the file is closed or the process ends. Without `wait`, it raises BlockingIOError."""
@@ -98,20 +111,25 @@ class Cache:
             try:
                 self._lock(path, shared=False, wait=False, touch=False).close()
             except BlockingIOError:
-                live.append((path.stat().st_mtime_ns, path.name.partition("-")[2]))
+                with contextlib.suppress(FileNotFoundError):  # a prune held it, to remove it
+                    live.append((path.stat().st_mtime_ns, path.name.partition("-")[2]))
         return [fingerprint for _, fingerprint in sorted(live, reverse=True)]
 
+    def remove_unless_locked(self, path: Path) -> None:
+        with contextlib.suppress(BlockingIOError), self._lock(path, shared=False, wait=False, touch=False):
+            path.unlink()
+
     def _lock(self, path: Path, shared: bool, wait: bool, touch: bool = True) -> IO[bytes]:
-        with self.explained():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            file = _Lock(path, "wb+" if touch else "ab+")
-        try:
-            with self.explained():
+        while True:
+            with self.explained(), contextlib.ExitStack() as on_failure:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                file = on_failure.enter_context(_Lock(path, "wb+" if touch else "ab+"))
                 fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
-        except BaseException:
-            file.close()
-            raise
-        return file
+                # A prune may have removed the file meanwhile, and nobody would see a lock on that.
+                with contextlib.suppress(FileNotFoundError):
+                    if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                        on_failure.pop_all()
+                        return file
 
     @contextlib.contextmanager
     def explained(self) -> Iterator[None]:

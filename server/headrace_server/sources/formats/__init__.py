@@ -1,19 +1,36 @@
 """File formats. A new one is a module here and a line in FORMATS."""
 
+from pathlib import PurePosixPath
+
 from headrace.errors import DataError
 from headrace_server.sources.files import File
-from headrace_server.sources.formats import arrow, parquet
+from headrace_server.sources.formats import arrow, delimited, json_rows, parquet, text
 from headrace_server.sources.formats.base import Format
+from headrace_server.sources.recipe import Reading
 
-FORMATS: dict[tuple[str, ...], Format] = {
-    (".parquet", ".pq"): parquet,
-    (".arrow", ".arrows", ".feather", ".ipc"): arrow,
+# By the endings of their files. The job's `format` is one of these too.
+FORMATS: dict[str, Format] = {
+    **dict.fromkeys(("parquet", "parq", "pq"), parquet),
+    **dict.fromkeys(("arrow", "arrows", "feather", "ipc"), arrow),
+    **dict.fromkeys(("jsonl", "ndjson", "jsonlines", "json"), json_rows),
+    **dict.fromkeys(("csv", "tsv", "tab"), delimited),
+    **dict.fromkeys(("txt", "text"), text),
 }
+COMPRESSED = ("gz", "gzip", "zst", "zstd", "bz2", "xz")
 
 
-def format_of(file: File) -> Format:
-    for endings, found in FORMATS.items():
-        if file.name.lower().endswith(endings):
-            return found
-    known = ", ".join(ending for endings in FORMATS for ending in endings)
-    raise DataError(f"{file.name} has no known ending ({known}); rename it, or leave it out with a glob")
+def format_of(file: File, reading: Reading) -> Format:
+    if reading.aligned or reading.format:
+        return FORMATS[reading.format or "text"]
+    *_, inner, ending = ["", "", *PurePosixPath(file.name).name.lower().split(".")[1:]]
+    if not (found := FORMATS.get(inner if ending in COMPRESSED else ending)):
+        raise DataError(
+            f"{file.name} has no known ending ({', '.join(FORMATS)}); set `format`, or leave it out with a glob"
+        )
+    tabular = reading.delimiter or reading.column_names or reading.quotes is not None
+    return delimited if found is text and tabular else found
+
+
+def is_typed(file: File, reading: Reading) -> bool:
+    """Whether the file states its columns' types, where others leave them to be seen from the values."""
+    return format_of(file, reading) in (parquet, arrow)

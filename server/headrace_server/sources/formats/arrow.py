@@ -1,24 +1,99 @@
-"""Arrow IPC, as a file or as a stream."""
+"""Arrow IPC, as a file or as a stream, in pieces of whole record batches."""
 
+import contextlib
+import itertools
 from collections.abc import Iterator
 
 import pyarrow as pa
 
 from headrace_server.sources.files import File
-from headrace_server.sources.formats.base import Piece, check_fields
+from headrace_server.sources.formats import base
+from headrace_server.sources.formats.base import Piece, Split, check_fields
+from headrace_server.sources.formats.batches import numbered, spool, unspool
+from headrace_server.sources.formats.streams import decompressed, is_compressed
 from headrace_server.sources.recipe import Recipe
+from headrace_server.sources.rows import Rows, paths_in
+from headrace_server.sources.stores import is_url
 
-FILE_MAGIC = b"ARROW1"
-
-
-def split(file: File, recipe: Recipe) -> list[Piece]:
-    return [Piece()]
+FILE_MAGIC = b"ARROW1\0\0"
 
 
-def read(file: File, piece: Piece, recipe: Recipe) -> Iterator[pa.RecordBatch]:
-    with file.open() as stream:
+def split(file: File, recipe: Recipe) -> Split:
+    with _opened(file, recipe) as reader:
+        if not reader.can_seek:
+            yield from spool((reader.checked(batch) for batch, _ in reader.batches()), 0)
+            return
+        start = stop = before = rows = size = 0
+        for batch, end in reader.batches():
+            own_size = batch.get_total_buffer_size()
+            if recipe.is_costly and own_size > 2 * base.PIECE_BYTES:
+                if start < stop:
+                    yield Piece(start, stop, before), None
+                yield from spool([reader.checked(batch)], rows)
+                start, before, size = end, rows + batch.num_rows, 0
+            elif (size := size + own_size) >= base.PIECE_BYTES:
+                yield Piece(start, end, before), None
+                start, before, size = end, rows + batch.num_rows, 0
+            stop, rows = end, rows + batch.num_rows
+        if start < stop:
+            yield Piece(start, stop, before), None
+
+
+def read(file: File, piece: Piece, recipe: Recipe, spooled: bytes | None) -> Iterator[Rows]:
+    if spooled is not None:
+        yield from numbered(unspool(spooled), piece.before)
+        return
+    with _opened(file, recipe) as reader:
+        yield from numbered((reader.checked(batch) for batch, _ in reader.batches(piece)), piece.before)
+
+
+class _Reader:
+    """A position is a batch's number in a file, and a byte's in a stream."""
+
+    def __init__(self, file: File, stream: pa.NativeFile, recipe: Recipe, can_seek: bool, indexed: bool) -> None:
+        self._stream, self._indexed = stream, indexed
+        self._reader = pa.ipc.open_file(stream) if indexed else pa.ipc.open_stream(stream)
+        schema = self._reader.schema
+        check_fields(file.name, recipe.fields, list(paths_in(schema)))
+        wanted = [f"{name}." for name in (recipe.fields or schema.names) + recipe.optional]
+        self._columns = [at for at, name in enumerate(schema.names) if any(w.startswith(f"{name}.") for w in wanted)]
+        # A stream's batch may depend on dictionaries that came anywhere before it.
+        self.can_seek = can_seek and (indexed or "dictionary<" not in "".join(map(str, schema.types)))
+
+    def batches(self, piece: Piece | None = None) -> Iterator[tuple[pa.RecordBatch, int]]:
+        """Each with the position after it."""
+        start, stop = (piece.start, piece.stop) if piece else (0, None)
+        if self._indexed:
+            for number in range(self._reader.num_record_batches)[start:stop]:
+                yield self._reader.get_batch(number).select(self._columns), number + 1
+        elif not self.can_seek:
+            yield from zip((batch.select(self._columns) for batch in self._reader), itertools.count(1))
+        else:
+            if start:
+                self._stream.seek(start)
+            for message in pa.ipc.MessageReader.open_stream(self._stream):
+                batch = pa.ipc.read_record_batch(message, self._reader.schema)
+                yield batch.select(self._columns), (end := self._stream.tell())
+                if end == stop:
+                    return
+
+    def checked(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """Arrow trusts a file's offsets, and a damaged one would lead reads astray."""
+        batch.validate(full=True)
+        return batch
+
+
+@contextlib.contextmanager
+def _opened(file: File, recipe: Recipe) -> Iterator[_Reader]:
+    if is_compressed(file):
+        with decompressed(file) as stream:
+            indexed = stream.read(len(FILE_MAGIC)) == FILE_MAGIC
+        with decompressed(file) as stream:
+            stream.read(len(FILE_MAGIC) * indexed)  # what follows the mark of a file is a stream
+            yield _Reader(file, stream, recipe, can_seek=False, indexed=False)
+        return
+    # A map, as one record batch may be larger than memory.
+    with file.open() if is_url(file.location) else pa.memory_map(file.location) as stream:
         indexed = stream.read(len(FILE_MAGIC)) == FILE_MAGIC
         stream.seek(0)
-        reader = pa.ipc.open_file(stream) if indexed else pa.ipc.open_stream(stream)
-        check_fields(file, recipe.fields, reader.schema.names)
-        yield from map(reader.get_batch, range(reader.num_record_batches)) if indexed else reader
+        yield _Reader(file, stream, recipe, can_seek=True, indexed=indexed)

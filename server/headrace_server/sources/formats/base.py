@@ -1,17 +1,29 @@
 """What a format must offer."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-import pyarrow as pa
-
 from headrace.errors import DataError
 from headrace_server.sources.files import File
 from headrace_server.sources.recipe import Recipe
+from headrace_server.sources.rows import Rows, listed
 
-# One task reads about this much of a file.
+# One task reads about this much of a file, a batch at a time.
 PIECE_BYTES = 32 * 2**20
+BATCH_BYTES = 2 * 2**20
+BATCH_ROWS = 2**14
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How a table is written, which only the whole file can tell."""
+
+    delimiter: str
+    quotes: bool
+    names: list[str]
+    header_lines: int
 
 
 @dataclass(frozen=True)
@@ -20,17 +32,29 @@ class Piece:
 
     start: int = 0
     stop: int | None = None
-    first_row: int = 0
+    before: int = 0  # the rows or lines before it
+    spooled: bool = False  # it cannot be reached in the file, as in gzip, so `split` hands over a copy
+    dialect: Dialect | None = None
+
+
+Split = Iterator[tuple[Piece, bytes | None]]
 
 
 class Format(Protocol):
-    def split(self, file: File, recipe: Recipe) -> list[Piece]: ...
+    def split(self, file: File, recipe: Recipe) -> Split:
+        """The pieces in order, each with its content if it is spooled."""
 
-    def read(self, file: File, piece: Piece, recipe: Recipe) -> Iterator[pa.RecordBatch]:
+    def read(self, file: File, piece: Piece, recipe: Recipe, spooled: bytes | None) -> Iterator[Rows]:
         """The piece's rows in small batches, with at least the recipe's fields."""
 
 
-def check_fields(file: File, wanted: Sequence[str] | None, found: Sequence[str]) -> None:
-    for field in wanted or ():
-        if field not in found:
-            raise DataError(f"{file.name} has no column {field!r}; it has {', '.join(map(repr, found))}")
+def check_fields(file_name: str, wanted: Sequence[str] | None, found: Sequence[str]) -> None:
+    counts = Counter(found)
+    for name in wanted or ():
+        if not counts[name]:
+            raise DataError(
+                f"{file_name} has no column {name!r}; it has {listed(found)}. Name one of those in `columns`"
+            )
+    for name in wanted or found:
+        if counts[name] > 1:
+            raise DataError(f"{file_name} has {counts[name]} columns named {name!r}; rename all but one")

@@ -1,35 +1,74 @@
 """Parquet, in pieces of whole row groups."""
 
+import contextlib
 from collections.abc import Iterator
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from headrace.errors import DataError
 from headrace_server.sources.files import File
-from headrace_server.sources.formats.base import PIECE_BYTES, Piece, check_fields
+from headrace_server.sources.formats import base
+from headrace_server.sources.formats.base import BATCH_BYTES, BATCH_ROWS, Piece, Split, check_fields
+from headrace_server.sources.formats.batches import numbered, spool, unspool
 from headrace_server.sources.recipe import Recipe
+from headrace_server.sources.rows import Rows, paths_in
+from headrace_server.sources.stores import READ_AHEAD_BYTES, is_url
 
-BATCH_BYTES = 2 * 2**20
+
+def split(file: File, recipe: Recipe) -> Split:
+    with _opened(file, recipe) as reader:
+        start = before = rows = size = 0
+        for number in range(groups := reader.parquet.num_row_groups):
+            own_rows, own_size = reader.measure(number)
+            # Only one task can decode a row group, but many can tokenize it.
+            if recipe.is_costly and own_size > 2 * base.PIECE_BYTES:
+                if start < number:
+                    yield Piece(start, number, before), None
+                yield from spool(reader.batches(number), rows)
+                start, before, rows, size = number + 1, rows + own_rows, rows + own_rows, 0
+                continue
+            rows, size = rows + own_rows, size + own_size
+            if size >= base.PIECE_BYTES or number == groups - 1:
+                yield Piece(start, number + 1, before), None
+                start, before, size = number + 1, rows, 0
 
 
-def split(file: File, recipe: Recipe) -> list[Piece]:
+def read(file: File, piece: Piece, recipe: Recipe, spooled: bytes | None) -> Iterator[Rows]:
+    if spooled is not None:
+        yield from numbered(unspool(spooled), piece.before)
+        return
+    with _opened(file, recipe) as reader:
+        numbers = range(reader.parquet.num_row_groups)[piece.start : piece.stop]
+        yield from numbered((batch for number in numbers for batch in reader.batches(number)), piece.before)
+
+
+class _Reader:
+    def __init__(self, file: File, parquet: pq.ParquetFile, recipe: Recipe) -> None:
+        self.parquet = parquet
+        found = list(paths_in(parquet.schema_arrow))
+        check_fields(file.name, recipe.fields, found)
+        self._fields = recipe.fields and recipe.fields + [name for name in recipe.optional if name in found]
+        wanted = tuple(f"{name}." for name in self._fields or ()) or ""
+        self._leaves = [at for at, leaf in enumerate(parquet.schema) if f"{leaf.path}.".startswith(wanted)]
+
+    def measure(self, number: int) -> tuple[int, int]:
+        """A row group's rows, and about how many bytes its wanted columns decode to."""
+        group = self.parquet.metadata.row_group(number)
+        chunks = map(group.column, self._leaves)
+        return group.num_rows, sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
+
+    def batches(self, number: int) -> Iterator[pa.RecordBatch]:
+        rows, size = self.measure(number)
+        batch_rows = max(1, min(BATCH_ROWS, BATCH_BYTES * rows // max(1, size)))
+        yield from self.parquet.iter_batches(batch_rows, [number], self._fields, use_threads=False)
+
+
+@contextlib.contextmanager
+def _opened(file: File, recipe: Recipe) -> Iterator[_Reader]:
     with file.open() as stream:
-        metadata = pq.read_metadata(stream)
-    pieces, start, first_row, rows, size = [], 0, 0, 0, 0
-    for number in range(metadata.num_row_groups):
-        group = metadata.row_group(number)
-        rows, size = rows + group.num_rows, size + group.total_byte_size
-        if size >= PIECE_BYTES or number == metadata.num_row_groups - 1:
-            pieces.append(Piece(start, number + 1, first_row))
-            start, first_row, size = number + 1, rows, 0
-    return pieces
-
-
-def read(file: File, piece: Piece, recipe: Recipe) -> Iterator[pa.RecordBatch]:
-    with file.open() as stream:
-        parquet = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-        check_fields(file, recipe.fields, parquet.schema_arrow.names)
-        for number in range(parquet.num_row_groups)[piece.start : piece.stop]:
-            group = parquet.metadata.row_group(number)
-            rows = max(1, min(65_536, BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)))
-            yield from parquet.iter_batches(rows, [number], recipe.fields, use_threads=False)
+        if stream.read_at(23, 0) == b"version https://git-lfs":
+            raise DataError(f"{file.name} is a Git LFS pointer, not the data; run `git lfs pull`")
+        buffer = READ_AHEAD_BYTES if is_url(file.location) else 2**20
+        parquet = pq.ParquetFile(stream, buffer_size=buffer, pre_buffer=False, page_checksum_verification=True)
+        yield _Reader(file, parquet, recipe)

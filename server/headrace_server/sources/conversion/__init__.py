@@ -1,0 +1,131 @@
+"""Turns rows into the columns of a block, and refuses what would be served wrongly."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from headrace_server.sources.conversion import arrays, cells, objects
+from headrace_server.sources.recipe import ColumnRecipe, Recipe
+from headrace_server.sources.rows import ColumnError, RowError, Rows, Values, listed
+from headrace_server.sources.tokenizing import Encoder
+from headrace_server.storage.columns import Column
+
+MAX_ROW_BYTES = 256 * 2**20
+PANDAS_INDEX = "__index_level_0__"
+
+
+class Converted(NamedTuple):
+    columns: dict[str, Column]
+    left_out: list[str]  # fields that nobody asked for, and that cannot be served
+    truncated: int
+
+
+def convert(rows: Rows, recipe: Recipe, encoder: Encoder | None) -> Converted:
+    columns, left_out = {}, []
+    stated = recipe.columns or {name: ColumnRecipe([name]) for name in (*rows.fields, *recipe.settled)}
+    for name, column in stated.items():
+        if column.is_tokenized or (name == PANDAS_INDEX and not recipe.columns):
+            continue
+        # Where nothing says that a field exists, rows that lack it have it as null.
+        values = _field(rows, column.fields[0]) if recipe.columns else rows.fields.get(name, [None] * len(rows))
+        with _about(column.fields, chosen=bool(recipe.columns)):
+            if made := _plain(name, values, column, recipe, rows.are_cells):
+                columns[name] = made
+            else:
+                left_out.append(name)
+    # Last, as a batch with a broken row is converted again without it.
+    truncated = np.zeros(len(rows), bool)
+    for name, column in stated.items():
+        if column.is_tokenized and encoder:
+            fields = [_field(rows, field) for field in column.fields]
+            with _about(column.fields):
+                if column.chat:
+                    tools = rows.get(column.chat.tools) if column.chat.tools else None
+                    chats = [objects.python_values(values) for values in fields]
+                    encoded = encoder.chats(chats, None if tools is None else objects.python_values(tools), column.chat)
+                elif column.text:
+                    encoded = encoder.texts([objects.texts(values) for values in fields], column.text)
+                for ending, own in encoded.columns.items():
+                    own_name = name if ending == "input_ids" else name.removesuffix("input_ids") + ending
+                    if own_name == name or (name.endswith("input_ids") and own_name not in stated):
+                        columns[own_name] = arrays.as_dtype(own, column.dtype if own_name == name else None)
+                truncated[encoded.truncated] = True
+    _drop_masks(columns)
+    in_order = {name: columns[name] for name in (*stated, *columns) if name in columns}
+    return Converted({name: own.narrowed() for name, own in in_order.items()}, left_out, int(truncated.sum()))
+
+
+def _field(rows: Rows, name: str) -> Values:
+    if (values := rows.get(name)) is None:  # readers check their files, so a transform dropped it
+        raise ColumnError(f"the transform gave no column {name!r}, only {listed(rows.fields)}; correct `columns`")
+    return values
+
+
+def _plain(name: str, values: Values, column: ColumnRecipe, recipe: Recipe, are_cells: bool) -> Column | None:
+    dtype = column.dtype or recipe.settled.get(name)
+    if isinstance(values, list):
+        values, spelt = objects.to_arrow(values, as_text=dtype == "string" or bool(column.classes))
+        are_cells |= spelt
+    if values is not None:
+        values = arrays.unwrapped(values)
+        if column.classes:
+            values = cells.class_numbers(values, column.classes, are_cells)
+        elif dtype == "string":
+            values = arrays.as_text(values)
+        elif arrays.is_text(values.type) and (dtype or are_cells):
+            values = cells.parsed(values, dtype, recipe.reading.decimal)
+    if values is None or not arrays.can_serve(values.type):
+        if not recipe.columns:
+            return None
+        raise ColumnError(_why_not_served(None if values is None else values.type))
+    if arrays.is_text(values.type) and dtype != "string" and name in ("labels", "input_ids"):
+        remedy = "list its `classes`, or tokenize" if name == "labels" else "tokenize"
+        raise ColumnError(f"holds strings; {remedy} it with `text`, or give it a `dtype`")
+    # Ids that passed through floats, as in pandas, are still ids.
+    made = arrays.to_column(values, dtype or ("int64" if name.endswith("input_ids") and _has_floats(values) else None))
+    if made.lengths is not None and made.values.nbytes > MAX_ROW_BYTES:
+        sizes = made.lengths.astype(np.int64) * made.values.itemsize * (made.type.features or 1)
+        if len(large := np.flatnonzero(sizes > MAX_ROW_BYTES)):
+            raise RowError(large, f"has {sizes[large[0]]:,} bytes, above the limit of {MAX_ROW_BYTES:,}; split the row")
+    return made
+
+
+def _has_floats(array: pa.Array) -> bool:
+    return arrays.is_list(array.type) and bool(pa.types.is_floating(array.type.value_type))
+
+
+def _why_not_served(kind: pa.DataType | None) -> str:
+    inner = kind.value_type if kind is not None and arrays.is_list(kind) else None
+    if inner is not None and arrays.is_text(inner):
+        return "holds lists of strings; list their `classes`"
+    if inner is not None and pa.types.is_struct(inner):
+        return "holds lists of objects; if they are messages, read them with `chat`"
+    if kind is not None and pa.types.is_struct(kind):
+        return f"holds objects; reach one of their fields, {listed(each.name for each in kind)}, with `from: a.b`"
+    return (
+        f"holds {kind or 'objects'}, and only numbers, lists of them, features of shape [frames, n] and strings "
+        "can be served; give it `dtype: string`, or decode it with a `transform`"
+    )
+
+
+@contextlib.contextmanager
+def _about(fields: list[str], chosen: bool = True) -> Iterator[None]:
+    subject = f"column {' with '.join(map(repr, fields))}"
+    other_remedy = "" if chosen else ". If the job does not need this column, list the others in `columns`"
+    try:
+        yield
+    except RowError as error:
+        raise RowError(error.rows, f"{subject} {error.reason}{other_remedy}") from None
+    except ColumnError as error:
+        raise ColumnError(f"{subject} {error}{other_remedy}") from None
+
+
+def _drop_masks(columns: dict[str, Column]) -> None:
+    """Masks are made from lengths, so a stored one must say nothing more."""
+    for ids in [name for name in columns if name.endswith("input_ids")]:
+        name = ids.removesuffix("input_ids") + "attention_mask"
+        if (mask := columns.pop(name, None)) and mask.type.kind == "list" and not mask.values.all():
+            raise ColumnError(f"column {name!r} has zeros, so the rows are already padded; store them without padding")

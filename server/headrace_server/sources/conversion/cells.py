@@ -1,0 +1,126 @@
+"""Reads what strings spell: numbers, lists of them, and classes."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic_core import from_json
+
+from headrace_server.sources.conversion import arrays, objects
+from headrace_server.sources.conversion.arrays import refuse
+from headrace_server.sources.rows import ColumnError, RowError, brief, listed
+
+_INTEGER = r"^-?\d{1,19}$"
+_NUMBER = r"^-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+_BOOLEAN = r"^(?i:true|false)$"
+_LIST = r"^\[[-+\d\s.,eE\[\]]*\]$"
+# Numbers as people dress them up. Taking these for text would drop a column from the tensors without a word.
+_ANY_NUMBER = (
+    r"^[-+(\x{2212}]?[$€£]?\s?(\d+([,.'\x{a0}\x{202f} ]\d{2,3})*([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?\s?[-%)$€£]?$"
+)
+# Codes, whose spelling matters.
+_CODE = r"^(0\d+|\d{20,})$"
+_GAP = re.compile(r"(?<=[\d.\]])\s+(?=[-\d\[])")
+
+
+def parsed(cells: pa.Array, dtype: str | None, decimal: str) -> pa.Array | None:
+    """What most of the cells spell. Without a `dtype`, that may be text."""
+    trimmed = pc.utf8_trim_whitespace(cells).fill_null("")
+    half = _count(pc.not_equal(trimmed, "")) / 2
+    if _count(pc.match_substring_regex(trimmed, _LIST)) > half:
+        return _lists(trimmed)
+    if _count(booleans := pc.match_substring_regex(trimmed, _BOOLEAN)) > half:
+        refuse(pc.invert(booleans), lambda at: _odd(trimmed[at].as_py(), "true or false"))
+        return pc.equal(pc.utf8_lower(trimmed), "true")
+    if dtype or _count(pc.match_substring_regex(trimmed, _ANY_NUMBER)) > half:
+        return _numbers(trimmed, decimal) if dtype or not _count(pc.match_substring_regex(trimmed, _CODE)) else cells
+    return cells
+
+
+def _count(flags: pa.Array) -> int:
+    return int(flags.true_count)
+
+
+def _numbers(cells: pa.Array, decimal: str) -> pa.Array:
+    plain = pc.replace_substring_regex(pc.replace_substring(cells, "\u2212", "-"), r"^\+", "")
+    if decimal == ",":  # a dot then separates thousands, or is a mistake
+        plain = pc.replace_substring(pc.replace_substring(plain, ".", " "), ",", ".")
+    refuse(pc.invert(pc.match_substring_regex(plain, _NUMBER)), lambda at: _odd(cells[at].as_py(), "a number", decimal))
+    if _count(pc.match_substring_regex(plain, r"^-?\d+$")) < len(plain):
+        floats = plain.cast(pa.float64())
+        inexact = pc.or_(pc.is_inf(floats), pc.match_substring_regex(plain, r"^-?\d{16,}$"))
+        refuse(inexact, lambda at: f"holds {brief(cells[at].as_py())}, too large to be exact; give it `dtype: string`")
+        return floats
+    try:
+        return plain.cast(pa.int64())
+    except pa.ArrowInvalid:
+        found = plain.to_pylist()
+        wrong = [
+            at for at, cell in enumerate(found) if not re.match(_INTEGER, cell) or not -(2**63) <= int(cell) < 2**63
+        ]
+        raise RowError(wrong, f"holds {brief(found[wrong[0]])}, which is no int64; give it `dtype: string`") from None
+
+
+def _odd(cell: str, expected: str, decimal: str = ".") -> str:
+    if not cell:
+        return "is empty; fill it in, or remove the row"
+    if decimal == "." and re.fullmatch(r"[-+]?\d+,\d+", cell):
+        return f'holds {brief(cell)}; if the comma is its decimal mark, set `decimal: ","`, and otherwise remove it'
+    return f"holds {brief(cell)}, which is not {expected} as written; correct it, or give the column `dtype: string`"
+
+
+def _lists(cells: pa.Array) -> pa.Array | None:
+    """As JSON writes them, or as NumPy prints them, which is how pandas saves arrays."""
+    found: list[Any] = []
+    wrong = []
+    for cell in (spelt := cells.to_pylist()):
+        if not isinstance(value := _json(cell) or _json(re.sub(r"\.(?!\d)", ".0", _GAP.sub(",", cell))), list):
+            wrong.append(len(found))
+        found.append(value)
+    if wrong:
+        raise RowError(wrong, _odd(spelt[wrong[0]], "a whole list of numbers"))
+    return objects.to_arrow(found, as_text=False)[0]
+
+
+def _json(text: str) -> Any:
+    try:
+        return from_json(text)
+    except ValueError:
+        return None
+
+
+def class_numbers(array: pa.Array, classes: Mapping[str, int], are_cells: bool) -> pa.Array:
+    """Of one class in each row, or of a list of them. Letter case and spaces count only between classes."""
+    if (
+        are_cells
+        and arrays.is_text(array.type)
+        and _count(pc.starts_with(array, '["').fill_null(False)) * 2 > len(array)
+    ):
+        lists = [_json(cell or "") for cell in array.to_pylist()]
+        array = objects.to_arrow(lists, as_text=True)[0] or array
+    refuse(array.is_null(), arrays.NULL)
+    lengths = arrays.to_numpy(pc.list_value_length(array)) if arrays.is_list(array.type) else None
+    values = array if lengths is None else array.flatten()
+    if pa.types.is_nested(values.type):
+        raise ColumnError(f"holds {array.type}, and `classes` needs names or lists of names; name another field")
+    names, known = arrays.as_text(values).cast(pa.large_string()), pa.array(list(classes), pa.large_string())
+    positions = pc.index_in(names, known)
+    if positions.null_count and len(pc.unique(_folded(known))) == len(known):
+        positions = pc.index_in(_folded(names), _folded(known))
+    numbered = "; numbers need no `classes`" if pa.types.is_integer(values.type) else ""
+    refuse(
+        positions.is_null(),
+        lambda at: (
+            f"holds {brief(names[at].as_py())}, which is not among {listed(classes)}; add it to `classes`{numbered}"
+        ),
+        lengths,
+    )
+    numbers = pa.array(list(classes.values()), pa.int64()).take(positions)
+    return numbers if lengths is None else pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths)), numbers)
+
+
+def _folded(names: pa.Array) -> pa.Array:
+    return pc.utf8_lower(pc.utf8_normalize(pc.utf8_trim_whitespace(names), "NFC"))

@@ -1,0 +1,57 @@
+"""What the formats that hold Arrow data share."""
+
+from collections.abc import Iterable, Iterator
+
+import pyarrow as pa
+
+from headrace_server.sources.formats import base
+from headrace_server.sources.formats.base import BATCH_BYTES, BATCH_ROWS, Piece, Split
+from headrace_server.sources.rows import Rows
+
+
+def small_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Cuts batches until each is small or a single row, however unequal the rows."""
+    for batch in batches:
+        if batch.num_rows > BATCH_ROWS or (batch.num_rows > 1 and _bytes_in(batch) > 4 * BATCH_BYTES):
+            half = batch.num_rows // 2
+            yield from small_batches([batch.slice(0, half), batch.slice(half)])
+        elif batch.num_rows:
+            yield batch
+
+
+def _bytes_in(batch: pa.RecordBatch) -> int:
+    # All slices share a dictionary, and a view's buffers, so cutting would never make those smaller.
+    own = (array.indices if isinstance(array, pa.DictionaryArray) else array for array in batch.columns)
+    return sum(array.nbytes for array in own if "view" not in str(array.type))
+
+
+def numbered(batches: Iterable[pa.RecordBatch], first_row: int) -> Iterator[Rows]:
+    for batch in small_batches(batches):
+        yield Rows.of(batch, first_row)
+        first_row += batch.num_rows
+
+
+def spool(batches: Iterable[pa.RecordBatch], first_row: int) -> Split:
+    """Pieces for rows that can only be reached one after another."""
+    held: list[pa.RecordBatch] = []
+    size = 0
+    for batch in small_batches(batches):
+        held.append(batch)
+        size += _bytes_in(batch) or batch.num_rows
+        if size >= base.PIECE_BYTES:
+            yield Piece(before=first_row, spooled=True), _serialized(held)
+            held, size, first_row = [], 0, first_row + sum(each.num_rows for each in held)
+    if held:
+        yield Piece(before=first_row, spooled=True), _serialized(held)
+
+
+def unspool(content: bytes) -> Iterator[pa.RecordBatch]:
+    yield from pa.ipc.open_stream(content)
+
+
+def _serialized(batches: list[pa.RecordBatch]) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batches[0].schema) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+    return bytes(sink.getvalue())

@@ -1,0 +1,109 @@
+"""CSV and TSV. Every cell is read as text, just as it was typed; a column decides what it spells."""
+
+import csv
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from headrace.errors import DataError
+from headrace_server.sources.files import File
+from headrace_server.sources.formats.base import BATCH_ROWS, Dialect, Piece, Split, check_fields
+from headrace_server.sources.formats.dialects import dialect_of, folded, is_blank, reader_of
+from headrace_server.sources.formats.streams import NOT_UTF8, Chunk, Cutter, TextFile, after_last_line
+from headrace_server.sources.recipe import Recipe
+from headrace_server.sources.rows import Rows
+
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_QUOTING = "enclose the cell in double quotes and double those within it, or set `quotes: false`"
+
+
+def split(file: File, recipe: Recipe) -> Split:
+    text = TextFile(file, recipe.reading)
+    dialect = dialect_of(text, recipe)
+    return text.split(_cutter(dialect), dialect)
+
+
+def read(file: File, piece: Piece, recipe: Recipe, spooled: bytes | None) -> Iterator[Rows]:
+    text = TextFile(file, recipe.reading)
+    dialect = piece.dialect or dialect_of(text, recipe)
+    if not dialect.names:
+        return
+    wanted = _wanted(file, dialect, recipe)
+    for chunk in text.chunks(piece, spooled, _cutter(dialect)):
+        records = list(_records(file, chunk, dialect))
+        for start in range(0, len(records), BATCH_ROWS):
+            yield _rows(records[start : start + BATCH_ROWS], wanted)
+
+
+def _wanted(file: File, dialect: Dialect, recipe: Recipe) -> dict[str, int]:
+    """Where each field is. A header may differ from the job in letter case."""
+    asked = {folded(name): name for name in (recipe.fields or []) + recipe.optional if name not in dialect.names}
+    names = [asked.get(folded(name), name) for name in dialect.names]
+    try:
+        check_fields(file.name, recipe.fields, [name for name in names if name])
+    except DataError as error:
+        raise DataError(f"{error}; a file with no header needs `column_names`") from None
+    used = set(names if recipe.fields is None else recipe.fields + recipe.optional)
+    return {name: at for at, name in enumerate(names) if name and name in used}
+
+
+def _cutter(dialect: Dialect) -> Cutter:
+    if not dialect.quotes:
+        return after_last_line
+    # A quote opens a cell only at the cell's start: the one in `a 5" disk` is text.
+    quoted = re.compile(rb'"(?<![^%b\n]")[^"]*(?:""[^"]*)*(?:"|\Z)' % re.escape(dialect.delimiter.encode()))
+
+    def after_last_record(data: bytes) -> int:
+        stop = len(data)
+        for cell in reversed(list(quoted.finditer(data))):
+            if (end := data.rfind(b"\n", cell.end(), stop)) >= 0:
+                return end + 1
+            stop = cell.start()
+        return data.rfind(b"\n", 0, stop) + 1
+
+    return after_last_record
+
+
+def _records(file: File, chunk: Chunk, dialect: Dialect) -> Iterator[tuple[int, list[str] | str]]:
+    """Each row's first line, and its cells or why it has none."""
+    text = chunk.data.decode(errors="surrogateescape")
+    if "\ufeff" in text:  # files that were joined
+        text = text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
+    reader, width = reader_of(text, dialect.delimiter, dialect.quotes), len(dialect.names)
+    header = dialect.names if dialect.header_lines and width > 1 else None
+    while True:
+        line = chunk.before + reader.line_num + 1
+        cells: list[str] | str
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            cells = f"its quotes or line ends are misplaced ({str(error).partition(' - ')[0]}); {_QUOTING}"
+            if chunk.before + reader.line_num > line > dialect.header_lines:  # skipping it would lose other rows
+                raise DataError(f"{file.name}, line {line}: {cells}") from None
+        if line <= dialect.header_lines:
+            continue
+        if isinstance(cells, str):
+            yield line, cells
+        elif is_blank(cells) or cells == header:
+            continue
+        elif len(cells) == width or is_blank(cells[width:] if len(cells) > width else dialect.names[len(cells) :]):
+            yield line, cells
+        else:
+            separator = "tab" if dialect.delimiter == "\t" else repr(dialect.delimiter)
+            yield line, f"it has {len(cells)} cells and the table has {width}; quote cells that hold a {separator}"
+
+
+def _rows(records: list[tuple[int, list[str] | str]], wanted: dict[str, int]) -> Rows:
+    unread = {at: cells for at, (_, cells) in enumerate(records) if isinstance(cells, str)}
+    fields = {}
+    for name, number in wanted.items():
+        fields[name] = ["" if isinstance(cells, str) else cells[number] for _, cells in records]
+        try:
+            "".join(fields[name]).encode()
+        except UnicodeEncodeError:
+            damaged = (at for at, cell in enumerate(fields[name]) if _UNDECODED.search(cell))
+            unread |= dict.fromkeys(damaged, f"column {name!r} {NOT_UTF8}")
+    return Rows(dict(fields), np.array([line for line, _ in records]), "line", are_cells=True, unread=unread)

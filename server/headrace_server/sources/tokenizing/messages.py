@@ -1,0 +1,82 @@
+"""Chats as people store them, made into the messages that templates expect."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic_core import from_json
+
+from headrace_server.sources.rows import brief
+
+Message = dict[str, Any]
+
+# Finding the turns renders each beginning of a chat, so its time grows with the square of this.
+MAX_MESSAGES = 2_000
+# ShareGPT's names, and Gemini's.
+ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
+ROLES_OF_TEXTS = ("system", "user", "assistant")
+
+
+class ChatError(Exception):
+    """What is wrong with one chat, as the end of a sentence about its column."""
+
+
+def messages_of(parts: Sequence[Any]) -> list[Message]:
+    """Joins a row's fields. Of several, one that is plain text is a turn: the last the assistant's, then the user's."""
+    messages = []
+    for part, role in zip(parts, ROLES_OF_TEXTS[-len(parts) :]):
+        value = _unquoted(part) if isinstance(part, str) else part
+        if isinstance(value, str) and len(parts) > 1:
+            messages += [{"role": role, "content": value}] if value or role != "system" else []
+        elif isinstance(value, list | dict):
+            messages += map(_message, value if isinstance(value, list) else [value])
+        elif value is not None or role != "system":
+            raise ChatError(
+                f"holds {brief(value)}, and `chat` needs a list of messages, each with `role` and `content`"
+            )
+    if not messages:
+        raise ChatError("has no messages; remove the row")
+    if len(messages) > MAX_MESSAGES:
+        raise ChatError(f"has {len(messages):,} messages, above the limit of {MAX_MESSAGES:,}; split the chat")
+    return messages
+
+
+def tools_of(value: Any) -> list[Any] | None:
+    tools = _json(value) if isinstance(value, str) and value else value
+    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise ChatError(f"has the tools {brief(value)}; give a list of JSON schemas")
+    return tools or None
+
+
+def _unquoted(text: str) -> Any:
+    """A table's cell holds a chat as JSON. An answer may be JSON too, but has no roles."""
+    value = _json(text) if text.lstrip().startswith("[") else None
+    first = value[0] if isinstance(value, list) and value else None
+    is_chat = isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
+    return value if is_chat else text
+
+
+def _json(text: str) -> Any:
+    try:
+        return from_json(text)
+    except ValueError:
+        return text
+
+
+def _message(given: Any) -> Message:
+    message = {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else {}
+    if "role" not in message and {"from", "value"} <= message.keys():
+        message |= {"role": message.pop("from"), "content": message.pop("value")}
+    role = message.get("role")
+    if not isinstance(role, str) or not message.keys() & {"content", "tool_calls"}:
+        raise ChatError(f"has the message {brief(given)}; give each message a `role` and a `content`")
+    role = role.strip().lower()
+    message["role"] = ROLES.get(role, role)
+    # Many templates add the content to a string, and would print a list as Python spells it.
+    content = message.setdefault("content", "")
+    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+        message["content"] = "".join(str(part.get("text", "")) for part in content)
+    elif type(content) is int:
+        message["content"] = str(content)
+    elif not isinstance(content, str) and role != "tool":
+        raise ChatError(f"has the content {brief(content)}; give each message text")
+    return message
