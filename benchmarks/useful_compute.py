@@ -2,8 +2,7 @@
 
 A row of length L costs L(1 + L/4608). A padded batch costs its rows times the cost of its width, and a packed one
 the sum of its rows. A step pays the world size times its costliest rank. Longer rows are skipped. Each peer is given
-the best of several settings. fairseq and multipack are not installable beside current torch, so their rules are
-written out here.
+the best of several settings. Lhotse and transformers are run; the rules of fairseq and multipack are written out here.
 
     python -m benchmarks.useful_compute [--lengths FILE.json LONGEST MAX_TOKENS]...
 """
@@ -82,7 +81,7 @@ def fairseq(lengths: np.ndarray, max_tokens: int) -> Batches:
     return [batches[at] for at in np.random.default_rng(0).permutation(len(batches))]
 
 
-def lhotse(lengths: np.ndarray, max_tokens: int, ranks: int) -> Iterator[Batches]:
+def lhotse(lengths: np.ndarray, max_tokens: int) -> Iterator[Batches]:
     """Its sampler draws a step's batches in turn and keeps one, so one sampler shows what every rank gets."""
     from lhotse import CutSet
     from lhotse.dataset.sampling import DynamicBucketingSampler
@@ -96,6 +95,12 @@ def lhotse(lengths: np.ndarray, max_tokens: int, ranks: int) -> Iterator[Batches
             warnings.simplefilter("ignore")
             sampler = DynamicBucketingSampler(cuts, buffer_size=len(cuts), world_size=1, rank=0, **limits)
             yield [np.array([round(cut.duration) for cut in batch]) for batch in sampler]
+
+
+def share_last_step(batches: Batches, ranks: int) -> Batches:
+    """As Lhotse does when the batches run out in the middle of a step."""
+    left = len(batches) % ranks
+    return batches[:-left] + np.array_split(np.concatenate(batches[-left:]), ranks) if left else batches
 
 
 def multipack(lengths: np.ndarray, max_tokens: int, ranks: int) -> Batches:
@@ -129,12 +134,12 @@ def main() -> None:
     print(f"| useful compute (steps): data, longest row, `max_tokens` | ranks | {peers} |\n{'|---' * 8}|")
     for name, lengths, longest, max_tokens in cases:
         lengths = lengths[lengths <= longest].astype(np.int64)
-        bucketed = list(lhotse(lengths, max_tokens, 1))
+        bucketed = list(lhotse(lengths, max_tokens))
         for ranks in RANKS:
             scores = [
                 max(score(lengths, batches, ranks) for batches in hugging_face(lengths, max_tokens, ranks)),
                 score(lengths, fairseq(lengths, max_tokens), ranks),
-                max(score(lengths, batches, ranks) for batches in bucketed),
+                max(score(lengths, own, ranks) for each in bucketed for own in (each, share_last_step(each, ranks))),
                 score(lengths, headrace(lengths, max_tokens, ranks, "padded"), ranks),
                 score(lengths, multipack(lengths, max_tokens, ranks), ranks, packed=True),
                 score(lengths, headrace(lengths, max_tokens, ranks, "packed"), ranks, packed=True),

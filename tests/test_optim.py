@@ -105,6 +105,18 @@ def test_the_rate_follows_a_seek_and_an_epoch_left_early(job):
     assert step.index == 6
 
 
+def test_an_optimizer_wrapped_by_accelerate_follows_the_schedule(job, request):
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    request.addfinalizer(lambda: AcceleratorState._reset_state(reset_partial_state=True))
+    optimizer = Accelerator(cpu=True).prepare(make_optimizer())
+    with headrace.Loader(job) as loader:
+        headrace.optim.scheduler(optimizer, loader)
+        for step in loader:
+            assert rates_applied(optimizer) == due(step)
+
+
 def test_a_group_added_later_follows_the_schedule(job):
     optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=RATES[0])
     with headrace.Loader(job) as loader:

@@ -13,7 +13,7 @@ from headrace_server.planning.packing import pack
 from headrace_server.planning.passes import Pass, Shard
 from headrace_server.planning.randomness import ascending, permutation
 from headrace_server.planning.windows import cut_window
-from tests.planning.harness import ArrayIndex, Planned, rows_of, skewed
+from tests.planning.harness import ArrayIndex, Planned, contents, rows_of, skewed
 
 BUCKETS = [{"length": 8, "rows": 4}, {"length": 40, "rows": 3}, {"length": 200, "rows": 2}]
 EVERY_KIND = [
@@ -44,6 +44,14 @@ def test_fewer_rows_than_ranks_gives_the_other_ranks_dummies(batch):
     batches = Planned([5, 7], batch=batch, ranks=4, loss="causal").batches()
     assert sorted((len(batch.rows), batch.targets) for batch in batches) == [(0, 0), (0, 0), (1, 4), (1, 6)]
     assert [(batch.lengths, batch.weight) for batch in batches if not batch.rows] == [((5,), 0)] * 2
+
+
+@pytest.mark.parametrize("batch", EVERY_KIND[:3] + EVERY_KIND[4:])
+@pytest.mark.parametrize("lengths", [[0] * 30, [0, 9, 0] * 10])
+def test_empty_rows_are_served_like_any_others(batch, lengths):
+    plan = Planned(lengths, batch=batch, ranks=2)
+    assert sorted(rows_of(plan.batches())) == list(range(30))
+    assert list(map(contents, plan.steps(3))) == list(map(contents, plan.steps()))
 
 
 def test_a_trailing_dummy_takes_nothing_from_the_other_batches_of_its_step():

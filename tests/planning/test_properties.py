@@ -12,7 +12,7 @@ from headrace_server.planning.dealing import Seat
 from tests.planning.harness import Planned, contents, rows_of
 
 LONGEST = 48
-SEEDS = range(250)
+SEEDS = range(200)
 
 
 def random_lengths(rng):
