@@ -53,7 +53,7 @@ def prepare_source(cache: Cache, name: str, source: Source, use: Use, listing: L
         first_ids=[first_ids[number] for number in entries],
         shards=shards,
         longest=max(index.longest for index in indexes),
-        counts=_counts(indexes),
+        counts=dict(Counter(_counts(indexes)) + Counter(truncated=contents.truncated)),
         data_digest=key_of(sorted((column, own) for column, own in digests.items())),
         index_digest=key_of([_digests(list(entries.values()), field) for field in ("length", "targets")], shards),
     )

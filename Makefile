@@ -1,0 +1,35 @@
+# Every target installs what it needs into .venv. PYTHON chooses the interpreter (3.10 or later).
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
+export PATH := $(CURDIR)/.tools/programs/bin:$(PATH)
+
+.PHONY: demo test lint stubs bench installs
+
+demo: .venv/has-all
+	$(BIN)/python examples/demo.py
+
+test: .venv/has-dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: .venv/has-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	PYTHON=$(PYTHON) scripts/stubs.sh --check
+
+stubs:
+	PYTHON=$(PYTHON) scripts/stubs.sh
+
+bench: .venv/has-bench
+	$(BIN)/python -m benchmarks
+
+installs: .venv/has-dev
+	PYTHON=$(PYTHON) $(BIN)/pytest tests/installs/check_installs.py
+
+.venv/has-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) '.[$*]'
+	touch $@
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv

@@ -1,0 +1,115 @@
+"""Real tokens a second that reach one trainer as padded int64 tensors, through `headrace serve` and from peers.
+
+Each loader has a process of its own. They take turns, several times over, so that a busy moment of the machine
+falls on all alike, and the median counts. Arguments choose among the peers.
+"""
+
+import contextlib
+import itertools
+import logging
+import multiprocessing
+import os
+import statistics
+import sys
+import tempfile
+import time
+
+import numpy as np
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from benchmarks.corpus import DATA, corpus, lengths_of
+from benchmarks.peers import PEERS
+from tests.support.servers import Server
+
+LONGEST, SLOTS, SMALL_SLOTS = 1024, 16_384, 2048
+TURNS, TURN_SECONDS = 5, 1.5
+# Several times what a Loader prefetches, so that no turn lives on what was fetched while the others ran.
+WARM_TOKENS = 30_000_000
+EPOCHS = 400
+
+
+def dictionary_job(slots: int, **keys) -> dict:
+    source = {"path": str(corpus("dictionary")), "columns": ["input_ids"], "max_length": LONGEST, "too_long": "skip"}
+    return {"sources": {"dictionary": source}, "batch": {"max_tokens": slots}, "epochs": EPOCHS} | keys
+
+
+def headrace_batches(server: str | None, slots: int, cleanup: contextlib.ExitStack):
+    import headrace
+
+    logging.getLogger("headrace").setLevel(logging.ERROR)
+    loader = cleanup.enter_context(headrace.Loader(dictionary_job(slots), server=server, device="cpu"))
+    return ((batch["input_ids"], batch["attention_mask"].numpy()) for step in loader for batch in step)
+
+
+def peer_batches(name: str, slots: int, cleanup: contextlib.ExitStack):
+    table = pq.read_table(corpus("dictionary"), columns=["input_ids"])
+    table = table.filter(pc.less_equal(pc.list_value_length(table[0]), LONGEST))
+    epoch = PEERS[name](table, pc.list_value_length(table[0]).to_numpy(), slots, cleanup)
+    return itertools.chain.from_iterable(epoch() for _ in itertools.count())
+
+
+def consume(batches, tokens_wanted: float = 0, seconds: float = 0) -> tuple[float, float]:
+    """Reads every mask. Returns real tokens a second, and their share of the slots."""
+    tokens = slots = 0
+    start = time.perf_counter()
+    for _, mask in batches:
+        tokens, slots = tokens + np.count_nonzero(mask), slots + mask.size
+        if tokens >= tokens_wanted and time.perf_counter() - start >= seconds:
+            return tokens / (time.perf_counter() - start), tokens / slots
+    raise RuntimeError("the run ended early; raise EPOCHS")
+
+
+def take_turns(make, arguments, pipe) -> None:
+    logging.disable(logging.WARNING)
+    with contextlib.ExitStack() as cleanup:
+        batches = make(*arguments, cleanup)
+        lengths = lengths_of("dictionary")
+        # At least an epoch, as some peers do much of an epoch's work at its start.
+        epoch_tokens = int(lengths[lengths <= LONGEST].sum())
+        consume(batches, epoch_tokens)
+        pipe.send(None)
+        while pipe.recv():
+            consume(batches, WARM_TOKENS if make is headrace_batches else 0)
+            pipe.send(consume(batches, epoch_tokens, TURN_SECONDS))
+
+
+def compare(loaders: dict) -> dict[str, tuple[float, float]]:
+    context, running = multiprocessing.get_context("spawn"), {}
+    for name, (make, *arguments) in loaders.items():
+        ours, theirs = context.Pipe()
+        running[name] = context.Process(target=take_turns, args=(make, arguments, theirs)), ours
+        running[name][0].start()
+        theirs.close()
+        ours.recv()
+    results = {name: [] for name in loaders}
+    for _, (name, (_, pipe)) in itertools.product(range(TURNS), running.items()):
+        pipe.send(True)
+        results[name].append(pipe.recv())
+        time.sleep(0.3)  # it may be prefetching
+    for process, pipe in running.values():
+        pipe.send(False)
+        process.join()
+    return {name: tuple(map(statistics.median, zip(*turns))) for name, turns in results.items()}
+
+
+def main() -> None:
+    corpus("dictionary")
+    with tempfile.TemporaryDirectory() as folder, Server(folder, "--data-root", DATA) as server:
+        os.environ["HEADRACE_CACHE"] = str(server.cache)
+        results = compare(
+            {
+                "Headrace, through the server": (headrace_batches, server.address, SLOTS),
+                f"the same, at {SMALL_SLOTS:,} slots": (headrace_batches, server.address, SMALL_SLOTS),
+                "Headrace, in the process": (headrace_batches, None, SLOTS),
+            }
+            | {name: (peer_batches, name, SLOTS) for name in sys.argv[1:] or PEERS}
+        )
+    ours = next(iter(results.values()))[0]
+    print("| loader | M real tokens/s | real share of slots | the first line over this one |\n|---|---|---|---|")
+    for name, (rate, share) in results.items():
+        print(f"| {name} | {rate / 1e6:.1f} | {share:.1%} | {ours / rate:.2f} |")
+
+
+if __name__ == "__main__":
+    main()
