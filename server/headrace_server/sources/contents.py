@@ -10,27 +10,25 @@ from headrace_server.sources.aligned import grouped
 from headrace_server.sources.assembly import broken_block
 from headrace_server.sources.files import File, Roots
 from headrace_server.sources.formats import format_of
-from headrace_server.sources.pieces import PieceTask, PreparedPiece, prepare_piece, split_file
+from headrace_server.sources.pieces import PieceTask, prepare_piece, split_file
 from headrace_server.sources.prepared import Contents, Listing
 from headrace_server.sources.recipe import Recipe
-from headrace_server.sources.settling import common_types, dtypes_to_settle
+from headrace_server.sources.settling import Prepared, common_types, dtypes_to_settle
 from headrace_server.sources.tokenizing import find_vocabulary
 from headrace_server.sources.transforms import find_transform
-from headrace_server.storage.blocks import Block, all_present
+from headrace_server.storage.blocks import all_present
 from headrace_server.storage.cache import Cache, key_of
 from headrace_server.work import Work
 
 # Compressed files are copied into the cache while they wait for a worker, so only this much for each is scanned ahead.
 SCANNED_AHEAD_BYTES = 512 * 2**20
 
-Prepared = dict[File, list[PreparedPiece]]
 
-
-def list_source(source: Source, roots: Roots, cache: Cache | None = None) -> Listing:
+def list_source(source: Source, roots: Roots, cache: Cache) -> Listing:
     shards = [roots.find([path]) for path in source.path] if source.rotate else [roots.find(source.path)]
     if source.aligned:
         shards = [grouped(files, source.aligned, roots) for files in shards]
-    vocabulary, tokenizer_files = find_vocabulary(source, roots, cache or Cache())
+    vocabulary, tokenizer_files = find_vocabulary(source, roots, cache)
     recipe = Recipe.of(source, vocabulary, find_transform(source.transform) if source.transform else None)
     listing = Listing(shards, recipe, tokenizer_files)
     for file in listing.files:
@@ -53,17 +51,21 @@ def prepare_contents(cache: Cache, name: str, listing: Listing, work: Work) -> C
     files, recipe = listing.files, listing.recipe.for_blocks()
     prepared = _prepare([PieceTask(cache, file, recipe) for file in dict.fromkeys(files)], name, work)
     left_out = sorted({field for pieces in prepared.values() for piece in pieces for field in piece.left_out})
-    if again := dtypes_to_settle(_blocks_of(files, prepared), recipe, left_out):
-        tasks = [PieceTask(cache, file, replace(recipe, settled=dtypes)) for file, dtypes in again.items()]
-        prepared |= _prepare(tasks, name, work)
-    types = common_types(_blocks_of(files, prepared), left_out)
+    settled: dict[File, dict[str, str]] = {}
+    for _ in "text or numbers", "which numbers":
+        again = dtypes_to_settle(prepared, recipe, left_out)
+        settled |= {file: settled.get(file, {}) | dtypes for file, dtypes in again.items()}
+        prepared |= _prepare(
+            [PieceTask(cache, file, replace(recipe, settled=settled[file])) for file in again], name, work
+        )
+    types = common_types(prepared, left_out)
     pieces = [piece for file in files for piece in prepared[file]]
     first_fault = next((piece.first_fault for piece in pieces if piece.first_fault), "")
     if first_fault and not types:
         raise DataError(f"every row is broken. The first is {first_fault}")
     blocks = [
         [broken_block(cache, types, block.rows) if block.broken == block.rows else block for block in own]
-        for _, own in _blocks_of(files, prepared)
+        for own in ([block for piece in prepared[file] for block in piece.blocks] for file in files)
     ]
     counts = iter(map(len, blocks))
     contents = Contents(
@@ -79,10 +81,6 @@ def prepare_contents(cache: Cache, name: str, listing: Listing, work: Work) -> C
     )
     cache.save("contents", key, contents)
     return contents
-
-
-def _blocks_of(files: list[File], prepared: Prepared) -> list[tuple[File, list[Block]]]:
-    return [(file, [block for piece in prepared[file] for block in piece.blocks]) for file in files]
 
 
 def _prepare(wholes: list[PieceTask], name: str, work: Work) -> Prepared:
@@ -111,4 +109,5 @@ def _in_waves(wholes: list[PieceTask], width: int) -> Iterator[list[PieceTask]]:
             wave, size = [], 0
         wave.append(whole)
         size += whole.file.size
-    yield wave
+    if wave:
+        yield wave

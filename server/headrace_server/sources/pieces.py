@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -29,6 +30,7 @@ class PreparedPiece:
     left_out: list[str] = field(default_factory=list)
     truncated: int = 0
     first_fault: str = ""
+    leanings: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,7 @@ class _Preparation:
         self._encoder = Encoder(task.cache, vocabulary) if vocabulary and task.recipe.tokenizes else None
         self._assembly = Assembly(task.cache)
         self._left_out: set[str] = set()
+        self._leanings = Counter[str]()
         self._truncated, self._first_fault = 0, ""
 
     def run(self) -> PreparedPiece:
@@ -110,7 +113,8 @@ class _Preparation:
             for rows in self._batches():
                 if len(rows):
                     self._add(rows)
-        return PreparedPiece(self._assembly.finish(), sorted(self._left_out), self._truncated, self._first_fault)
+        blocks = self._assembly.finish()
+        return PreparedPiece(blocks, sorted(self._left_out), self._truncated, self._first_fault, dict(self._leanings))
 
     def _batches(self) -> Iterator[Rows]:
         file, recipe, piece = self._file, self._recipe, self._task.piece
@@ -150,6 +154,7 @@ class _Preparation:
                     "say in `columns` what to make of its fields"
                 )
             self._left_out.update(converted.left_out)
+            self._leanings.update(converted.leanings)
             self._truncated += converted.truncated
             self._assembly.add(converted.columns, broken)
             return

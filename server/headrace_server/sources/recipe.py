@@ -10,6 +10,8 @@ from headrace_server.storage.cache import key_of
 
 # Raise this when the same file and settings would give other blocks than before.
 READER_VERSION = 1
+# In place of a dtype: whichever numbers the values spell.
+ANY_NUMBER = "number"
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,19 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from headrace_server.sources.conversion import arrays, cells, objects
-from headrace_server.sources.recipe import ColumnRecipe, Recipe
+from headrace_server.sources.recipe import ANY_NUMBER, ColumnRecipe, Recipe
 from headrace_server.sources.rows import ColumnError, RowError, Rows, Values, listed
 from headrace_server.sources.tokenizing import Encoder
 from headrace_server.storage.columns import Column
 
 MAX_ROW_BYTES = 256 * 2**20
+NUMERIC = ("labels", "input_ids")
 PANDAS_INDEX = "__index_level_0__"
 
 
@@ -21,10 +22,11 @@ class Converted(NamedTuple):
     columns: dict[str, Column]
     left_out: list[str]  # fields that nobody asked for, and that cannot be served
     truncated: int
+    leanings: dict[str, int]  # by how many a column's numbers outnumber its strings
 
 
 def convert(rows: Rows, recipe: Recipe, encoder: Encoder | None) -> Converted:
-    columns, left_out = {}, []
+    columns, left_out, leanings = {}, [], {}
     stated = recipe.columns or {name: ColumnRecipe([name]) for name in (*rows.fields, *recipe.settled)}
     for name, column in stated.items():
         if column.is_tokenized or (name == PANDAS_INDEX and not recipe.columns):
@@ -32,7 +34,8 @@ def convert(rows: Rows, recipe: Recipe, encoder: Encoder | None) -> Converted:
         # Where nothing says that a field exists, rows that lack it have it as null.
         values = _field(rows, column.fields[0]) if recipe.columns else rows.fields.get(name, [None] * len(rows))
         with _about(column.fields, chosen=bool(recipe.columns)):
-            if made := _plain(name, values, column, recipe, rows.are_cells):
+            array, leanings[name] = _as_meant(name, values, column, recipe, rows.are_cells)
+            if made := _plain(name, array, column, recipe):
                 columns[name] = made
             else:
                 left_out.append(name)
@@ -55,7 +58,8 @@ def convert(rows: Rows, recipe: Recipe, encoder: Encoder | None) -> Converted:
                 truncated[encoded.truncated] = True
     _drop_masks(columns)
     in_order = {name: columns[name] for name in (*stated, *columns) if name in columns}
-    return Converted({name: own.narrowed() for name, own in in_order.items()}, left_out, int(truncated.sum()))
+    narrowed = {name: own.narrowed() for name, own in in_order.items()}
+    return Converted(narrowed, left_out, int(truncated.sum()), leanings)
 
 
 def _field(rows: Rows, name: str) -> Values:
@@ -64,24 +68,38 @@ def _field(rows: Rows, name: str) -> Values:
     return values
 
 
-def _plain(name: str, values: Values, column: ColumnRecipe, recipe: Recipe, are_cells: bool) -> Column | None:
-    dtype = column.dtype or recipe.settled.get(name)
+def _as_meant(name: str, values: Values, column: ColumnRecipe, recipe: Recipe, are_cells: bool) -> tuple[Any, int]:
+    """The values as an Arrow array, with what its strings stand for; and the column's leaning."""
+    dtype, decimal = column.dtype or recipe.settled.get(name), recipe.reading.decimal
     if isinstance(values, list):
         values, spelt = objects.to_arrow(values, as_text=dtype == "string" or bool(column.classes))
         are_cells |= spelt
-    if values is not None:
-        values = arrays.unwrapped(values)
-        if column.classes:
-            values = cells.class_numbers(values, column.classes, are_cells)
-        elif dtype == "string":
-            values = arrays.as_text(values)
-        elif arrays.is_text(values.type) and (dtype or are_cells):
-            values = cells.parsed(values, dtype, recipe.reading.decimal)
+    if values is None:
+        return None, 0
+    array = arrays.unwrapped(values)
+    count = len(array) - array.null_count
+    if column.classes:
+        return cells.class_numbers(array, column.classes, are_cells), count
+    if dtype == "string":
+        return arrays.as_text(array), -count
+    if not arrays.is_text(array.type):
+        return array, count
+    if dtype:
+        return cells.parsed(array, decimal, allow_codes=bool(column.dtype)), count
+    guess, leaning = cells.guessed(array, decimal) if are_cells else (array, -count)
+    # These are never served as strings, so their faults need not wait for the rest of the source.
+    return cells.parsed(array, decimal) if guess is array and leaning > 0 and name in NUMERIC else guess, leaning
+
+
+def _plain(name: str, values: pa.Array | None, column: ColumnRecipe, recipe: Recipe) -> Column | None:
+    dtype = column.dtype or recipe.settled.get(name)
+    if dtype == ANY_NUMBER:
+        dtype = "int64" if values is not None and values.type == pa.null() else None
     if values is None or not arrays.can_serve(values.type):
         if not recipe.columns:
             return None
         raise ColumnError(_why_not_served(None if values is None else values.type))
-    if arrays.is_text(values.type) and dtype != "string" and name in ("labels", "input_ids"):
+    if arrays.is_text(values.type) and dtype != "string" and name in NUMERIC:
         remedy = "list its `classes`, or tokenize" if name == "labels" else "tokenize"
         raise ColumnError(f"holds strings; {remedy} it with `text`, or give it a `dtype`")
     # Ids that passed through floats, as in pandas, are still ids.

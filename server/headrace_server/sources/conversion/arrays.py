@@ -10,6 +10,7 @@ from headrace_server.arrays import Array
 from headrace_server.sources.rows import ColumnError, RowError
 from headrace_server.storage.columns import NULL_STRING, Column, ColumnType
 
+STRINGS = ColumnType("string", "uint8")
 NULL = "is null; fill it in, or remove the row"
 
 
@@ -143,11 +144,13 @@ def _strings(array: pa.Array) -> Column:
     filled = array.cast(pa.large_binary())
     check_utf8(filled)
     if filled.null_count:
-        filled = filled.fill_null(NULL_STRING)
+        # From buffers, as Arrow imports pandas to convert any Python value.
+        mark = Column(STRINGS, np.frombuffer(NULL_STRING, np.uint8), np.array([len(NULL_STRING)])).to_arrow()
+        filled = filled.fill_null(mark[0])
     _, offsets, data = filled.buffers()
     bounds = np.frombuffer(offsets, np.int64, len(filled) + 1, filled.offset * 8)
     values = np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]
-    return Column(ColumnType("string", "uint8"), values, np.diff(bounds))
+    return Column(STRINGS, values, np.diff(bounds))
 
 
 def check_utf8(binary: pa.Array) -> None:

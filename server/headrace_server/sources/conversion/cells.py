@@ -1,5 +1,6 @@
 """Reads what strings spell: numbers, lists of them, and classes."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -26,8 +27,21 @@ _CODE = r"^(0\d+|\d{20,})$"
 _GAP = re.compile(r"(?<=[\d.\]])\s+(?=[-\d\[])")
 
 
-def parsed(cells: pa.Array, dtype: str | None, decimal: str) -> pa.Array | None:
-    """What most of the cells spell. Without a `dtype`, that may be text."""
+def guessed(cells: pa.Array, decimal: str) -> tuple[pa.Array | None, int]:
+    """What all of the cells spell, or else the cells. Also by how many those that spell numbers outnumber the rest."""
+    trimmed = pc.utf8_trim_whitespace(cells).fill_null("")
+    filled = _count(pc.not_equal(trimmed, ""))
+    spelt = _count(pc.match_substring_regex(trimmed, f"{_ANY_NUMBER}|{_BOOLEAN}|{_LIST}"))
+    if spelt and _count(pc.match_substring_regex(trimmed, _CODE)):
+        return cells, -filled
+    with contextlib.suppress(RowError):
+        if 2 * spelt > filled:
+            return parsed(cells, decimal), filled
+    return cells, 2 * spelt - filled
+
+
+def parsed(cells: pa.Array, decimal: str, allow_codes: bool = True) -> pa.Array | None:
+    """Lists, booleans or numbers, whichever most of the cells spell. The other cells are faults."""
     trimmed = pc.utf8_trim_whitespace(cells).fill_null("")
     half = _count(pc.not_equal(trimmed, "")) / 2
     if _count(pc.match_substring_regex(trimmed, _LIST)) > half:
@@ -35,9 +49,10 @@ def parsed(cells: pa.Array, dtype: str | None, decimal: str) -> pa.Array | None:
     if _count(booleans := pc.match_substring_regex(trimmed, _BOOLEAN)) > half:
         refuse(pc.invert(booleans), lambda at: _odd(trimmed[at].as_py(), "true or false"))
         return pc.equal(pc.utf8_lower(trimmed), "true")
-    if dtype or _count(pc.match_substring_regex(trimmed, _ANY_NUMBER)) > half:
-        return _numbers(trimmed, decimal) if dtype or not _count(pc.match_substring_regex(trimmed, _CODE)) else cells
-    return cells
+    if not allow_codes:
+        codes = pc.match_substring_regex(trimmed, _CODE)
+        refuse(codes, lambda at: f"holds {brief(trimmed[at].as_py())}, a number or a code; give the column a `dtype`")
+    return _numbers(trimmed, decimal)
 
 
 def _count(flags: pa.Array) -> int:

@@ -1,7 +1,6 @@
 """Turns a batch of texts or chats into columns of token ids and labels."""
 
 import bisect
-import functools
 import itertools
 import threading
 from collections.abc import Sequence
@@ -22,9 +21,11 @@ from headrace_server.storage.columns import Column, ColumnType
 
 # A tokenizer needs about a hundred bytes for each character that it is working on.
 MAX_TEXT_CHARACTERS = 2**25
+MOST_LOADED = 4
 TOKENS = ColumnType("list", "int64")
 
 _loading = threading.Lock()
+_loaded: dict[tuple[str, int | None], Any] = {}  # the least recently used first
 
 
 class Encoded(NamedTuple):
@@ -33,20 +34,19 @@ class Encoded(NamedTuple):
 
 
 def tokenizer_of(cache: Cache, digest: str, truncate: int | None = None) -> Any:
+    """Loading takes up to seconds, so a process keeps a few."""
     with _loading:
-        return _load(str(cache.root), digest, truncate)
-
-
-@functools.lru_cache(4)
-def _load(root: str, digest: str, truncate: int | None) -> Any:
-    cache = Cache(root)
-    if (content := cache.load_bytes("tokenizers", digest)) is None:
-        cache.remove("tokenizers", digest)
-        raise StaleRunError("the cache lost its copy of the tokenizer; open the job again")
-    tokenizer = needs("tokenizers").Tokenizer.from_buffer(content)
-    if truncate:
-        tokenizer.enable_truncation(truncate)
-    return tokenizer
+        if (tokenizer := _loaded.pop((digest, truncate), None)) is None:
+            if (content := cache.load_bytes("tokenizers", digest)) is None:
+                cache.remove("tokenizers", digest)
+                raise StaleRunError("the cache lost its copy of the tokenizer; open the job again")
+            tokenizer = needs("tokenizers").Tokenizer.from_buffer(content)
+            if truncate:
+                tokenizer.enable_truncation(truncate)
+        _loaded[digest, truncate] = tokenizer
+        if len(_loaded) > MOST_LOADED:
+            del _loaded[next(iter(_loaded))]
+        return tokenizer
 
 
 class Encoder:

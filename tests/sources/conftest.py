@@ -1,0 +1,105 @@
+import contextlib
+import json
+import shutil
+import socket
+import subprocess
+
+import pytest
+from pyarrow import fs
+
+from headrace_server.sources import pieces
+from headrace_server.sources.formats import base, batches, json_rows, parquet, streams, text
+from headrace_server.storage.cache import Cache
+from tests.support.servers import wait_until
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """Makes a file of some kilobytes as hard as a huge one: many pieces, each of many batches."""
+    monkeypatch.setattr(base, "PIECE_BYTES", 4000)
+    for module in batches, json_rows, parquet, streams, text:
+        monkeypatch.setattr(module, "BATCH_BYTES", 700)
+
+
+@pytest.fixture
+def prepared_pieces(monkeypatch):
+    """Lists the file of each piece that is prepared, and not just found in the cache."""
+    names, run = [], pieces._Preparation.run
+
+    def noted(self):
+        prepared = run(self)
+        names.append(self._file.name.rpartition("/")[2])
+        return prepared
+
+    monkeypatch.setattr(pieces._Preparation, "run", noted)
+    return names
+
+
+@pytest.fixture
+def known_tokenizers(cache_folder, tmp_path_factory):
+    """Shares the cache's tokenizers between tests, which saves each of them a visit to the hub."""
+    Cache().folder.mkdir(exist_ok=True)
+    for kind in "tokenizers", "vocabularies":
+        (shared := tmp_path_factory.getbasetemp() / kind).mkdir(exist_ok=True)
+        (Cache().folder / kind).symlink_to(shared)
+
+
+def _free_ports(count):
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    """SeaweedFS on loopback. Gives the variables that reach it."""
+    if not (weed := shutil.which("weed")):
+        pytest.skip("needs an S3 server: put SeaweedFS's `weed` on PATH")
+    folder = tmp_path_factory.mktemp("s3")
+    keys = {"accessKey": "headrace", "secretKey": "only-for-tests"}
+    identity = {"name": "tests", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    flags = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+    ports = _free_ports(len(flags))
+    command = [weed, "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
+    command += ["-master.peers=none", "-master.volumeSizeLimitMB=64", "-volume.max=64", "-volume.minFreeSpace=0"]
+    command += ["-s3", "-s3.config=s3.json", "-s3.port.iceberg=0", "-s3.localSocket=s3.sock"]
+    command += ["-filer.localSocket=filer.sock", *(f"-{flag}={port}" for flag, port in zip(flags, ports))]
+    variables = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports[0]}",
+        "AWS_ACCESS_KEY_ID": keys["accessKey"],
+        "AWS_SECRET_ACCESS_KEY": keys["secretKey"],
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+
+    def ready():
+        assert process.poll() is None, (folder / "log").read_text()
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", ports[0]), 1):
+            return True
+        return False
+
+    with (folder / "log").open("w") as log, subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as process:
+        try:
+            wait_until(ready, 120, "the S3 server's start")
+            yield variables
+        finally:
+            process.kill()
+
+
+@pytest.fixture
+def put(s3_server, monkeypatch):
+    """Points this process at the S3 server, and gives a function that stores an object."""
+    for name in "AWS_ENDPOINT_URL_S3", "AWS_SESSION_TOKEN", "AWS_PROFILE":
+        monkeypatch.delenv(name, raising=False)
+    for name, value in s3_server.items():
+        monkeypatch.setenv(name, value)
+    store = fs.S3FileSystem(
+        endpoint_override=s3_server["AWS_ENDPOINT_URL"], region="us-east-1", allow_bucket_creation=True
+    )
+
+    def put(path, content):
+        store.create_dir(path.partition("/")[0])
+        with store.open_output_stream(path, compression=None) as stream:
+            stream.write(content if isinstance(content, bytes) else content.read_bytes())
+        return f"s3://{path}"
+
+    return put

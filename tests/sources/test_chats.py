@@ -1,0 +1,211 @@
+"""Chat labels equal the mask that `transformers` gives once the template has generation markers."""
+
+import json
+import random
+import re
+
+import pytest
+
+from tests.sources.support import (
+    GPT2,
+    SMOL,
+    reference,
+    refusal,
+    sentences,
+    served,
+    served_by_id,
+    write,
+    write_csv,
+    write_jsonl,
+    write_parquet,
+)
+
+pytestmark = pytest.mark.usefixtures("known_tokenizers")
+
+OPEN, CLOSE = "{% generation %}", "{% endgeneration %}"
+# Written after the habits of well-known templates. « and » stand where the markers belong.
+TEMPLATES = {
+    "turns with heads": """
+        {% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}
+        {% if m.role == 'assistant' %}«{{ m.content | trim + '<|im_end|>\\n' }}»
+        {% else %}{{ m.content | trim + '<|im_end|>\\n' }}{% endif %}{% endfor %}
+        {% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}""",
+    "no generation prompt": """
+        {% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}
+        {% if m.role == 'assistant' %}«{{ m.content + '<|im_end|>\\n' }}»
+        {% else %}{{ m.content + '<|im_end|>\\n' }}{% endif %}{% endfor %}""",
+    "the system's text moves to the last question": """
+        {{ bos_token }}{% for m in messages if m.role != 'system' %}
+        {% if m.role == 'assistant' %}«{{ m.content + eos_token }}»{% else %}[INST]
+        {% if loop.revindex <= 2 and messages[0].role == 'system' %}{{ messages[0].content + '\\n\\n' }}{% endif %}
+        {{ m.content }}[/INST]{% endif %}{% endfor %}""",
+    "one more token ends the chat": """
+        {% for m in messages %}{{ '<|' + m.role + '|>\\n' }}
+        {% if m.role == 'assistant' %}«{{ m.content + '<|im_end|>\\n' }}{{ '<|endoftext|>' if loop.last else '' }}»
+        {% else %}{{ m.content + '<|im_end|>\\n' }}{% endif %}{% endfor %}
+        {% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}""",
+    "only the last turn thinks": """
+        {% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}
+        {% if m.role == 'assistant' %}«{{ '<think>\\n</think>\\n' if loop.last else '' }}
+        {{ m.content + '<|im_end|>\\n' }}»
+        {% else %}{{ m.content + '<|im_end|>\\n' }}{% endif %}{% endfor %}
+        {% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}""",
+    "the prompt starts a thought": """
+        {% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}
+        {% if m.role == 'assistant' %}«{{ m.content + '<|im_end|>' }}»{% else %}{{ m.content }}{% endif %}{% endfor %}
+        {% if add_generation_prompt %}{{ '<|im_start|>assistant\\n<think>\\n' }}{% endif %}""",
+    "plain text": """
+        {% for m in messages %}{% if m.role == 'assistant' %}ASSISTANT:«{{ ' ' + m.content + eos_token }}»
+        {% else %}{{ m.role | upper + ': ' + m.content + ' ' }}{% endif %}{% endfor %}
+        {% if add_generation_prompt %}ASSISTANT:{% endif %}""",
+}
+TEMPLATES = {name: re.sub(r"\n +", "", template) for name, template in TEMPLATES.items()}
+WITH_TOOLS = TEMPLATES["turns with heads"].replace("«", "«{{ m.tool_calls | tojson if m.tool_calls else '' }}")
+CHAT = {"input_ids": {"chat": "messages"}}
+
+
+def random_chats(count, seed=0):
+    chance, lines = random.Random(seed), iter(sentences(count * 8, seed=seed))
+    roles = ([*["system"] * chance.randint(0, 1), *["user", "assistant"] * chance.randint(1, 3)] for _ in range(count))
+    return [[{"role": role, "content": next(lines)} for role in own] for own in roles]
+
+
+def turns(*contents):
+    return [{"role": ["user", "assistant"][at % 2], "content": content} for at, content in enumerate(contents)]
+
+
+# An answer may repeat its question, or name a role.
+CHATS = [*random_chats(30), turns("yes", "yes", "yes", "yes"), turns("hi", "assistant"), turns("hi", "", "again", "ok")]
+
+
+def marked(template, opening=OPEN, closing=CLOSE):
+    return template.replace("«", opening).replace("»", closing)
+
+
+def smol_with_markers():
+    """The model's own template, with markers around what follows the assistant's head."""
+    turn = "{{'<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n'}}"
+    body = "{{message['content'] + '<|im_end|>\n'}}"
+    own = "{{'<|im_start|>' + message['role'] + '\n'}}{% if message['role'] == 'assistant' %}"
+    assert turn in reference(SMOL).chat_template
+    return reference(SMOL).chat_template.replace(turn, own + OPEN + body + CLOSE + "{% else %}" + body + "{% endif %}")
+
+
+def expected_row(chat, template, last=False, **arguments):
+    made = reference(SMOL).apply_chat_template(
+        chat, chat_template=template, return_dict=True, return_assistant_tokens_mask=True, **arguments
+    )
+    mask = "".join(map(str, made["assistant_masks"]))
+    assert "1" in mask
+    first = mask.rstrip("0").rfind("0") if last else 0
+    labels = [each if mask[at] == "1" and at >= first else -100 for at, each in enumerate(made["input_ids"])]
+    return {"input_ids": made["input_ids"], "labels": labels}
+
+
+@pytest.fixture(scope="module")
+def chats(tmp_path_factory):
+    return write_jsonl(tmp_path_factory.mktemp("chats") / "a.jsonl", [{"messages": chat} for chat in CHATS])
+
+
+@pytest.mark.parametrize("train_on", ["assistant", "last"])
+def test_a_real_template_without_markers_gets_the_right_labels(train_on, chats):
+    rows = served(chats, tokenizer=SMOL, columns={"input_ids": {"chat": "messages", "train_on": train_on}})
+    assert [row["input_ids"] for row in rows] == reference(SMOL).apply_chat_template(CHATS)["input_ids"]
+    assert rows == [expected_row(chat, smol_with_markers(), train_on == "last") for chat in CHATS]
+
+
+@pytest.mark.parametrize("has_markers", [True, False], ids=["markers", "no markers"])
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_every_style_of_template_gets_the_right_labels(name, has_markers, chats, tmp_path):
+    template = marked(TEMPLATES[name])
+    file = write(tmp_path / "chat.jinja", template if has_markers else marked(TEMPLATES[name], "", ""))
+    columns = CHAT | {"last_input_ids": {"chat": "messages", "train_on": "last"}}
+    for row, chat in zip(served(chats, tokenizer=SMOL, chat_template=str(file), columns=columns), CHATS, strict=True):
+        last = {f"last_{key}": value for key, value in expected_row(chat, template, last=True).items()}
+        assert row == expected_row(chat, template) | last
+
+
+def test_a_chat_is_the_same_however_it_is_stored(tmp_path):
+    chat = [{"role": "system", "content": "Be brief."}, *turns("Why?", "[1, 2]")]
+    share_gpt = [{"from": role, "value": m["content"]} for role, m in zip(["system", "human", "gpt"], chat)]
+    parts = [{"role": m["role"].title(), "content": [{"type": "text", "text": m["content"]}]} for m in chat]
+    stored = [
+        (write_parquet(tmp_path / "a.parquet", {"m": [chat]}), "m"),
+        (write_csv(tmp_path / "a.csv", [{"m": json.dumps(chat)}]), "m"),
+        (write_jsonl(tmp_path / "a.jsonl", [{"m": share_gpt}]), "m"),
+        (write_jsonl(tmp_path / "b.jsonl", [{"m": parts}]), "m"),
+        (write_jsonl(tmp_path / "c.jsonl", [{"q": chat[:2], "a": chat[2]}]), ["q", "a"]),
+        (write_csv(tmp_path / "b.csv", [{key: m["content"] for key, m in zip("sqa", chat)}]), ["s", "q", "a"]),
+    ]
+    for path, fields in stored:
+        rows = served(path, tokenizer=SMOL, columns={"input_ids": {"chat": fields}})
+        assert rows == [expected_row(chat, smol_with_markers())], path
+
+
+def test_tools_and_calls_of_them_are_rendered_and_their_results_have_no_labels(tmp_path):
+    template = "{{ tools | tojson if tools else '' }}" + WITH_TOOLS
+    tools = [{"type": "function", "function": {"name": "flow", "parameters": {"z": "<é>", "a": 1}}}]
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "flow", "arguments": {"z": 1}}]}
+    chat = [*turns("How fast?"), call, {"role": "tool", "content": "3 m/s"}, {"role": "assistant", "content": "Fast."}]
+    stored = [m | {"content": m["content"] or None} for m in chat]
+    path = write_jsonl(tmp_path / "a.jsonl", [{"messages": stored, "tools": tools}, {"messages": turns("a", "b")}])
+    file, columns = (
+        write(tmp_path / "t.jinja", marked(template, "", "")),
+        {"input_ids": {"chat": "messages", "tools": "tools"}},
+    )
+    assert served(path, tokenizer=SMOL, chat_template=str(file), columns=columns) == [
+        expected_row(chat, marked(template), tools=tools),
+        expected_row(turns("a", "b"), marked(template)),
+    ]
+
+
+def test_a_turn_of_weight_zero_has_no_labels_and_all_has_every_label(tmp_path):
+    chat = turns("a", "b", "c", "d")
+    path = write_jsonl(tmp_path / "a.jsonl", [{"messages": [chat[0], chat[1] | {"weight": 0}, *chat[2:]]}])
+    expected = expected_row(chat, smol_with_markers(), last=True)
+    assert served(path, tokenizer=SMOL, columns=CHAT) == [expected]
+    everything = served(path, tokenizer=SMOL, columns={"input_ids": {"chat": "messages", "train_on": "all"}})
+    assert everything[0]["labels"] == expected["input_ids"]
+
+
+@pytest.mark.parametrize(
+    ("messages", "complaint"),
+    [
+        (turns("only a question"), "has no turn of the assistant"),
+        ([], "has no messages"),
+        ("hello", "needs a list of messages"),
+        ([{"speaker": "me", "content": "x"}], "give each message a `role` and a `content`"),
+        (turns("a", {"b": 1}), "give each message text"),
+        (turns(*"ab" * 1001), "above the limit of 2,000"),
+    ],
+)
+def test_a_chat_with_nothing_to_train_on_is_placed_or_skipped(messages, complaint, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"messages": each} for each in (CHATS[0], messages, CHATS[1])])
+    message = refusal(path, tokenizer=SMOL, columns=CHAT)
+    assert "line 2: column 'messages'" in message and complaint in message
+    assert list(served_by_id(path, tokenizer=SMOL, columns=CHAT, on_error="skip")) == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("template", "complaint"),
+    [
+        ("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}", "cannot be found"),
+        ("{% for m in messages %}{{ m.content | upper }}{% endfor %}", "cannot be found"),
+        ("{{ messages[0].content }}{% generation %}{% endgeneration %}", "no token to train on"),
+        (
+            "{{ raise_exception('Roles must alternate') }}",
+            "line 1: column 'messages' is refused by the chat template (Roles",
+        ),
+        ("{% for m in messages %}", "not valid Jinja"),
+        ("{{ messages.__class__.__mro__ }}", "the sandbox forbids"),
+        ("{{ messages.append(1) }}", "the sandbox forbids"),
+        ("{{ 'a' * 10000000 }}", "the sandbox forbids"),
+    ],
+)
+def test_a_template_that_gives_no_sound_labels_is_refused(template, complaint, chats, tmp_path):
+    file = write(tmp_path / "chat.jinja", template)
+    assert complaint in refusal(chats, tokenizer=SMOL, chat_template=str(file), columns=CHAT)
+
+
+def test_a_tokenizer_with_no_template_is_refused(chats):
+    assert "has no chat template" in refusal(chats, tokenizer=GPT2, columns=CHAT)

@@ -1,0 +1,178 @@
+"""Token ids equal those of `transformers`."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import headrace
+from headrace.job import Source
+from headrace_server.sources.contents import list_source
+from headrace_server.sources.files import Roots
+from headrace_server.sources.tokenizing import decoder_of
+from headrace_server.storage.cache import Cache
+from tests.sources.support import (
+    BERT,
+    GPT2,
+    ROBERTA,
+    SMOL,
+    T5,
+    column,
+    contents_of,
+    job_of,
+    reference,
+    refusal,
+    sentences,
+    served,
+    served_by_id,
+    write,
+    write_csv,
+    write_jsonl,
+    write_parquet,
+)
+
+pytestmark = pytest.mark.usefixtures("known_tokenizers")
+
+FIRST = [*sentences(60), " leading space", "two\n\nlines\t", "007", "2024-05-01", "1.50", "NA", "</s> [SEP] <|im_end|>"]
+SECOND = sentences(len(FIRST), seed=1)
+ROWS = [{"a": a, "b": b} for a, b in zip(FIRST, SECOND)]
+TEXT = {"input_ids": {"text": "a"}}
+
+
+@pytest.fixture(scope="module")
+def texts(tmp_path_factory):
+    return write_jsonl(tmp_path_factory.mktemp("texts") / "a.jsonl", ROWS)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    reference(BERT).save_pretrained(saved := tmp_path_factory.mktemp("bert"))
+    return saved
+
+
+@pytest.mark.parametrize("name", [GPT2, BERT, T5, ROBERTA, SMOL])
+def test_texts_pairs_and_padding_equal_transformers(name, texts):
+    tokenizer = reference(name)
+    columns = {
+        "input_ids": {"text": "a"},
+        "pair_input_ids": {"text": ["a", "b"]},
+        "bare": {"text": "a", "special_tokens": False},
+    }
+    rows, pairs = served(texts, tokenizer=name, columns=columns), tokenizer(FIRST, SECOND)
+    assert [row["input_ids"] for row in rows] == tokenizer(FIRST)["input_ids"]
+    assert [row["bare"] for row in rows] == tokenizer(FIRST, add_special_tokens=False)["input_ids"]
+    assert [row["pair_input_ids"] for row in rows] == pairs["input_ids"]
+    assert [row.get("pair_token_type_ids") for row in rows] == pairs.get("token_type_ids", [None] * len(rows))
+    with headrace.Loader(job_of(texts, tokenizer=name, columns=columns)) as loader:
+        batch = loader.step(0)[0]
+    assert set(batch["input_ids"][batch["attention_mask"] == 0].tolist()) == {tokenizer.pad_token_id or 0}
+
+
+@pytest.mark.parametrize("name", [GPT2, T5, ROBERTA])
+def test_eos_ends_each_text_once(name, texts):
+    tokenizer = reference(name)
+    expected = [ids + [tokenizer.eos_token_id] * (name == GPT2) for ids in tokenizer(FIRST)["input_ids"]]
+    assert column("input_ids", texts, tokenizer=name, columns={"input_ids": {"text": "a", "eos": True}}) == expected
+
+
+@pytest.mark.parametrize("name", [BERT, GPT2])
+def test_truncation_equals_transformers_and_keeps_closing_tokens(name, texts):
+    fields, arguments = (["a", "b"], (FIRST, SECOND)) if name == BERT else ("a", (FIRST,))
+    source = {"tokenizer": name, "columns": {"input_ids": {"text": fields}}, "max_length": 16, "too_long": "truncate"}
+    assert (
+        column("input_ids", texts, **source) == reference(name)(*arguments, truncation=True, max_length=16)["input_ids"]
+    )
+    if name == BERT:
+        long = sum(len(ids) > 16 for ids in reference(name)(*arguments)["input_ids"])
+        assert contents_of(texts, **source).truncated == long > 0
+
+
+def test_a_prompt_has_no_labels_and_its_answer_has(texts):
+    tokenizer, columns = reference(GPT2), {"input_ids": {"text": ["a", "b"], "train_on": "last", "eos": True}}
+    for row, a, b in zip(served(texts, tokenizer=GPT2, columns=columns), FIRST, SECOND):
+        prompt, answer = tokenizer.encode(a), [*tokenizer.encode(b), tokenizer.eos_token_id]
+        assert row == {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
+
+
+def test_cells_that_look_like_numbers_or_dates_reach_the_tokenizer_as_typed(tmp_path):
+    cells = ["007", "1.50", "1e3", "2024-05-01", "2024-05-01T10:00:00Z", "TRUE", "null", "NaN", " 5"]
+    for path in (
+        write_csv(tmp_path / "a.csv", [{"a": a} for a in cells]),
+        write_jsonl(tmp_path / "a.jsonl", [{"a": a} for a in cells]),
+    ):
+        assert column("input_ids", path, tokenizer=GPT2, columns=TEXT) == reference(GPT2)(cells)["input_ids"]
+
+
+@pytest.mark.parametrize(("value", "complaint"), [(None, "is null"), (1.5, "holds 1.5"), (["x"], "holds ['x']")])
+def test_what_is_no_text_is_placed_or_skipped(value, complaint, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"a": "one"}, {"a": value}, {"a": "two"}])
+    assert f"line 2: column 'a' {complaint}" in refusal(path, tokenizer=GPT2, columns=TEXT)
+    assert list(served_by_id(path, tokenizer=GPT2, columns=TEXT, on_error="skip")) == [0, 2]
+
+
+def test_a_text_past_the_limit_is_refused_before_it_is_tokenized(tmp_path):
+    path = write_parquet(tmp_path / "a.parquet", {"a": ["x", "x" * (2**25 + 1)]})
+    assert "row 1: column 'a' has 33,554,433 characters, above the limit" in refusal(path, tokenizer=GPT2, columns=TEXT)
+
+
+def test_a_folder_or_a_file_serves_as_the_tokenizer_whatever_it_pads_or_cuts(texts, folder, tmp_path):
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.enable_truncation(4)
+    tokenizer.enable_padding(length=64)
+    tokenizer.save(str(tmp_path / "mine.json"))
+    for path in folder, tmp_path / "mine.json":
+        assert column("input_ids", texts, tokenizer=str(path), columns=TEXT) == reference(BERT)(FIRST)["input_ids"]
+
+
+def test_a_changed_tokenizer_prepares_the_data_again(texts, folder, tmp_path):
+    own = shutil.copytree(folder, tmp_path / "own")
+    before = column("input_ids", texts, tokenizer=str(own), columns=TEXT)
+    content = json.loads((own / "tokenizer.json").read_text())
+    write(own / "tokenizer.json", json.dumps(content | {"post_processor": None}))
+    assert column("input_ids", texts, tokenizer=str(own), columns=TEXT) == [ids[1:-1] for ids in before]
+
+
+def test_a_tokenizer_that_only_pads_shares_the_blocks_of_none(tmp_path, prepared_pieces):
+    path = write_parquet(tmp_path / "a.parquet", {"input_ids": [[5], [6, 7]]})
+    assert contents_of(path).blocks == contents_of(path, tokenizer=ROBERTA).blocks
+    assert prepared_pieces == ["a.parquet"]
+
+
+def test_a_tokenizer_must_be_whole_and_under_the_roots(texts, folder, tmp_path):
+    with pytest.raises(headrace.errors.AccessError, match="outside the server's data roots"):
+        contents_of(texts, roots=[texts.parent], tokenizer=str(folder), columns=TEXT)
+    assert "there is no tokenizer.json" in refusal(texts, tokenizer=str(tmp_path), columns=TEXT)
+    write(tmp_path / "tokenizer.json", "{}")
+    assert "cannot load the tokenizer" in refusal(texts, tokenizer=str(tmp_path), columns=TEXT)
+
+
+def test_prepared_text_opens_without_the_hub_the_tokenizer_or_pandas(texts):
+    contents_of(texts, tokenizer=GPT2, columns=TEXT)
+    script = f"""
+import sys
+from headrace.job import Source
+from headrace_server.sources.contents import list_source, prepare_contents
+from headrace_server.sources.files import Roots
+from headrace_server.storage.cache import Cache
+from headrace_server.work import Work
+
+listing = list_source(Source(path={str(texts)!r}, tokenizer={GPT2!r}, columns={TEXT!r}), Roots(), Cache())
+print(prepare_contents(Cache(), "data", listing, Work()).file_rows)
+print(sorted({{"huggingface_hub", "tokenizers", "transformers", "torch", "pandas"}} & set(sys.modules)))
+"""
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert printed.splitlines() == [f"[{len(ROWS)}]", "[]"]
+
+
+def test_ids_decode_without_ignored_labels(texts):
+    recipe = list_source(Source(path=texts, tokenizer=GPT2), Roots(), Cache()).recipe
+    assert decoder_of(Cache(), recipe)([-100, *reference(GPT2).encode("a mill"), 50256]) == "a mill<|endoftext|>"
+
+
+def test_a_server_tokenizes_on_its_workers(texts, server):
+    rows = served_by_id(texts, server=server.address, tokenizer=GPT2, columns=TEXT)
+    assert [row["input_ids"] for row in rows.values()] == reference(GPT2)(FIRST)["input_ids"]
