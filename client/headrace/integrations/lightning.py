@@ -1,0 +1,220 @@
+"""For Lightning. One Headrace step is one Lightning batch, and the whole run is one Lightning epoch.
+
+    class Model(HeadraceModule):
+        def batch_loss(self, batch):
+            return self.network(**batch).loss
+
+    Trainer(max_epochs=1).fit(Model(), HeadraceDataModule("job.yaml"))
+
+Lightning fixes its accumulation for a whole epoch, so the module optimises by hand.
+"""
+
+import contextlib
+import copy
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+
+from headrace import optim
+from headrace.batch import Batch, Step
+from headrace.errors import StateError, UsageError
+from headrace.integrations.common import check_epochs, check_world, schedules_rate, steps_to_run
+from headrace.job import Job, JobLike
+from headrace.loader import Evaluation, Loader
+
+__all__ = ["HeadraceDataModule", "HeadraceModule"]
+
+STATE_KEY = "headrace"
+# What Lightning makes of no limit at all, of a limit in steps or time, and of "the whole run".
+OPEN_EPOCH_LIMITS = (1000, -1, 1)
+
+
+class HeadraceModule(LightningModule):
+    """Write `batch_loss` and `configure_optimizers`. It logs `train_loss`, and `NAME_loss` for each evaluation set."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.automatic_optimization = False
+
+    def batch_loss(self, batch: Batch) -> torch.Tensor:
+        """The mean loss over one batch's targets."""
+        raise UsageError(f"{type(self).__name__} has no `batch_loss(self, batch)`; write one that gives the mean loss")
+
+    def training_step(self, step: Step, batch_idx: int) -> torch.Tensor:
+        steps, strategy = self.trainer.train_dataloader, self.trainer.strategy
+        if not isinstance(steps, _Steps):
+            raise UsageError("a HeadraceModule is fitted on a HeadraceDataModule; pass one to `fit`")
+        schedulers = steps.schedulers()
+        unsynchronised = getattr(strategy, "block_backward_sync", contextlib.nullcontext)
+        losses = []
+        for number, batch in enumerate(step, 1):
+            with unsynchronised() if number < len(step) else contextlib.nullcontext():
+                loss = self.batch_loss(self._in_precision(batch)) * batch.weight
+                self.manual_backward(loss)
+            losses.append(loss.detach())
+        optimizers = self.optimizers()
+        for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+            optimizer.step()
+            optimizer.zero_grad()
+        for scheduler in schedulers:
+            scheduler.step()
+        total = torch.stack(losses).sum()
+        self.log("train_loss", total, prog_bar=True, batch_size=step.targets, sync_dist=True)
+        return total
+
+    def validation_step(self, step: Step, batch_idx: int, dataloader_idx: int = 0) -> None:
+        # Lightning averages over the processes, and then over the steps by `batch_size`.
+        share = (self.trainer.world_size // _peers(self.trainer)) / max(step.targets, 1)
+        total = torch.zeros((), device=self.device)
+        for batch in step:
+            loss = self.batch_loss(self._in_precision(batch))
+            if batch.targets:
+                total += loss.float() * (batch.targets * share)
+        name = f"{step[0].split}_loss"
+        self.log(name, total, prog_bar=True, batch_size=step.targets, sync_dist=True, add_dataloader_idx=False)
+
+    def test_step(self, step: Step, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.validation_step(step, batch_idx, dataloader_idx)
+
+    def _in_precision(self, batch: Batch) -> Batch:
+        converted = copy.copy(batch)
+        converted.update(self.trainer.precision_plugin.convert_input(dict(batch)))
+        return converted
+
+
+class HeadraceDataModule(LightningDataModule):
+    """Makes its `loader` once Lightning has started its processes. `options` go to the Loader.
+
+    The job's evaluation sets serve for validation, except those named in `test_sets`.
+    """
+
+    def __init__(self, job: JobLike, *, test_sets: Sequence[str] = (), **options: Any) -> None:
+        super().__init__()
+        self.job = Job.load(job)
+        self._test_sets = [test_sets] if isinstance(test_sets, str) else list(test_sets)
+        self._options = options
+        self._loader: Loader | None = None
+
+    @property
+    def loader(self) -> Loader:
+        if self._loader is None:
+            raise UsageError("there is no loader before Lightning has called `setup`; use it in a later hook")
+        return self._loader
+
+    def setup(self, stage: str) -> None:
+        trainer = self._attached()
+        peers = _peers(trainer)
+        place = {"rank": trainer.global_rank, "world_size": trainer.world_size, "split_size": peers}
+        defaults: dict[str, Any] = {
+            "device": trainer.strategy.root_device,
+            **({} if "group" in self._options else place),
+        }
+        self._loader = Loader(self.job, **defaults | self._options)
+        check_world(self._loader, trainer.world_size, peers)
+        if stage == "fit":
+            self._check_fitting(trainer)
+            trainer.fit_loop.max_epochs = 1
+            # In front, as Lightning wants its checkpointing callbacks last.
+            others = [each for each in trainer.callbacks if not isinstance(each, _Position)]  # type: ignore[attr-defined]
+            trainer.callbacks = [_Position(self._loader), *others]  # type: ignore[attr-defined]
+
+    def teardown(self, stage: str) -> None:
+        if self._loader:
+            self._loader.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("")
+
+    def train_dataloader(self) -> Any:
+        return _Steps(self.loader, self._attached())
+
+    def val_dataloader(self) -> list[Evaluation]:
+        return [self.loader.eval(name) for name in self.job.eval if name not in self._test_sets]
+
+    def test_dataloader(self) -> list[Evaluation]:
+        return [self.loader.eval(name) for name in self._test_sets]
+
+    def _attached(self) -> Trainer:
+        if self.trainer is None:
+            raise UsageError("a HeadraceDataModule learns its rank from a Trainer; pass it to `fit` or `validate`")
+        return self.trainer
+
+    def _check_fitting(self, trainer: Trainer) -> None:
+        if not isinstance(trainer.lightning_module, HeadraceModule) and trainer.lightning_module.automatic_optimization:
+            raise UsageError(
+                "automatic optimization takes one batch for each update, and a Headrace step may hold several; "
+                "derive the module from HeadraceModule"
+            )
+        if trainer.max_epochs is not None and trainer.max_epochs not in OPEN_EPOCH_LIMITS:
+            check_epochs(self.job, "max_epochs", trainer.max_epochs)
+
+
+class _Steps:
+    """What Lightning takes for its DataLoader. It has a length, as Lightning reads ahead in one that has none."""
+
+    def __init__(self, loader: Loader, trainer: Trainer) -> None:
+        self._loader, self._trainer = loader, trainer
+        self._schedulers: list[Any] | None = None
+
+    def __len__(self) -> int:
+        return steps_to_run(self._loader, self._trainer.max_steps)
+
+    def __iter__(self) -> Generator[Step, None, None]:
+        if self._loader.position != _steps_applied(self._trainer):
+            self._loader.seek(_steps_applied(self._trainer))
+        yield from self._loader
+
+    def state_dict(self) -> dict[str, Any]:
+        """These two only tell Lightning that it can resume. It calls them too late, after asking for the length."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+    def schedulers(self) -> list[Any]:
+        """Those to step after each update: the module's own, or else the job's."""
+        if self._schedulers is None:
+            own = [config.scheduler for config in self._trainer.lr_scheduler_configs if not config.reduce_on_plateau]
+            if not schedules_rate(self._loader.job):
+                self._schedulers = own
+            elif all(isinstance(each.scheduler, optim.Scheduler) for each in self._trainer.lr_scheduler_configs):
+                self._schedulers = own or [optim.scheduler(each, self._loader) for each in self._trainer.optimizers]
+            else:
+                raise UsageError("the job has `lr`, and `configure_optimizers` returns a scheduler; keep one of them")
+        return self._schedulers
+
+
+class _Position(Callback):
+    """Keeps the loader's position in Lightning's checkpoints."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint[STATE_KEY] = self._loader.state_dict(_steps_applied(trainer))
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if STATE_KEY not in checkpoint:
+            raise StateError(
+                "the checkpoint holds no position of a loader; resume from one that was saved while fitting on a "
+                "HeadraceDataModule, or load only its weights, with `load_from_checkpoint`"
+            )
+        self._loader.load_state_dict(checkpoint[STATE_KEY])
+        # Lightning counts an epoch that was stopped early as finished, and would then train no further.
+        done = int(self._loader.position >= steps_to_run(self._loader, trainer.max_steps))
+        loop, counts = checkpoint["loops"]["fit_loop"], {"ready": 1, "started": 1, "processed": done, "completed": done}
+        loop["epoch_progress"] = {"total": counts, "current": dict(counts)}
+        loop["epoch_loop.batch_progress"]["is_last_batch"] = False
+
+
+def _steps_applied(trainer: Trainer) -> int:
+    """The loader may be one further, if a step failed."""
+    return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)  # type: ignore[attr-defined]
+
+
+def _peers(trainer: Trainer) -> int:
+    """The consecutive processes that hold one copy of the model."""
+    sharding = trainer.distributed_sampler_kwargs
+    return trainer.world_size // int(sharding["num_replicas"]) if sharding else 1

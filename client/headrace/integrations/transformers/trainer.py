@@ -1,0 +1,215 @@
+"""One Headrace step is one Trainer batch, and the whole run is one pass of the Trainer's loop.
+
+The Trainer fixes its accumulation for the whole run, so a ramp can only live inside its `training_step`.
+"""
+
+import copy
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, Trainer, TrainingArguments
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
+
+from headrace import optim
+from headrace.batch import Batch, Step
+from headrace.errors import StateError, UsageError, VersionError
+from headrace.integrations.accelerate import batches, check_accumulation, check_whole_rows
+from headrace.integrations.common import check_epochs, check_world, schedules_rate, steps_to_run
+from headrace.integrations.packing import check_packing
+from headrace.integrations.transformers.epochs import follow_epochs
+from headrace.integrations.transformers.evaluation import evaluate_steps
+from headrace.loader import Evaluation, Loader
+
+STATE_FILE = "headrace.json"
+
+
+class HeadraceTrainer(Trainer):
+    """A Trainer whose `train_dataset` is a Loader. Put it first among the bases to combine it with another subclass.
+
+    `eval_dataset` defaults to the job's evaluation sets. `compute_loss` may be overridden, and gives a batch's mean.
+    """
+
+    checks_packing = True  # whether the first packed batch has the model tested for leaks between rows
+
+    def __init__(self, *args: Any, train_dataset: Loader, eval_dataset: Any = None, **kwargs: Any) -> None:
+        if not hasattr(Trainer, "get_resumed_dataloader"):
+            raise VersionError("this transformers has no `Trainer.get_resumed_dataloader`; upgrade it to 5.27 or later")
+        if not isinstance(train_dataset, Loader):
+            raise UsageError(f"train_dataset is a {type(train_dataset).__name__}; pass a headrace.Loader")
+        self.loader = train_dataset
+        if eval_dataset is None and (sets := {name: self.loader.eval(name) for name in self.loader.job.eval}):
+            eval_dataset = sets if len(sets) > 1 else next(iter(sets.values()))
+        # The Trainer would ask a data set for its length, which opens the loader before a checkpoint is loaded.
+        super().__init__(*args, eval_dataset=eval_dataset, **kwargs)  # type: ignore[misc]
+        self._check_arguments()
+        self._steps: _Steps | None = None
+        self._rows_seen = 0
+        follow_epochs(self.callback_handler, self.loader)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        checkpoint = resume_from_checkpoint
+        if checkpoint is True:
+            checkpoint = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
+        if checkpoint:
+            self.loader.load_state_dict(_saved_state(Path(checkpoint)))
+        elif self._steps:
+            self.loader.seek(0)
+        elif self.loader.position:
+            raise UsageError(
+                f"the loader is at step {self.loader.position:,}, and the Trainer would count from 0; "
+                "resume with `train(resume_from_checkpoint=...)`, which also moves the loader"
+            )
+        self._rows_seen = 0
+        try:
+            return super().train(checkpoint or resume_from_checkpoint, *args, **kwargs)
+        finally:
+            if self._steps:
+                self._steps.close()
+
+    def get_train_dataloader(self) -> Any:
+        self._steps = _Steps(self.loader, steps_to_run(self.loader, self.args.max_steps))
+        return self._steps
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return dataloader  # `train` has moved the loader
+
+    def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
+        args = copy.copy(args)
+        args.max_steps = len(dataloader)
+        return super().set_initial_training_values(args, dataloader)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        if self.lr_scheduler is None and schedules_rate(self.loader.job):
+            self.lr_scheduler = optim.scheduler(optimizer or self.optimizer, self.loader)  # type: ignore[arg-type,assignment]
+            self._created_lr_scheduler = True
+        return super().create_scheduler(num_training_steps, optimizer)
+
+    def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        step: Step = inputs
+        if self.checks_packing and any("cu_seq_lens_q" in batch for batch in step):
+            self.checks_packing = False
+            if isinstance(self.accelerator.unwrap_model(self.model), PreTrainedModel):
+                check_packing(self.model)  # type: ignore[arg-type]
+        losses = []
+        for batch in batches(self.accelerator, step, model):
+            # The Trainer divides a mean loss by this. Weighting here holds even if `compute_loss` is overridden.
+            self.loss_is_scaled_for_ga = False
+            self.current_gradient_accumulation_steps = 1 / batch.weight if batch.weight else math.inf  # type: ignore[assignment]
+            losses.append(super().training_step(model, batch))  # type: ignore[arg-type]
+        self._rows_seen += step.rows
+        return torch.stack(losses).sum()
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        return sum(map(super().floating_point_ops, inputs if isinstance(inputs, Step) else [inputs]))  # type: ignore[arg-type]
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if logs.get("train_runtime") and "train_samples_per_second" in logs:  # the Trainer assumed a fixed batch size
+            logs["train_samples_per_second"] = round(self._rows_seen / logs["train_runtime"], 3)
+        super().log(logs, start_time)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        chosen = self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(chosen, str):
+            chosen = self.eval_dataset[chosen] if isinstance(self.eval_dataset, dict) else self.loader.eval(chosen)
+        return chosen if isinstance(chosen, Evaluation) else super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return test_dataset if isinstance(test_dataset, Evaluation) else super().get_test_dataloader(test_dataset)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        rest = prediction_loss_only, ignore_keys, metric_key_prefix
+        if not isinstance(dataloader, Evaluation):
+            return super().evaluation_loop(dataloader, description, *rest)
+        # On no data, the Trainer's own loop only gets the model ready.
+        super().evaluation_loop([], description, *rest)  # type: ignore[arg-type]
+        return evaluate_steps(self, dataloader, self.loader.rank, *rest)
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        if batch_samples and isinstance(batch_samples[0], Step | Batch):
+            return None  # so that a model gives its mean loss
+        return super()._get_num_items_in_batch(batch_samples, device)
+
+    def _prepare_input(self, data: Any) -> Any:
+        if not isinstance(data, Batch):
+            return super()._prepare_input(data)
+        batch = copy.copy(data)
+        batch.update(super()._prepare_input(dict(data)))
+        return batch
+
+    def _track_num_input_tokens(self, inputs: Step) -> None:
+        if self.args.include_num_input_tokens_seen == "non_padding":
+            self.state.num_input_tokens_seen += inputs.tokens
+            return
+        for batch in inputs:
+            super()._track_num_input_tokens(batch)  # type: ignore[no-untyped-call]
+
+    def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
+        if self.args.should_save:
+            # By the Trainer's count, as a checkpoint on a signal may come before the step in hand is applied.
+            step = self.state.global_step
+            folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / STATE_FILE).write_text(json.dumps(self.loader.state_dict(step)))
+        super()._save_checkpoint(model, trial)
+
+    def _check_arguments(self) -> None:
+        args, job = self.args, self.loader.job
+        check_accumulation(args.gradient_accumulation_steps)
+        check_whole_rows(self.get_cp_size() * self.get_sp_size())
+        check_world(self.loader, args.world_size, self.get_tp_size())
+        if args.num_train_epochs != TrainingArguments.num_train_epochs and args.max_steps <= 0:
+            check_epochs(job, "num_train_epochs", args.num_train_epochs)
+        own_rate = args.lr_scheduler_type != TrainingArguments.lr_scheduler_type or args.warmup_steps
+        given = self.lr_scheduler is not None and not isinstance(self.lr_scheduler, optim.Scheduler)
+        for wrong, message in [
+            (args.n_gpu > 1, "one process has several GPUs, which would split each batch; launch one process for each"),
+            (args.auto_find_batch_size, "`auto_find_batch_size` cannot change the job; set its `batch` instead"),
+            (args.ignore_data_skip, "`ignore_data_skip` would repeat data, and the loader resumes at once; remove it"),
+            (
+                schedules_rate(job) and (own_rate or given),
+                "the job has `lr`, and the Trainer has a scheduler, `lr_scheduler_type` or `warmup_steps`; keep one",
+            ),
+        ]:
+            if wrong:
+                raise UsageError(message)
+
+
+class _Steps:
+    """What the Trainer takes for its DataLoader."""
+
+    def __init__(self, loader: Loader, length: int) -> None:
+        self._loader, self._length = loader, length
+        self._running: Any = None
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Step]:
+        steps = self._running = iter(self._loader)
+        return steps
+
+    def close(self) -> None:
+        """A traceback would keep the Trainer's iterator alive, and with it the prefetching."""
+        if self._running:
+            self._running.close()
+
+
+def _saved_state(checkpoint: Path) -> Any:
+    try:
+        return json.loads((checkpoint / STATE_FILE).read_text())
+    except (OSError, ValueError) as error:
+        raise StateError(
+            f"{checkpoint} holds no position of a loader ({error}); resume from a checkpoint of a HeadraceTrainer, "
+            "or load only its weights, with `from_pretrained`"
+        ) from None
