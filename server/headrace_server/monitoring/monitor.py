@@ -1,54 +1,153 @@
-"""Follows the registry and the feeders, and keeps the metrics."""
+"""Follows the registry and the feeders, and says how things stand.
 
+The registry tells it on the event loop and the supervisor on its own thread, and both only make a note. All work that
+grows with the ranks, the run or the cache is done by whoever asks, or on this module's two threads.
+"""
+
+import logging
+import threading
+import time
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge
-
+from headrace.errors import HeadraceError, UnavailableError
+from headrace.version import VERSION
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.monitoring.counts import Counts, Snapshot
+from headrace_server.monitoring.disk import CacheGauge
+from headrace_server.monitoring.findings import findings_of
+from headrace_server.monitoring.fleet import Fleet
+from headrace_server.monitoring.ledger import Crew, Ledger
+from headrace_server.monitoring.views import View, Watch
 from headrace_server.runs.registry import Opening, Trainer
 from headrace_server.storage.cache import Cache
 
+log = logging.getLogger("headrace")
+
+LOOK_SECONDS = 2
+# Reports slow down as trainers multiply, and so does the verdict that one has fallen silent.
+SILENT_SECONDS, SILENT_SECONDS_PER_TRAINER = 8, 0.006
+MOST_FAILURES, FAILURE_SECONDS, FAILURE_CHARACTERS = 5, 900, 1000
+OUTCOMES = "opened", "failed", "abandoned"
+
 
 class Monitor:
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: Cache, clock: Callable[[], float] = time.monotonic) -> None:
         self.counts = Counts()  # of the server's own process
-        self.metrics = CollectorRegistry()
-        self._tokens = Counter("headrace_tokens_served", "Real tokens handed out.", ["run"], registry=self.metrics)
-        self._feeders = Gauge("headrace_feeders", "Feeders that listen.", registry=self.metrics)
-        self._served: dict[str, int] = {}
-        self._trainers: dict[str, Trainer] = {}
-        self._listening: dict[str, dict[str, Any]] = {}
-        self._feeders.set_function(lambda: len(self._listening))
+        self.ledger, self.fleet, self.cache = Ledger(clock), Fleet(self.counts, clock), CacheGauge(cache)
+        self.outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
+        self._cache_root, self._clock, self._began = cache.root, clock, time.time()
+        self._openings: dict[Opening, None] = {}
+        self._failures: deque[View] = deque(maxlen=MOST_FAILURES)
+        self._looking = threading.Lock()
+        self._watches: dict[Crew, Watch | View] = {}  # an ended crew has only its last view
+        for name, work in ("headrace-monitor", self.look), ("headrace-cache-size", self.cache.measure):
+            threading.Thread(target=_repeat, args=[weakref.WeakMethod(work)], name=name, daemon=True).start()
 
-    def jobs(self) -> dict[str, Any]:
-        trainers = [
-            {"run": each.run.name, "rank": each.seat.rank, "step": each.step} for each in [*self._trainers.values()]
+    def jobs(self, history: bool = False) -> dict[str, Any]:
+        """What `headrace jobs --json` prints. docs/monitoring.md describes it."""
+        now, total = time.time(), self.fleet.total()
+        return {
+            "version": VERSION,
+            "time": now,
+            "began": self._began,
+            "jobs": self.views(history=history),
+            "opening": self.openings(),
+            "failures": [failure for failure in list(self._failures) if now - failure["time"] < FAILURE_SECONDS],
+            "feeders": self.fleet.views(),
+            "feeder_endings": self.fleet.endings(),
+            "stages": self.fleet.recent_stages(),
+            "refusals": dict(total.refusals),
+            "cache": {"folder": str(self._cache_root), **self.cache.figures},
+        }
+
+    def views(self, history: bool = False, note: bool = False) -> list[View]:
+        stages, views = self.fleet.recent_stages(), []
+        busiest = max(stages, key=lambda stage: stages[stage]["seconds"]) if stages["frame"]["calls"] else None
+        with self._looking:
+            crews = self.ledger.crews()
+            self._watches = {crew: self._watches[crew] for crew in crews if crew in self._watches}
+            for crew in crews:
+                try:
+                    view = self._view(crew, history, note)
+                    views.append(view | {"findings": findings_of(view, busiest)})
+                except Exception:  # one job must not hide the others
+                    log.exception("monitoring failed")
+        return views
+
+    def openings(self) -> list[View]:
+        return [
+            {"name": each.wish.job.name, "seconds": time.time() - each.began, **each.work.progress._asdict()}
+            for each in list(self._openings)
         ]
-        return {"trainers": trainers, "feeders": list(self._listening.values())}
+
+    def look(self) -> None:
+        """Adds a point to each history, and lets go of what is old."""
+        self.fleet.look()
+        self.ledger.forget_old()
+        self.views(note=True)
 
     def opening_began(self, opening: Opening) -> None:
-        pass
+        self._openings[opening] = None
 
     def opening_ended(self, opening: Opening) -> None:
-        pass
+        del self._openings[opening]
+        self.cache.expect_change()
+        error = opening.future.exception()
+        if error is None:
+            self.outcomes["opened"] += 1
+            self.counts.observe("open", time.time() - opening.began)
+        elif opening.work.cancelled and isinstance(error, UnavailableError):
+            self.outcomes["abandoned"] += 1
+        else:
+            self.outcomes["failed"] += 1
+            text = str(error) if isinstance(error, HeadraceError) else "the server failed; see its log"
+            self._failures.appendleft(
+                {"name": opening.wish.job.name, "time": time.time(), "error": text[:FAILURE_CHARACTERS]}
+            )
 
     def trainer_joined(self, trainer: Trainer) -> None:
-        self._trainers[trainer.name] = trainer
+        self.ledger.join(trainer)
 
     def trainer_reported(self, trainer: Trainer, report: pb.ReportRequest) -> None:
-        tokens = sum(received.tokens for received in report.received)
-        self._tokens.labels(trainer.run.name).inc(max(0, tokens - self._served.get(trainer.name, 0)))
-        self._served[trainer.name] = tokens
+        self.ledger.report(trainer, report)
 
     def trainer_left(self, trainer: Trainer) -> None:
-        del self._trainers[trainer.name]
+        self.ledger.leave(trainer)
 
     def feeder_started(self, name: str, node: str, address: str, pid: int) -> None:
-        self._listening[name] = {"name": name, "node": node, "address": address, "pid": pid}
+        self.fleet.start(name, node, address, pid)
 
     def feeder_reported(self, name: str, counts: Snapshot) -> None:
-        pass
+        self.fleet.report(name, counts)
 
     def feeder_ended(self, name: str, reason: str) -> None:
-        self._listening.pop(name, None)
+        self.fleet.end(name, reason)
+
+    def _view(self, crew: Crew, history: bool, note: bool) -> View:
+        if crew not in self._watches:
+            assert crew.run
+            self._watches[crew] = Watch(crew.run)
+        if not isinstance(watch := self._watches[crew], Watch):
+            return watch
+        roll = self.ledger.roll_of(crew)
+        view = watch.view(roll, self._clock(), SILENT_SECONDS + SILENT_SECONDS_PER_TRAINER * self.ledger.trainers)
+        if roll.ended:  # its plan may be large, and nothing else holds it now
+            self._watches[crew], crew.run = view, None
+            return view
+        if note:
+            watch.note(view)
+        return view | {"history": list(watch.history)} if history else view
+
+
+def _repeat(work: "weakref.WeakMethod[Callable[[], None]]") -> None:
+    """For as long as the work's owner lives."""
+    while (function := work()) is not None:
+        try:
+            function()
+        except Exception:
+            log.exception("monitoring failed")
+        del function
+        time.sleep(LOOK_SECONDS)

@@ -7,7 +7,11 @@ from headrace.errors import UsageError
 from headrace.job import Job
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.feeding.feeder import seat_of
+from headrace_server.monitoring.dry_run import describe_run
+from headrace_server.monitoring.lookup import look_up
+from headrace_server.monitoring.options import PlanOptions, RowsOptions
 from headrace_server.runs.admission import Admission
+from headrace_server.runs.advice import warnings_for
 from headrace_server.runs.opening import Wish
 from headrace_server.storage.cache import Cache
 
@@ -15,15 +19,29 @@ from headrace_server.storage.cache import Cache
 @dataclass(frozen=True)
 class Question:
     wish: Wish | None  # None: it is about the server's jobs
+    options: PlanOptions | RowsOptions | None = None
 
     @classmethod
     def read(cls, request: pb.InspectRequest) -> "Question":
+        """Whatever can be refused without the data is refused here, before any is prepared."""
         if request.question == "jobs":
             return cls(None)
-        if request.question != "plan":
+        if request.question not in ("plan", "rows"):
             raise UsageError(f"this server cannot answer {request.question[:50]!r}; upgrade it")
         job = Job.from_json(request.job)
-        return cls(Wish(job, job.ranks or seat_of(pb.Seat(world_size=request.ranks or 1)).devices, alone=True))
+        if job.ranks and request.ranks and job.ranks != request.ranks:
+            raise UsageError(
+                f"--ranks is {request.ranks:,}, but the job has `ranks: {job.ranks}`, which decides its steps at any "
+                "world size; leave the flag out, or change the job"
+            )
+        ranks = job.ranks or seat_of(pb.Seat(world_size=request.ranks or 1)).devices
+        options = (PlanOptions if request.question == "plan" else RowsOptions).read(request.options)
+        if isinstance(options, RowsOptions):
+            options.check(job, ranks)
+        return cls(Wish(job, ranks, alone=True), options)
 
     def answer(self, admission: Admission, cache: Cache) -> dict[str, Any]:
-        return {"steps": admission.run.train.schedule.length}
+        assert self.options
+        if isinstance(self.options, RowsOptions):
+            return look_up(admission.run, cache, self.options)
+        return describe_run(admission.run, self.options) | {"warnings": warnings_for(admission.opened)}

@@ -1,0 +1,144 @@
+"""`headrace plan`: a dry run."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.console import RenderableType
+
+from headrace.errors import UsageError
+from headrace_server.cli import asking
+from headrace_server.cli.printing import console, escaped, plain, print_json, table
+from headrace_server.monitoring.figures import counted, percent, short, size
+from headrace_server.monitoring.pages import plan_report
+
+SHOWN_EPOCH_GROUPS = 12
+
+Plan = dict[str, Any]
+
+
+@click.command()
+@asking.job_argument
+@asking.ranks_option
+@click.option("--steps", type=int, help="Describe only this many first steps. Default: all, or one endless epoch.")
+@click.option("--buckets", type=int, metavar="N", help="Propose the N bucket bounds that suit the data best.")
+@click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write a report, as one file.")
+@asking.json_option
+@asking.server_option
+@asking.token_option
+def plan(
+    job_file: str,
+    ranks: int | None,
+    html: Path | None,
+    as_json: bool,
+    server: str | None,
+    token_file: str | None,
+    **options: int | None,
+) -> None:
+    """Show what a run would serve, without training.
+
+    It prepares the data as the run would, so the run then starts from the cache.
+    """
+    if html:
+        _check_report(html, job_file)
+    answer = asking.ask_about_job("plan", job_file, server, token_file, ranks, options)
+    if as_json:
+        print_json(answer)
+    else:
+        out = console()
+        for number, part in enumerate(_parts(answer)):
+            out.print(*[""] * bool(number), part, sep="\n")
+    if html:
+        try:
+            html.write_text(plan_report(answer).html, "utf-8")
+        except OSError as error:
+            raise UsageError(f"cannot write the report to {html} ({error.strerror}); check --html") from None
+        click.echo(f"headrace: the report is in {escaped(str(html))}", err=True)
+
+
+def _check_report(html: Path, job_file: str) -> None:
+    """Before the data is prepared, which may take hours."""
+    if not os.path.isdir(html.parent):  # noqa: PTH112 (Path's own raises for a name that is too long)
+        raise UsageError(f"cannot write the report to {html}, as there is no folder {html.parent}; check --html")
+    if html.resolve() == Path(job_file).resolve():
+        raise UsageError(f"--html is {html}, which is the job; name another file, such as report.html")
+
+
+def _parts(plan: Plan) -> Iterator[RenderableType]:
+    length = "endless" if plan["steps"] is None else counted(plan["steps"], "step")
+    partly = "" if plan["described_steps"] == plan["steps"] else f"; figures for the first {plan['described_steps']:,}"
+    yield plain(f"{plan['name']}: {length} on {counted(plan['ranks'], 'rank')}{partly}", "bold")
+    yield table(["", ""], _facts(plan))
+    yield table(
+        ["source", ">files", ">rows", ">tokens", ">median", ">longest", ">passes", f">% {plan['mix_unit']}", ">useful"],
+        map(_source, plan["sources"]),
+    )
+    if plan["eval"]:
+        sets = [(each["name"], *_stored(each), f"{each['steps']:,}") for each in plan["eval"]]
+        yield table(["evaluation set", ">files", ">rows", ">tokens", ">steps"], sets)
+    if changed := list(_changed_rows(plan)):
+        yield table(["in each pass over", ">rows", "are"], changed)
+    if proposal := plan["proposal"]:
+        yield plain(
+            f"These buckets give {percent(proposal['useful_compute'])} useful compute, "
+            "less the short batches that end an epoch. They replace the job's `batch`:"
+        )
+        lines = [
+            f"    - {{length: {bucket['length']}, rows: {bucket['rows']}}}  # {percent(share)} of the rows"
+            for bucket, share in zip(proposal["buckets"], proposal["shares"])
+        ]
+        yield "\n".join(["batch:", "  buckets:", *lines])
+    for warning in plan["warnings"]:
+        yield plain(f"warning: {warning}", "yellow")
+
+
+def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
+    steps, largest = plan["described_steps"], plan["largest_batch"]
+    if plan["mix"] != "weighted":
+        yield "steps per epoch", _epochs(plan["steps_per_epoch"])
+    yield "tokens", f"{plan['tokens']:,} ({short(plan['tokens'] / steps)} a step)"
+    yield "rows", f"{plan['rows']:,} ({short(plan['rows'] / steps)} a step)"
+    yield "targets", f"{plan['targets']:,}"
+    random = percent(plan["random_useful_compute"])
+    yield "useful compute", f"{percent(plan['useful_compute'])} (random batches of as many rows: {random})"
+    yield "padding", f"{percent(plan['padding_share'])} of the slots"
+    yield "balance", f"the mean batch is {percent(plan['balance'])} of the largest in its round"
+    shape = " x ".join(f"{extent:,}" for extent in largest["shape"])
+    where = f"at step {largest['step']:,} on rank {largest['rank']}, from {largest['source']}"
+    yield "largest batch", f"{shape} = {largest['slots']:,} slots, {where}"
+    yield "cache", size(plan["cache_bytes"])
+
+
+def _epochs(lengths: list[int]) -> str:
+    groups = [(steps, len(list(alike))) for steps, alike in itertools.groupby(lengths)]
+    if len(groups) > SHOWN_EPOCH_GROUPS:
+        return f"{min(lengths):,} to {max(lengths):,}, in {len(lengths):,} epochs"
+    return "; ".join(f"{steps:,}" + f" for {count:,} epochs" * (count > 1) for steps, count in groups)
+
+
+def _stored(source: Plan) -> tuple[str, ...]:
+    return f"{source['files']:,}", f"{source['rows']:,}", short(source["tokens"])
+
+
+def _source(source: Plan) -> tuple[str, ...]:
+    lengths, useful = source["lengths"], source["useful_compute"]
+    return (
+        source["name"],
+        *_stored(source),
+        f"{lengths['median']:,}",
+        f"{lengths['longest']:,}",
+        f"{source['passes']:,.2f}",
+        percent(source["share"]),
+        "" if useful is None else percent(useful),
+    )
+
+
+def _changed_rows(plan: Plan) -> Iterator[tuple[str, str, str]]:
+    for source in *plan["sources"], *plan["eval"]:
+        yield from (
+            (source["name"], f"{count:,}", f"skipped ({reason})") for reason, count in source["skipped"].items()
+        )
+        yield from ((source["name"], f"{count:,}", reason) for reason, count in source["cut"].items())

@@ -1,0 +1,125 @@
+"""`headrace rows`: from a step to its rows, and from a row to its steps."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import click
+from rich.cells import cell_len
+
+from headrace_server.cli import asking
+from headrace_server.cli.printing import console, escaped, print_json
+from headrace_server.monitoring.figures import counted
+from headrace_server.monitoring.options import DEFAULT_CHARS, DEFAULT_ROWS
+
+WHY_SKIPPED = {
+    "too_long": "it is too long, and the source has `too_long: skip`",
+    "no_target": "it has no target",
+    "broken": "it cannot be read, and the source has `on_error: skip`",
+}
+
+Answer = dict[str, Any]
+
+
+def _source_and_id(_: click.Context, __: click.Parameter, given: str | None) -> tuple[str | None, int | None]:
+    if given is None:
+        return None, None
+    if not (found := re.fullmatch(r"(?:(.+):)?\s*([0-9]{1,18})\s*", given, re.DOTALL)):
+        raise click.BadParameter(f"expected a source and a row id, as in train:42, and found {given!r}")
+    return found[1], int(found[2])
+
+
+@click.command()
+@asking.job_argument
+@click.option("--step", type=int, metavar="N", help="List the rows of this step, counted from 0.")
+@click.option("--rank", type=int, help="With --step: only this rank's.")
+@click.option("--offset", type=int, help="With --step: pass over this many rows.")
+@click.option("--row", metavar="SOURCE:ID", callback=_source_and_id, help="List the steps that hold this row.")
+@click.option("--from-step", type=int, metavar="N", help="With --row: search from here.")
+@click.option("--steps", type=int, help="With --row: search this many steps. Default: all, or one endless epoch.")
+@click.option("--eval", metavar="NAME", help="Look in this evaluation set.")
+@click.option("--limit", type=int, help=f"List at most about this many. Default: {DEFAULT_ROWS:,}.")
+@click.option("--chars", type=int, help=f"Show this much of each column, or 0 for none. Default: {DEFAULT_CHARS}.")
+@asking.ranks_option
+@asking.json_option
+@asking.server_option
+@asking.token_option
+def rows(
+    job_file: str,
+    row: tuple[str | None, int | None],
+    ranks: int | None,
+    as_json: bool,
+    server: str | None,
+    token_file: str | None,
+    **options: Any,
+) -> None:
+    """Show which rows a step holds, or which steps hold a row."""
+    answer = asking.ask_about_job(
+        "rows", job_file, server, token_file, ranks, options | {"source": row[0], "row": row[1]}
+    )
+    if as_json:
+        print_json(answer)
+        return
+    console().out("\n".join(_of_row(answer) if "row" in answer else _of_step(answer)))
+
+
+def _of_step(answer: Answer) -> list[str]:
+    totals, found = answer["totals"], answer["rows"]
+    sums = ", ".join(counted(totals[name + "s"], name) for name in ("row", "token", "target"))
+    title = f"step {answer['step']:,} of {escaped(answer['eval'] or answer['name'])} (epoch {answer['epoch']})"
+    cells = [
+        [
+            str(row["batch"]),
+            str(row["rank"]),
+            f"{row['source']}:{row['id']}" + f" from {row['offset']}" * bool(row["offset"]),
+            str(row["length"]),
+            str(row["targets"]),
+            row["file"],
+            str(row["file_row"]),
+            _contents(row),
+        ]
+        for row in found
+    ]
+    lines = [f"{title}: {sums}, lr factor {answer['lr_factor']:.4g}", ""]
+    headings = [">batch", ">rank", "row", ">length", ">targets", "file", ">in file", "contents"]
+    lines += _aligned(headings, cells) if cells else ["No row is left to list: see --offset, or this rank has a dummy."]
+    if answer["next_offset"] is not None:
+        lines += ["", f"There are more: go on with --offset {answer['next_offset']}."]
+    return lines
+
+
+def _of_row(answer: Answer) -> list[str]:
+    row, steps = answer["row"], answer["steps"]
+    place = f", row {row['file_row']} of {row['file']}" if "file" in row else ""
+    lines = [escaped(f"{row['source']}:{row['id']}{place}" + f", length {row.get('length')}" * ("length" in row))]
+    if row["skipped"]:
+        return [*lines, f"It is in no step: {WHY_SKIPPED.get(row['skipped'], row['skipped'])}."]
+    lines += [escaped(contents)] if (contents := _contents(row)) else []
+    keys = ["step", "epoch", "batch", "rank"] + ["offset"] * (row["pieces"] > 1)
+    first, stop = answer["searched"]
+    if steps:
+        lines += ["", *_aligned([">" + key for key in keys], [[str(step[key]) for key in keys] for step in steps])]
+    else:
+        lines += ["", f"It is in none of the steps from {first:,} to {stop - 1:,}."]
+    if answer["next_step"] is not None:
+        lines += ["", f"The run goes on: search further with --from-step {answer['next_step']}."]
+    return lines
+
+
+def _contents(row: Answer) -> str:
+    """The text and the single values. Lists are shown only if there is no text."""
+    text = row.get("text")
+    others = {name: own for name, own in row.get("columns", {}).items() if text is None or not isinstance(own, list)}
+    return "  ".join([f"{name}={value!r}" for name, value in others.items()] + ([] if text is None else [text]))
+
+
+def _aligned(headings: Sequence[str], cells: Sequence[Sequence[str]]) -> list[str]:
+    """One line for each row, however long. rich's tables would take a minute over the rows of a large step."""
+    grid = [[heading.lstrip(">") for heading in headings], *([escaped(cell) for cell in row] for row in cells)]
+    widths = [max(map(cell_len, column)) for column in zip(*grid)]
+
+    def padded(cell: str, heading: str, width: int) -> str:
+        room = " " * (width - cell_len(cell))
+        return room + cell if heading.startswith(">") else cell + room
+
+    return ["  ".join(map(padded, row, headings, widths)).rstrip() for row in grid]

@@ -1,0 +1,54 @@
+"""Says in words what is wrong with a running job, and where to look."""
+
+from collections.abc import Iterator
+
+from headrace_server.monitoring.figures import counted, duration, percent
+from headrace_server.monitoring.views import STARVED_SHARE, View
+
+# Ranks in lockstep are one step apart for a moment in every step.
+BEHIND_STEPS, BEHIND_SECONDS = 2, 3
+BLOCKED_SECONDS = 5
+CAUSES = {
+    "queue": "Reads queue for the feeders: add feeders.",
+    "frame": "Feeders spend their time building frames: add feeders, or check the cache's disk.",
+    "send": "Feeders spend their time sending: check the network.",
+}
+
+
+def is_behind(rank: View) -> bool:
+    return bool(rank["lag_steps"] >= BEHIND_STEPS or rank["lag_seconds"] >= BEHIND_SECONDS)
+
+
+def findings_of(job: View, busiest_stage: str | None) -> list[View]:
+    """The gravest first. `rank` is the one to look at, or None if it is the job as a whole."""
+    return [{"kind": kind, "rank": rank, "text": text} for kind, rank, text in _findings(job, busiest_stage)]
+
+
+def _findings(job: View, busiest_stage: str | None) -> Iterator[tuple[str, int | None, str]]:
+    ranks = job["ranks"]
+    for state, what in ("lost", "lost its connection"), ("silent", "stopped reporting"):
+        if gone := [rank for rank in ranks if rank["state"] == state]:
+            first = max(gone, key=lambda rank: rank["heard_seconds_ago"])
+            more = f" {job['lost_ranks']:,} ranks are lost." if state == "lost" and job["lost_ranks"] > 1 else ""
+            when = f"at step {first['step']:,}, {duration(first['heard_seconds_ago'])} ago"
+            yield state, first["rank"], f"{_named(first)} {what} {when}.{more}"
+    heard = [rank for rank in ranks if rank["state"] == "ok"]
+    if not heard:
+        return
+    if job["blocked_seconds"] >= BLOCKED_SECONDS:
+        blocked = max(heard, key=lambda rank: rank["blocked_seconds"])
+        yield "blocked", blocked["rank"], f"{_named(blocked)} has had no data for {duration(job['blocked_seconds'])}."
+    if 2 * job["starved_ranks"] > job["connected_ranks"]:
+        cause = CAUSES.get(busiest_stage or "", "The feeders report no work: check that they run and can be reached.")
+        yield "starved", None, f"Trainers wait for data {percent(job['wait_share'])} of their time. {cause}"
+    elif job["starved_ranks"]:
+        starved = max(heard, key=lambda rank: rank["wait_share"])
+        text = f"waits for data {percent(starved['wait_share'])} of its time, and most ranks do not"
+        yield "starved", starved["rank"], f"{_named(starved)} {text}: check its network and its CPU."
+    if is_behind(last := max(heard, key=lambda rank: (rank["lag_steps"], rank["lag_seconds"]))):
+        why = "" if last["wait_share"] >= STARVED_SHARE else " It is not waiting for data: look at its own work."
+        yield "behind", last["rank"], f"{_named(last)} is {counted(last['lag_steps'], 'step')} behind.{why}"
+
+
+def _named(rank: View) -> str:
+    return f"Rank {rank['rank']}" + (f" ({rank['host']})" if rank["host"] else "")
