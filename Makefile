@@ -22,6 +22,7 @@ stubs:
 	PYTHON=$(PYTHON) scripts/stubs.sh
 
 bench: .venv/has-bench
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --no-deps litdata
 	$(BIN)/python -m benchmarks
 
 installs: .venv/has-dev

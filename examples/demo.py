@@ -1,5 +1,6 @@
 """Starts a real server, and trains a small language model on two ranks, on the Python library's docstrings as bytes."""
 
+import argparse
 import os
 import re
 import subprocess
@@ -8,7 +9,7 @@ import sysconfig
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -36,8 +37,8 @@ def write_docstrings(path: Path) -> np.ndarray:
 
 
 @contextmanager
-def serving(folder: Path) -> Iterator[str]:
-    flags = ["--port", "0", "--http-port", "0", "--cache", str(folder / "cache"), "--data-root", str(folder)]
+def serving(folder: Path, cache: Path) -> Iterator[str]:
+    flags = ["--port", "0", "--http-port", "0", "--cache", str(cache), "--data-root", str(folder)]
     with subprocess.Popen([sys.executable, "-m", "headrace_server", "serve", *flags], stderr=subprocess.PIPE) as server:
         try:
             said = ""
@@ -87,7 +88,7 @@ def train(rank: int, job: dict, server: str, folder: Path, random_padding: float
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
-            if step.index % (len(loader) // 8) == 0 or step.index == len(loader) - 1:
+            if step.index == 0 or (step.index + 1) * 8 % len(loader) < 8:
                 mean = torch.tensor(np.mean(losses) / RANKS)
                 dist.all_reduce(mean)
                 losses.clear()
@@ -98,7 +99,7 @@ def train(rank: int, job: dict, server: str, folder: Path, random_padding: float
     if rank == 0:
         stats = loader.stats
         print(f"Padding: {stats.padding_share:.1%} of the slots, against {random_padding:.1%} in random batches")
-        print(f"Waiting for data: {stats.wait_share:.2%} of the time")
+        print(f"Waiting for data: {stats.wait_share:.2%} of the time. Reconnects: {stats.reconnects}")
     dist.destroy_process_group()
 
 
@@ -111,7 +112,15 @@ def padding_of_random_batches(lengths: np.ndarray) -> float:
 
 def main() -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    with tempfile.TemporaryDirectory() as name, serving(folder := Path(name)) as server:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--server", help="use a server that is running already")
+    parser.add_argument("--folder", type=Path, help="write the data here, which is that server's first data root")
+    parser.add_argument("--epochs", type=int, default=3)
+    options = parser.parse_args()
+    with ExitStack() as cleanup:
+        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        folder = options.folder or scratch
+        server = options.server or cleanup.enter_context(serving(folder, scratch / "cache"))
         lengths = write_docstrings(folder / "docstrings.parquet")
         print(f"{len(lengths):,} docstrings, {lengths.sum():,} bytes, on {RANKS} ranks", flush=True)
         job = {
@@ -119,10 +128,10 @@ def main() -> None:
             "sources": {"docstrings": {"path": "docstrings.parquet", "max_length": LONGEST, "too_long": "truncate"}},
             "loss": "causal",
             "batch": {"max_tokens": SLOTS},
-            "epochs": 3,
+            "epochs": options.epochs,
             "lr": {"schedule": "cosine", "warmup_ratio": 0.05},
         }
-        torch.multiprocessing.spawn(train, (job, server, folder, padding_of_random_batches(lengths)), nprocs=RANKS)
+        torch.multiprocessing.spawn(train, (job, server, scratch, padding_of_random_batches(lengths)), nprocs=RANKS)
 
 
 if __name__ == "__main__":

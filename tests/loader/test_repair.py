@@ -50,7 +50,7 @@ def test_data_that_changed_after_the_cache_lost_it_stops_the_run(tmp_path, cache
         loader.step(0)
         write_tokens(tmp_path / "rows.parquet", [5, 6, 7], first_row=1)
         shutil.rmtree(cache_folder)
-        with pytest.raises(headrace.StateError, match="holds other data|data changed"):
+        with pytest.raises(headrace.StateError, match="the data changed after this run began"):
             loader.step(1)
 
 

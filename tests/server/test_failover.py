@@ -1,0 +1,190 @@
+"""On a real two-node Ray cluster, with two trainers reading: whatever dies, the batches stay the same."""
+
+import json
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import headrace
+from tests.support.cluster import Cluster
+from tests.support.data import row_ids, write_tokens
+from tests.support.faults import Forwarder, Gate, await_feeders, digest_of, feeders_of, undisturbed, write_heavy_job
+from tests.support.servers import HEADRACE, Server, end_processes, survivors, wait_until
+
+FAULT_STEP = 40
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("failover")
+
+
+@pytest.fixture(scope="module")
+def gate(folder):
+    return Gate(folder / "gate")
+
+
+@pytest.fixture(scope="module")
+def cluster(gate):
+    with Cluster(gate.env) as nodes:
+        nodes.add_node()
+        nodes.add_node()
+        yield nodes
+
+
+@pytest.fixture(scope="module")
+def service(cluster, folder):
+    with Server(folder / "server", "--ray-address", cluster.address, "--data-root", folder, env=cluster.env) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def job(folder):
+    return write_heavy_job(folder, epochs=5)
+
+
+@pytest.fixture(scope="module")
+def expected(job, folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HEADRACE_CACHE", str(folder / "reference"))
+        return [undisturbed(job, rank) for rank in range(2)]
+
+
+def read_through(fault, job, address):
+    """Both ranks read on threads, and the fault strikes when both are under way. Also returns their reconnects."""
+    meeting = threading.Barrier(2, fault, timeout=120)
+
+    def read(rank):
+        with headrace.Loader(job, server=address, rank=rank, world_size=2, timeout=120) as loader:
+            digests = []
+            for step in loader:
+                digests.append(digest_of(step))
+                if step.index == FAULT_STEP:
+                    meeting.wait()
+            return digests, loader.stats.reconnects
+
+    with ThreadPoolExecutor(2) as threads:
+        digests, reconnects = zip(*threads.map(read, range(2)))
+    return list(digests), sum(reconnects)
+
+
+def test_feeders_on_both_nodes_each_serve_a_rank(service, cluster, job, expected):
+    feeders = await_feeders(service)
+    assert [sum(node.runs(feeder.pid) for feeder in feeders) for node in cluster.nodes] == [1, 1]
+
+    def all_are_connected():
+        for feeder, port in feeders.items():
+            assert any(link.laddr.port == port and link.raddr for link in feeder.net_connections())
+
+    assert read_through(all_are_connected, job, service.address) == (expected, 0)
+
+
+def test_a_killed_feeder(service, job, expected):
+    victim = next(iter(await_feeders(service)))
+    digests, reconnects = read_through(victim.kill, job, service.address)
+    assert digests == expected and reconnects
+    assert victim not in await_feeders(service)
+
+
+def test_a_frozen_feeder(service, job, expected):
+    victim = next(iter(await_feeders(service)))
+    digests, reconnects = read_through(victim.suspend, job, service.address)
+    assert digests == expected and reconnects
+    wait_until(lambda: not survivors([victim]), what="the frozen feeder's end")
+    assert victim not in await_feeders(service)
+
+
+def test_a_cut_connection_through_a_single_published_address(service, job, expected):
+    with Forwarder(service.port) as forwarder:
+
+        def cut_soon():
+            forwarder.cut_after = forwarder.carried + 2**19
+
+        digests, reconnects = read_through(cut_soon, job, forwarder.address)
+    assert digests == expected and reconnects and forwarder.cut_after is None
+    assert forwarder.carried > 100e6
+
+
+@pytest.mark.parametrize("end", [Server.kill, Server.stop])
+def test_a_server_that_ends_and_comes_back_with_only_its_cache(service, job, expected, end, folder):
+    def restart():
+        feeders = feeders_of(service)
+        end(service)
+        wait_until(lambda: not survivors(feeders), what="the feeders' end")
+        (folder / "heavy.parquet").rename(folder / "hidden")
+        threading.Thread(target=service.start).start()
+
+    try:
+        digests, reconnects = read_through(restart, job, service.address)
+    finally:
+        (folder / "hidden").rename(folder / "heavy.parquet")
+    assert digests == expected and reconnects
+
+
+def test_a_killed_preparation_task_holds_up_no_other_job(service, gate, job, expected, folder):
+    held = job | {"sources": {"train": {"path": job["sources"], "transform": "gate"}}}
+    small = {"sources": write_tokens(folder / "small.parquet", [3, 4]), "batch": {"max_rows": 2}}
+    with ThreadPoolExecutor(1) as thread, gate.shut():
+        reading = thread.submit(read_through, lambda: None, held, service.address)
+        preparing = gate.waiting_process()
+        with pytest.raises(headrace.DataError):
+            len(headrace.Loader(small | {"sources": str(folder / "absent.parquet")}, server=service.address))
+        assert [sorted(row_ids(step)) for step in headrace.Loader(small, server=service.address)] == [[0, 1]]
+        assert not reading.done()
+        preparing.kill()
+    assert reading.result()[0] == expected
+
+
+KILLED_TRAINER = """
+import json, os, sys, headrace
+loader = headrace.Loader(json.loads(sys.argv[1]), server=sys.argv[2], rank=1, world_size=2)
+for step in loader:
+    if step.index == 30:
+        print(json.dumps(loader.state_dict()), flush=True)
+    if step.index == 60:
+        os.kill(os.getpid(), 9)
+"""
+
+
+def test_a_killed_trainer_resumes_from_its_state_and_a_stalled_rank_holds_up_nobody(service, job, expected):
+    with headrace.Loader(job, server=service.address, rank=0, world_size=2) as stalled:
+        steps = iter(stalled)
+        first = [digest_of(next(steps))]
+        killed = subprocess.run([sys.executable, "-c", KILLED_TRAINER, json.dumps(job), service.address], stdout=-1)
+        assert killed.returncode == -9
+        with headrace.Loader(
+            job, server=service.address, rank=1, world_size=2, state=json.loads(killed.stdout)
+        ) as back:
+            assert list(map(digest_of, back)) == expected[1][31:]
+        assert first + list(map(digest_of, steps)) == expected[0]
+
+
+def test_a_node_that_does_not_see_the_cache_is_named(cluster, folder):
+    # This path leads to another folder in each node, as when a volume is not mounted.
+    flags = ["--ray-address", cluster.address, "--cache", "/proc/self/cwd/cache", "--port", "0", "--http-port", "0"]
+    refused = subprocess.run([*HEADRACE, "serve", *flags], env=cluster.env, cwd=folder, capture_output=True, text=True)
+    assert refused.returncode == 1
+    assert "Ray node" in refused.stderr and "does not see the cache" in refused.stderr
+    assert "Traceback" not in refused.stderr
+
+
+def test_a_killed_worker_node(service, cluster, job, expected):
+    head, worker = cluster.nodes
+    assert any(worker.runs(feeder.pid) for feeder in await_feeders(service))
+    digests, reconnects = read_through(worker.kill, job, service.address)
+    assert digests == expected and reconnects
+    assert all(head.runs(feeder.pid) for feeder in await_feeders(service))
+
+
+def test_past_the_timeout_the_error_says_what_failed_and_when(service, job):
+    with headrace.Loader(job, server=service.address, timeout=2) as loader:
+        steps = iter(loader)
+        next(steps)
+        feeders = feeders_of(service)
+        service.kill()
+        end_processes(feeders)
+        with pytest.raises(headrace.UnavailableError, match=r"in 2 s, since [\d:]+: at [\d:]+, .*gave UNAVAILABLE"):
+            list(steps)

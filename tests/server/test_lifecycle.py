@@ -1,0 +1,102 @@
+"""How `headrace serve` starts, refuses to start, and ends."""
+
+import ipaddress
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import urllib.error
+
+import psutil
+import pytest
+
+import headrace
+from tests.support.cluster import free_port
+from tests.support.data import write_tokens
+from tests.support.servers import HEADRACE, Server, end_processes, survivors, wait_until
+
+
+def refusal(*flags, cwd):
+    free = ["--port", "0", "--http-port", "0"]
+    done = subprocess.run(
+        [*HEADRACE, "serve", *free, *map(str, flags)], cwd=cwd, capture_output=True, text=True, timeout=60
+    )
+    assert done.returncode and "Traceback" not in done.stderr
+    return done.stderr
+
+
+@pytest.mark.parametrize("flag", ["--port", "--http-port"])
+def test_a_port_in_use(tmp_path, flag):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        port = taken.getsockname()[1]
+        assert re.search(rf"127.0.0.1:{port} \(Address already in use\).*{flag}", refusal(flag, port, cwd=tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--host 0.0.0.0 --insecure", "needs --token-file"),
+        ("--host 0.0.0.0 --token-file token", "give --tls-cert and --tls-key, or accept that with --insecure"),
+        ("--token-file empty", "a token is 1 to"),
+        ("--token-file absent", "cannot read the token at absent"),
+        ("--tls-cert token", "needs both"),
+        ("--tls-cert token --tls-key token", "must be PEM"),
+        ("--data-root absent", "data root absent does not exist"),
+        ("--cache token/cache", "cannot use the cache"),
+        ("--ray-address ray://head:10001", "give the head's host:port"),
+        ("--ray-address 127.0.0.1:{closed}", "no Ray head answers"),
+    ],
+)
+def test_settings_that_are_unsafe_or_cannot_work(tmp_path, flags, message):
+    (tmp_path / "token").write_text("0123456789abcdef")
+    (tmp_path / "empty").write_text("\n")
+    assert message in refusal(*flags.format(closed=free_port()).split(), cwd=tmp_path)
+
+
+def test_the_probes_answer_and_a_foreign_name_gets_no_page(server):
+    assert server.get("/healthz") == server.get("/readyz") == "ok\n"
+    assert "headrace_" in server.get("/metrics")
+    with pytest.raises(urllib.error.HTTPError, match="403"):
+        server.get("/metrics", {"Host": "rebound.test"})
+
+
+def test_sigint_while_ray_starts_leaves_no_process(tmp_path):
+    command = [*HEADRACE, "serve", "--port", "0", "--http-port", "0"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+        parent = psutil.Process(process.pid)
+        wait_until(lambda: any("raylet" in child.name() for child in parent.children()), what="Ray's start")
+        family = parent.children(recursive=True)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 0
+        left = survivors(family)
+        end_processes(left)
+        assert not left and "Traceback" not in process.stderr.read()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_it_stays_on_loopback_and_a_signal_leaves_no_process(tmp_path, stop):
+    """With SIGTERM, every address that any of its processes binds, connects to or sends to is recorded too."""
+    traced = stop == signal.SIGTERM
+    if traced and not shutil.which("strace"):
+        pytest.skip("strace is not installed")
+    strace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=bind,connect,sendto", "-o", str(tmp_path / "calls")]
+    with Server(tmp_path, command=strace * traced + HEADRACE) as server:
+        job = {"sources": write_tokens(tmp_path / "rows.parquet", [3, 4, 5]), "batch": {"max_rows": 1}}
+        with headrace.Loader(job, server=server.address) as loader:
+            assert len(list(loader)) == 3
+            family = server.family()
+            listening = [link.laddr.ip for each in family for link in each.net_connections() if link.status == "LISTEN"]
+            family[traced].send_signal(stop)
+            assert server.process.wait(60) == 0
+        assert len(family) > 5 and not survivors(family)
+        assert "Traceback" not in server.log
+    named = (
+        re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', (tmp_path / "calls").read_text())
+        if traced
+        else listening
+    )
+    assert len(named) >= len(listening) >= 4
+    assert {
+        ip for ip in {*named, *listening} if not ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback
+    } == set()
