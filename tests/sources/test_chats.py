@@ -131,6 +131,7 @@ def test_a_chat_is_the_same_however_it_is_stored(tmp_path):
     parts = [{"role": m["role"].title(), "content": [{"type": "text", "text": m["content"]}]} for m in chat]
     stored = [
         (write_parquet(tmp_path / "a.parquet", {"m": [chat]}), "m"),
+        (write_parquet(tmp_path / "b.parquet", {"m": [list(map(json.dumps, chat))]}), "m"),
         (write_csv(tmp_path / "a.csv", [{"m": json.dumps(chat)}]), "m"),
         (write_jsonl(tmp_path / "a.jsonl", [{"m": share_gpt}]), "m"),
         (write_jsonl(tmp_path / "b.jsonl", [{"m": parts}]), "m"),

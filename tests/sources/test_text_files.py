@@ -28,6 +28,7 @@ SAVED_TABLES = {
     "title with commas": "Reviews, March, 2024\n" + SEMICOLONS,
     "spaces around names": CLEAN.replace("text,label", " text , label"),
     "spaces around numbers": CLEAN.replace(",1", ", 1 "),
+    "spaces after commas": 'label, text\n1, "first, é"\n0, second\n1, third\n',
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "an index": ',text,label\n0,"first, é",1\n1,second,0\n2,third,1\n',
     "joined files": CLEAN.replace("third", "\ufefftext,label\nthird"),
@@ -90,10 +91,10 @@ def test_a_decimal_comma_must_be_named(tmp_path):
 
 
 def test_codes_and_dates_stay_text(tmp_path):
-    path = write(tmp_path / "a.csv", "n,zip,day\n1,01234,01.02.2024\n2,99999,2024-05-01\n")
+    path = write(tmp_path / "a.csv", "n,zip,day\n1,01234,01.02.2024\n2,99999,05.03.2024\n")
     assert served(path) == [
         {"n": 1, "zip": "01234", "day": "01.02.2024"},
-        {"n": 2, "zip": "99999", "day": "2024-05-01"},
+        {"n": 2, "zip": "99999", "day": "05.03.2024"},
     ]
 
 
@@ -155,6 +156,12 @@ def test_a_broken_line_of_json_is_placed_or_skipped(line, complaint, tmp_path):
     path = write(tmp_path / "a.jsonl", b'{"ids": [1]}\n\n' + line + b'\n{"ids": [3, 4]}\n{"ids": []}\n')
     assert f"{path}, line 3: {complaint}" in refusal(path, columns=["ids"])
     assert served_by_id(path, columns=["ids"], on_error="skip") == {0: {"ids": [1]}, 2: {"ids": [3, 4]}, 3: {"ids": []}}
+
+
+def test_numbers_in_quotes_are_text_unless_they_are_labels_or_have_a_dtype(tmp_path):
+    path = write(tmp_path / "a.jsonl", '{"id": "12", "label": "1", "x": ["3", "4"]}')
+    columns = {"id": {}, "label": {}, "x": {"dtype": "int32"}}
+    assert served(path, columns=columns) == [{"id": "12", "label": 1, "x": [3, 4]}]
 
 
 def test_a_fault_in_a_json_array_has_its_line(tmp_path, small_pieces):

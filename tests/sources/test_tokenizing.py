@@ -89,6 +89,24 @@ def test_truncation_equals_transformers_and_keeps_closing_tokens(name, texts):
         assert contents_of(texts, **source).truncated == long > 0
 
 
+def test_columns_that_tokenizing_makes_may_be_listed(texts):
+    pair = {"input_ids": {"text": ["a", "b"]}}
+    listed = pair | {"attention_mask": None, "token_type_ids": {"pad": 1}}
+    assert served(texts, tokenizer=BERT, columns=listed) == served(texts, tokenizer=BERT, columns=pair)
+
+
+def test_where_transformers_rebuilds_a_tokenizer_the_file_counts_and_a_saved_copy_gives_its_ids(tmp_path):
+    """Version 5 drops SmolLM2's splitting of digits, which changes the white space before a number."""
+    from transformers import PreTrainedTokenizerFast
+
+    text = "Steps:\n\n1. Open the  2 gates"
+    path = write_jsonl(tmp_path / "a.jsonl", [{"a": text}])
+    as_published = PreTrainedTokenizerFast.from_pretrained(SMOL).encode(text)
+    assert column("input_ids", path, tokenizer=SMOL, columns=TEXT) == [as_published]
+    reference(SMOL).save_pretrained(tmp_path / "saved")
+    assert column("input_ids", path, tokenizer=str(tmp_path / "saved"), columns=TEXT) == [reference(SMOL).encode(text)]
+
+
 def test_a_prompt_has_no_labels_and_its_answer_has(texts):
     tokenizer, columns = reference(GPT2), {"input_ids": {"text": ["a", "b"], "train_on": "last", "eos": True}}
     for row, a, b in zip(served(texts, tokenizer=GPT2, columns=columns), FIRST, SECOND):

@@ -127,11 +127,10 @@ class Roots:
             yield from self._expand(start, entry, parts[plain:], ())
 
     def _expand(self, name: str, entry: Entry, pattern: list[str], above: tuple[str, ...]) -> Iterator[tuple[str, str]]:
-        if not entry.is_folder and pattern:
-            return
         self._admit(name, entry.location)
         if not entry.is_folder:
-            yield name, entry.location
+            if not pattern:
+                yield name, entry.location
         elif entry.location not in above:  # else a link back to a folder that is being walked
             for child, found, rest in self._children(name, entry.location, pattern):
                 yield from self._expand(f"{name.rstrip('/')}/{child}", found, rest, (*above, entry.location))

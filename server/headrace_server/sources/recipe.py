@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from headrace.errors import JobError
@@ -90,7 +91,7 @@ class Recipe:
     @classmethod
     def of(cls, source: Source, vocabulary: Vocabulary | None = None, transform: Transform | None = None) -> "Recipe":
         stated = source.columns or {}
-        made = {name.removesuffix("input_ids") + "labels" for name, column in stated.items() if column.makes_labels}
+        made = {each for name, column in stated.items() for each in _made_beside(name, column, stated, vocabulary)}
         columns = {name: _column(name, source, own, vocabulary) for name, own in stated.items() if name not in made}
         reading = Reading(
             source.format,
@@ -143,6 +144,16 @@ class Recipe:
     def for_blocks(self) -> "Recipe":
         """Without a tokenizer that only pads and decodes, which would keep equal blocks from being shared."""
         return self if self.tokenizes else replace(self, vocabulary=None)
+
+
+def _made_beside(name: str, column: Column, stated: Mapping[str, Column], vocabulary: Vocabulary | None) -> list[str]:
+    """Columns that tokenizing makes. A job may list them too, and they are then not looked for in the files."""
+    if not column.is_tokenized or not name.endswith("input_ids"):
+        return []
+    segments = vocabulary is not None and vocabulary.has_segments and len(column.text or ()) == 2
+    endings = {"attention_mask": True, "labels": column.makes_labels, "token_type_ids": segments}
+    names = [name.removesuffix("input_ids") + ending for ending, is_made in endings.items() if is_made]
+    return [each for each in names if each in stated and not stated[each].stated("from_", "text", "chat")]
 
 
 def _column(name: str, source: Source, column: Column, vocabulary: Vocabulary | None) -> ColumnRecipe:

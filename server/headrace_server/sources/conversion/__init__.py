@@ -73,7 +73,8 @@ def _as_meant(name: str, values: Values, column: ColumnRecipe, recipe: Recipe, a
     dtype, decimal = column.dtype or recipe.settled.get(name), recipe.reading.decimal
     if isinstance(values, list):
         values, spelt = objects.to_arrow(values, as_text=dtype == "string" or bool(column.classes))
-        are_cells |= spelt
+        # A number in quotes is text, but nobody means a label so.
+        are_cells |= spelt or name.endswith(("label", "labels", "input_ids"))
     if values is None:
         return None, 0
     array = arrays.unwrapped(values)
@@ -82,6 +83,8 @@ def _as_meant(name: str, values: Values, column: ColumnRecipe, recipe: Recipe, a
         return cells.class_numbers(array, column.classes, are_cells), count
     if dtype == "string":
         return arrays.as_text(array), -count
+    if arrays.is_list(array.type) and arrays.is_text(array.type.value_type) and (column.dtype or name == "input_ids"):
+        return cells.in_lists(array, lambda own: cells.parsed(own, decimal)), count
     if not arrays.is_text(array.type):
         return array, count
     if dtype:

@@ -2,14 +2,14 @@
 
 import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic_core import from_json
 
+from headrace_server.arrays import offsets_of
 from headrace_server.sources.conversion import arrays, objects
 from headrace_server.sources.conversion.arrays import refuse
 from headrace_server.sources.rows import ColumnError, RowError, brief, listed
@@ -19,9 +19,8 @@ _NUMBER = r"^-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _BOOLEAN = r"^(?i:true|false)$"
 _LIST = r"^\[[-+\d\s.,eE\[\]]*\]$"
 # Numbers as people dress them up. Taking these for text would drop a column from the tensors without a word.
-_ANY_NUMBER = (
-    r"^[-+(\x{2212}]?[$€£]?\s?(\d+([,.'\x{a0}\x{202f} ]\d{2,3})*([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?\s?[-%)$€£]?$"
-)
+_DIGITS = r"(\d+(,\d\d)*([,.'\x{a0}\x{202f} ]\d{3})*([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?"
+_ANY_NUMBER = rf"^[-+(\x{{2212}}]?[$€£]?\s?{_DIGITS}\s?[-%)$€£]?$"
 # Codes, whose spelling matters.
 _CODE = r"^(0\d+|\d{20,})$"
 _GAP = re.compile(r"(?<=[\d.\]])\s+(?=[-\d\[])")
@@ -116,25 +115,31 @@ def class_numbers(array: pa.Array, classes: Mapping[str, int], are_cells: bool) 
     ):
         lists = [_json(cell or "") for cell in array.to_pylist()]
         array = objects.to_arrow(lists, as_text=True)[0] or array
-    refuse(array.is_null(), arrays.NULL)
-    lengths = arrays.to_numpy(pc.list_value_length(array)) if arrays.is_list(array.type) else None
-    values = array if lengths is None else array.flatten()
-    if pa.types.is_nested(values.type):
+    if arrays.is_list(array.type):
+        return in_lists(array, lambda names: class_numbers(names, classes, are_cells=False))
+    if pa.types.is_nested(array.type):
         raise ColumnError(f"holds {array.type}, and `classes` needs names or lists of names; name another field")
-    names, known = arrays.as_text(values).cast(pa.large_string()), pa.array(list(classes), pa.large_string())
+    refuse(array.is_null(), arrays.NULL)
+    names, known = arrays.as_text(array).cast(pa.large_string()), pa.array(list(classes), pa.large_string())
     positions = pc.index_in(names, known)
     if positions.null_count and len(pc.unique(_folded(known))) == len(known):
         positions = pc.index_in(_folded(names), _folded(known))
-    numbered = "; numbers need no `classes`" if pa.types.is_integer(values.type) else ""
+    remedy = "numbers need no `classes`" if pa.types.is_integer(array.type) else "add it to `classes`"
     refuse(
         positions.is_null(),
-        lambda at: (
-            f"holds {brief(names[at].as_py())}, which is not among {listed(classes)}; add it to `classes`{numbered}"
-        ),
-        lengths,
+        lambda at: f"holds {brief(names[at].as_py())}, which is not among {listed(classes)}; {remedy}",
     )
-    numbers = pa.array(list(classes.values()), pa.int64()).take(positions)
-    return numbers if lengths is None else pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths)), numbers)
+    return pa.array(list(classes.values()), pa.int64()).take(positions)
+
+
+def in_lists(lists: pa.Array, read: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    """Reads the values of all lists at once."""
+    refuse(lists.is_null(), arrays.NULL)
+    lengths = arrays.to_numpy(pc.list_value_length(lists))
+    try:
+        return pa.LargeListArray.from_arrays(offsets_of(lengths), read(lists.flatten()))
+    except RowError as error:
+        raise RowError(arrays.rows_of(error.rows, lengths), error.reason) from None
 
 
 def _folded(names: pa.Array) -> pa.Array:

@@ -24,6 +24,7 @@ class Dialect:
     quotes: bool
     names: list[str]
     header_lines: int
+    spaced: bool = False  # a space follows each delimiter, and is no part of the cell
 
 
 @dataclass(frozen=True)

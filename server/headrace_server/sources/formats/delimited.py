@@ -52,7 +52,9 @@ def _cutter(dialect: Dialect) -> Cutter:
     if not dialect.quotes:
         return after_last_line
     # A quote opens a cell only at the cell's start: the one in `a 5" disk` is text.
-    quoted = re.compile(rb'"(?<![^%b\n]")[^"]*(?:""[^"]*)*(?:"|\Z)' % re.escape(dialect.delimiter.encode()))
+    delimiter = re.escape(dialect.delimiter.encode())
+    opening = (rb'(?<![^%b\n]) *"' if dialect.spaced else rb'"(?<![^%b\n]")') % delimiter
+    quoted = re.compile(opening + rb'[^"]*(?:""[^"]*)*(?:"|\Z)')
 
     def after_last_record(data: bytes) -> int:
         stop = len(data)
@@ -70,7 +72,7 @@ def _records(file: File, chunk: Chunk, dialect: Dialect) -> Iterator[tuple[int, 
     text = chunk.data.decode(errors="surrogateescape")
     if "\ufeff" in text:  # files that were joined
         text = text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
-    reader, width = reader_of(text, dialect.delimiter, dialect.quotes), len(dialect.names)
+    reader, width = reader_of(text, dialect.delimiter, dialect.quotes, dialect.spaced), len(dialect.names)
     header = dialect.names if dialect.header_lines and width > 1 else None
     while True:
         line = chunk.before + reader.line_num + 1

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from headrace.errors import DataError
 from headrace_server.sources.formats.base import Dialect
-from headrace_server.sources.formats.streams import MAX_LINE_BYTES, NOT_UTF8, TextFile
+from headrace_server.sources.formats.streams import MAX_LINE_BYTES, NOT_UTF8, Chunk, TextFile
 from headrace_server.sources.recipe import Recipe
 from headrace_server.sources.rows import brief
 
@@ -22,11 +22,12 @@ _DATA = re.compile(r"\[?[-+]?[\d.,]+\]?|\[.*\]")
 _QUOTED_CELL = re.compile(rb'"[^"]*(?:""[^"]*)*"(?=[\t\r\n]|\Z)')
 
 
-def reader_of(text: str, delimiter: str, quotes: bool) -> Any:
+def reader_of(text: str, delimiter: str, quotes: bool, spaced: bool = False) -> Any:
     # Python's reader, as Arrow's drops misplaced quotes without a word. Its limit is one for the whole process.
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_LINE_BYTES))
     quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
-    return csv.reader(io.StringIO(text, "\n"), delimiter=delimiter, quoting=quoting, strict=True)
+    lines = io.StringIO(text, "\n")
+    return csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True)
 
 
 def is_blank(cells: Sequence[str]) -> bool:
@@ -45,11 +46,10 @@ class _Guess(NamedTuple):
 
 def dialect_of(text: TextFile, recipe: Recipe) -> Dialect:
     reading, file = recipe.reading, text.file
-    head = next(text.chunks(), None)
-    sample = head.data.decode(errors="replace") if head else ""
+    head = next((chunk for chunk in text.chunks() if chunk.data.strip()), Chunk(b"", 0))
     tabbed = reading.format == "tsv" or (not reading.format and re.search(r"\.t(sv|ab)(\.\w+)?$", file.name.lower()))
     delimiters = reading.delimiter or dict.fromkeys("\t" * bool(tabbed) + DELIMITERS)
-    guesses = [_guess(sample, delimiter, recipe) for delimiter in delimiters]
+    guesses = [_guess(head, delimiter, recipe) for delimiter in delimiters]
     best = max(guesses, key=lambda guess: (guess.has_fields, guess.agreement))
     dialect = best.dialect
     if not reading.column_names and not (best.has_fields and recipe.fields):
@@ -63,13 +63,14 @@ def dialect_of(text: TextFile, recipe: Recipe) -> Dialect:
                 "name its fields in `column_names`, and otherwise name those to serve in `columns`"
             )
     if reading.quotes is None and dialect.delimiter == "\t" and not _tabs_have_quotes(text):
-        return _guess(sample, "\t", recipe, quotes=False).dialect
+        return _guess(head, "\t", recipe, quotes=False).dialect
     return dialect
 
 
-def _guess(sample: str, delimiter: str, recipe: Recipe, quotes: bool = True) -> _Guess:
+def _guess(head: Chunk, delimiter: str, recipe: Recipe, quotes: bool = True, spaced: bool = False) -> _Guess:
     quotes = quotes and recipe.reading.quotes is not False
-    records = list(itertools.islice(_records(sample, delimiter, quotes), SAMPLE_ROWS))
+    reader = reader_of(head.data.decode(errors="replace"), delimiter, quotes, spaced)
+    records = list(itertools.islice(_records(reader), SAMPLE_ROWS))
     if not records:
         return _Guess(False, 0, Dialect(delimiter, quotes, recipe.reading.column_names or [], 0))
     if names := recipe.reading.column_names:
@@ -77,9 +78,11 @@ def _guess(sample: str, delimiter: str, recipe: Recipe, quotes: bool = True) -> 
     else:
         number, found = _header_among([cells for _, cells in records], recipe.fields)
         (line, cells), body = records[number], records[number:]
-        names = [name.strip() for name in cells]
+        line, names = head.before + line, [name.strip() for name in cells]
+        if not spaced and len(cells) > 1 and [cell[:1] == " " for cell in cells] == [False] + [True] * (len(cells) - 1):
+            return _guess(head, delimiter, recipe, quotes, spaced=True)
     agreement = sum(len(cells) == len(names) for _, cells in body) / len(records) * (len(names) > 1)
-    return _Guess(found, agreement, Dialect(delimiter, quotes, names, line))
+    return _Guess(found, agreement, Dialect(delimiter, quotes, names, line, spaced))
 
 
 def _header_among(records: list[list[str]], wanted: list[str] | None) -> tuple[int, bool]:
@@ -96,9 +99,8 @@ def _header_among(records: list[list[str]], wanted: list[str] | None) -> tuple[i
     return next(fit, 0), wanted is None
 
 
-def _records(sample: str, delimiter: str, quotes: bool) -> Iterator[tuple[int, list[str]]]:
+def _records(reader: Any) -> Iterator[tuple[int, list[str]]]:
     """The rows that can be read, each with its last line."""
-    reader = reader_of(sample, delimiter, quotes)
     while True:
         try:
             yield from ((reader.line_num, cells) for cells in reader if not is_blank(cells))

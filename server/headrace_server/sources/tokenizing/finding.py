@@ -32,7 +32,7 @@ TOKENIZER, SETTINGS, TOKENS, TEMPLATE, MODEL = FILES = (
 # For tokenizers whose files leave these to a class in `transformers`.
 USUAL_TOKENS = {"pad_token": ("<pad>", "[PAD]"), "eos_token": ("</s>", "<eos>", "<|endoftext|>"), "bos_token": ("<s>",)}
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w./-]*))?", re.ASCII)
+_HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@([\w-]+(?:[./][\w-]+)*))?", re.ASCII)
 
 
 def needs(module: str) -> Any:

@@ -42,6 +42,8 @@ def messages_of(parts: Sequence[Any]) -> list[Message]:
 
 def tools_of(value: Any) -> list[Any] | None:
     tools = _json(value) if isinstance(value, str) and value else value
+    if isinstance(tools, list):
+        tools = [_json(tool) if isinstance(tool, str) else tool for tool in tools]
     if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise ChatError(f"has the tools {brief(value)}; give a list of JSON schemas")
     return tools or None
@@ -63,6 +65,7 @@ def _json(text: str) -> Any:
 
 
 def _message(given: Any) -> Message:
+    given = _json(given) if isinstance(given, str) else given  # `datasets` keeps messages of unlike keys as JSON
     message = {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else {}
     if "role" not in message and {"from", "value"} <= message.keys():
         message |= {"role": message.pop("from"), "content": message.pop("value")}
