@@ -3,8 +3,7 @@
 import contextlib
 import os
 import shutil
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from headrace_server.storage.cache import Cache
@@ -15,8 +14,8 @@ REST_PER_WALK = 100
 
 
 class CacheGauge:
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
+    def __init__(self, cache: Cache, clock: Callable[[], float]) -> None:
+        self._cache, self._clock = cache, clock
         self._rested = self._due = 0.0
         self.figures: dict[str, int] = {}  # empty until they are first measured
 
@@ -28,10 +27,10 @@ class CacheGauge:
         with contextlib.suppress(OSError):
             disk = shutil.disk_usage(self._cache.root)
             self.figures = self.figures | {"disk_bytes": disk.total, "free_bytes": disk.free}
-        if (start := time.monotonic()) >= max(self._rested, self._due):
+        if (start := self._clock()) >= max(self._rested, self._due):
             self._due = start + QUIET_SECONDS
             self.figures = self.figures | {"bytes": sum(_sizes(self._cache.folder))}
-            self._rested = start + (time.monotonic() - start) * REST_PER_WALK
+            self._rested = start + (self._clock() - start) * REST_PER_WALK
 
 
 def _sizes(folder: Path) -> Iterator[int]:

@@ -23,7 +23,7 @@ from headrace_server.runs.run import Run, Split
 from headrace_server.sources.prepared import PreparedSource
 from headrace_server.storage.blocks import Block
 
-CURVE_POINTS, MIXTURE_POINTS = 400, 60
+SIZE_POINTS, LR_POINTS, MIXTURE_POINTS = 150, 400, 60
 # A stretch of fewer rounds shows whose turn it was, and not the mixture.
 MIXTURE_ROUNDS = 16
 # The lengths that are read: for all sources together, and for any one.
@@ -147,13 +147,13 @@ def _largest_batch(split: Split, slots: int, step: int, reference: Array) -> Fig
 
 
 def _curves(schedule: Schedule, stop: int, sums: _Sums) -> Figures:
-    steps, edges = schedule.through(stop).steps[:stop], _edges(stop, CURVE_POINTS)
+    steps, edges = schedule.through(stop).steps[:stop], _edges(stop, SIZE_POINTS)
     firsts = edges[:-1]
     curves: Figures = {"steps": firsts.tolist()}
     for name in "rows", "tokens":
         curves[name] = (np.add.reduceat(steps[name], firsts) / np.diff(edges)).round(2).tolist()
     # The last step is a point too, so that the curve ends where the run does.
-    lr_steps = np.unique(np.append(firsts, stop - 1)).tolist()
+    lr_steps = np.unique(_edges(stop, LR_POINTS).clip(max=stop - 1)).tolist()
     shares = sums.mixture / sums.mixture.sum(axis=0).clip(1)
     return curves | {
         "lr_steps": lr_steps,

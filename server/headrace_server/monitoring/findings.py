@@ -5,18 +5,15 @@ from collections.abc import Iterator
 from headrace_server.monitoring.figures import counted, duration, percent
 from headrace_server.monitoring.views import STARVED_SHARE, View
 
-# Ranks in lockstep are one step apart for a moment in every step.
-BEHIND_STEPS, BEHIND_SECONDS = 2, 3
+# Ranks in lockstep are one step apart for a moment in every step, and a report takes a moment to arrive.
+SECONDS_ONE_STEP_BEHIND, SECONDS_FURTHER_BEHIND = 3, 0.5
+HABITUAL_SHARE = 0.3
 BLOCKED_SECONDS = 5
 CAUSES = {
     "queue": "Reads queue for the feeders: add feeders.",
     "frame": "Feeders spend their time building frames: add feeders, or check the cache's disk.",
     "send": "Feeders spend their time sending: check the network.",
 }
-
-
-def is_behind(rank: View) -> bool:
-    return bool(rank["lag_steps"] >= BEHIND_STEPS or rank["lag_seconds"] >= BEHIND_SECONDS)
 
 
 def findings_of(job: View, busiest_stage: str | None) -> list[View]:
@@ -45,9 +42,15 @@ def _findings(job: View, busiest_stage: str | None) -> Iterator[tuple[str, int |
         starved = max(heard, key=lambda rank: rank["wait_share"])
         text = f"waits for data {percent(starved['wait_share'])} of its time, and most ranks do not"
         yield "starved", starved["rank"], f"{_named(starved)} {text}: check its network and its CPU."
-    if is_behind(last := max(heard, key=lambda rank: (rank["lag_steps"], rank["lag_seconds"]))):
-        why = "" if last["wait_share"] >= STARVED_SHARE else " It is not waiting for data: look at its own work."
-        yield "behind", last["rank"], f"{_named(last)} is {counted(last['lag_steps'], 'step')} behind.{why}"
+    last = max(heard, key=lambda rank: (rank["lag_steps"], rank["lag_seconds"]))
+    if last["lag_seconds"] >= (SECONDS_FURTHER_BEHIND if last["lag_steps"] > 1 else SECONDS_ONE_STEP_BEHIND):
+        how = f"is {counted(last['lag_steps'], 'step')} and {duration(last['lag_seconds'])} behind"
+    elif (last := max(heard, key=lambda rank: rank["behind_share"]))["behind_share"] >= HABITUAL_SHARE:
+        how = "often takes its step after the others"
+    else:
+        return
+    why = "" if last["wait_share"] >= STARVED_SHARE else " It is not waiting for data: look at its own work."
+    yield "behind", last["rank"], f"{_named(last)} {how}.{why}"
 
 
 def _named(rank: View) -> str:

@@ -53,6 +53,7 @@ BY_RANK = (
     ("rank_wait_ratio", "wait_share", "Recent share of a rank's time that it was blocked on data."),
     ("rank_blocked_seconds", "blocked_seconds", "How long a rank has been blocked on data now."),
     ("rank_lag_steps", "lag_steps", "Steps by which a rank is behind the furthest, at least."),
+    ("rank_behind_ratio", "behind_share", "Recent share of a rank's reports that found it behind another."),
     ("rank_lag_seconds", "lag_seconds", "Time since another rank passed this one's step, at least."),
 )
 CACHE = (

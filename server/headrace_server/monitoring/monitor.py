@@ -36,7 +36,7 @@ OUTCOMES = "opened", "failed", "abandoned"
 class Monitor:
     def __init__(self, cache: Cache, clock: Callable[[], float] = time.monotonic) -> None:
         self.counts = Counts()  # of the server's own process
-        self.ledger, self.fleet, self.cache = Ledger(clock), Fleet(self.counts, clock), CacheGauge(cache)
+        self.ledger, self.fleet, self.cache = Ledger(clock), Fleet(self.counts, clock), CacheGauge(cache, clock)
         self.outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
         self._cache_root, self._clock, self._began = cache.root, clock, time.time()
         self._openings: dict[Opening, None] = {}

@@ -2,7 +2,10 @@
 
 Trainers report at different moments, so their last steps cannot be compared: at ten steps a second, ranks in perfect
 lockstep would seem ten steps apart. A trainer is instead compared, as it reports, with the furthest step that was
-reported before. It may truly be further behind than that, but never less.
+reported before. Unless its report is held up on the way, it may truly be further behind than that, but never less.
+
+Ranks in lockstep are never more than a step apart. One that holds the others up between two steps is one step behind
+for a long time, or in many of its reports. One that is slow within a step takes each when the others do, and is not seen.
 """
 
 import bisect
@@ -15,6 +18,8 @@ from headrace_server.monitoring.reports import Gain
 FADE_SECONDS = 10
 # With less recent time in a loop than this, the share of waiting fades to zero and does not stay where it was.
 LEAST_ACTIVE_SECONDS = 0.25
+# However rare reports are, one of them does not make a rank habitually late.
+LONGEST_VOTE_SECONDS = 2
 MOST_MARKS = 1024
 
 
@@ -59,6 +64,7 @@ class Pace(NamedTuple):
     seconds: float = 0
     active: float = 0
     waited: float = 0
+    behind: float = 0
     steps: float = 0
     tokens: float = 0
 
@@ -76,6 +82,7 @@ class Pace(NamedTuple):
             seconds=self.seconds * kept + elapsed,
             active=self.active * kept + new["active_seconds"],
             waited=self.waited * kept + new["wait_seconds"],
+            behind=self.behind * kept + min(elapsed, LONGEST_VOTE_SECONDS) * (lag.steps > 0),
             # A step has at least one batch, so a seek is not taken for speed.
             steps=self.steps * kept + min(max(0, step - self.step), new["batches"]),
             tokens=self.tokens * kept + new["tokens"],
@@ -84,6 +91,11 @@ class Pace(NamedTuple):
     @property
     def wait_share(self) -> float:
         return min(1.0, self.waited / max(self.active, LEAST_ACTIVE_SECONDS))
+
+    @property
+    def behind_share(self) -> float:
+        """Of its recent reports, those that found it behind. A few reports are not yet a habit."""
+        return self.behind / max(self.seconds, FADE_SECONDS)
 
     def per_second(self, amount: float) -> float:
         return amount / max(self.seconds, LEAST_ACTIVE_SECONDS)

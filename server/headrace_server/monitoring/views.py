@@ -3,7 +3,7 @@
 import heapq
 import time
 from collections import Counter, deque
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from headrace_server.monitoring.course import Course
@@ -20,6 +20,13 @@ STARVED_SHARE = 0.05
 SAME_SHARE = 0.01
 
 View = dict[str, Any]
+
+
+class _Standing(NamedTuple):
+    lateness: tuple[bool, float, int, float]
+    wait_share: float
+    pace: Pace
+    state: str
 
 
 class Watch:
@@ -102,22 +109,23 @@ def _ranks(roll: Roll, now: float, silent_seconds: float) -> list[View]:
     """Model-parallel peers share a rank, which is shown as the worst of them."""
     if not roll.present:
         return []
-    front, by_rank = roll.crew.front, dict[int, tuple[tuple[bool, int, float, float], Pace, str]]()
+    front, by_rank = roll.crew.front, dict[int, _Standing]()
     for paces, state in (roll.left, "left"), (roll.present, "ok"), (roll.lost, "lost"):
         for pace in paces:
             own = "silent" if state == "ok" and now - pace.heard >= silent_seconds else state
             if own != "ok":  # it reports no lag of its own any more
                 lag = front.lag_of(pace.step if own != "left" else roll.crew.last_step, now)
                 pace = Pace(pace.rank, pace.peer, pace.step, pace.heard, lag, reconnects=pace.reconnects)
-            trouble = own in ("lost", "silent"), pace.lag.steps, pace.lag.seconds, pace.wait_share
-            if pace.rank not in by_rank or trouble >= by_rank[pace.rank][0]:
-                by_rank[pace.rank] = trouble, pace, own
+            lateness = own in ("lost", "silent"), pace.lag.seconds, pace.lag.steps, pace.behind_share
+            standing = _Standing(lateness, pace.wait_share, pace, own)
+            if pace.rank not in by_rank or standing[:2] >= by_rank[pace.rank][:2]:
+                by_rank[pace.rank] = standing
     shown = sorted(by_rank)
     if len(shown) > SHOWN_RANKS:
-        behind = heapq.nlargest(SHOWN_RANKS // 2, shown, key=lambda rank: by_rank[rank][0][:3])
-        waiting = heapq.nlargest(SHOWN_RANKS // 2, shown, key=lambda rank: by_rank[rank][0][3])
+        behind = heapq.nlargest(SHOWN_RANKS // 2, shown, key=lambda rank: by_rank[rank].lateness)
+        waiting = heapq.nlargest(SHOWN_RANKS // 2, shown, key=lambda rank: by_rank[rank].wait_share)
         shown = sorted({*behind, *waiting})
-    return [_rank(*by_rank[rank][1:], now) for rank in shown]
+    return [_rank(by_rank[rank].pace, by_rank[rank].state, now) for rank in shown]
 
 
 def _rank(pace: Pace, state: str, now: float) -> View:
@@ -128,6 +136,7 @@ def _rank(pace: Pace, state: str, now: float) -> View:
         "step": pace.step,
         "lag_steps": pace.lag.steps,
         "lag_seconds": pace.lag.seconds,
+        "behind_share": pace.behind_share,
         "wait_share": pace.wait_share,
         "blocked_seconds": pace.blocked,
         "tokens_per_second": pace.per_second(pace.tokens),

@@ -19,7 +19,7 @@ function render(plan) {
 }
 
 function epochsText({ mix, steps_per_epoch: epochs }) {
-  if (mix === "weighted") return "mixed by weight, with no epochs";
+  if (mix === "weighted") return "mixed by weight";
   const [fewest, most] = [Math.min, Math.max].map((pick) => epochs.reduce((one, other) => pick(one, other)));
   if (fewest === most) return `${counted(epochs.length, "epoch")} of ${whole(most)}`;
   if (epochs.length <= LISTED_EPOCHS) return `epochs of ${epochs.map(whole).join(" · ")}`;
@@ -31,9 +31,9 @@ function planFigures(plan) {
   return el(
     "div.figures",
     figure("Steps", plan.steps === null ? "endless" : whole(plan.steps), epochsText(plan)),
-    figure("Tokens", short(plan.tokens), `in ${short(plan.rows)} rows, with ${short(plan.targets)} targets`),
+    figure("Tokens", short(plan.tokens), `in ${short(plan.rows)} rows`),
     figure("Padding", percent(plan.padding_share), "of the slots served"),
-    figure("Balance across ranks", percent(plan.balance), "mean batch over the largest"),
+    figure("Balance across ranks", percent(plan.balance), "mean over largest batch"),
     figure("Largest batch", largest.shape.map(whole).join(" × "), `${whole(largest.slots)} slots, at step ${whole(largest.step)}`),
     figure("Cache", size(plan.cache_bytes), "of prepared data"),
   );

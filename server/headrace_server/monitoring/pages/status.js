@@ -4,7 +4,7 @@ const REFRESH_MS = 2000;
 const SHOWN_ENDED = 8;
 const STARVED_SHARE = 0.05;
 const STATE_TONES = { running: "good", finished: "good", stopped: "faint", left: "faint", silent: "bad", lost: "bad" };
-const STAGES = { queue: "waiting for a thread", frame: "building a frame", send: "sending it" };
+const STAGES = { queue: "in the queue", frame: "to build", send: "to send" };
 
 const pill = (state) => el(`span.pill.${STATE_TONES[state]}`, state);
 const position = (job) => `${whole(job.step)} of ${job.steps === null ? "an endless run" : whole(job.steps)}`;
@@ -32,9 +32,8 @@ function render(status, problem) {
 function header(status, running, troubled) {
   const link = el("a", "metrics");
   link.href = "metrics";
-  const needs = troubled.length === 1 ? "needs" : "need";
   const verdict = troubled.length
-    ? el("span.pill.warn", `${troubled.length} of ${counted(running.length, "job")} ${needs} a look`)
+    ? el("span.pill.warn", troubled.length === 1 ? "1 job needs a look" : `${troubled.length} jobs need a look`)
     : running.length && el("span.pill.good", `${counted(running.length, "job")} running, none waiting for data`);
   const about = `version ${status.version} · up ${duration(status.time - status.began)} · `;
   return el("div.head", el("h1", "Headrace"), verdict, el("span.faint.last", about, link));
@@ -52,7 +51,7 @@ function openingCard({ name, seconds, stage, done, total }) {
 function jobCard(job, now) {
   const left = job.seconds_left === null ? "" : ` · ${duration(job.seconds_left)} left`;
   const epoch = job.mix === "weighted" ? "" : ` · epoch ${job.epoch}`;
-  const progress = el("span.faint.last", `step ${position(job)}${epoch}${left}`);
+  const progress = el("span.faint.last", `step ${position(job)}${epoch} · ${precise(job.steps_per_second)} a second${left}`);
   const grave = ({ kind }) => (["lost", "silent", "blocked"].includes(kind) ? "bad" : "warn");
   return el(
     "section.card.job",
@@ -74,7 +73,7 @@ function jobFigures(job) {
     figure("Padding", percent(job.padding_share), `useful compute ${percent(job.useful_compute)}`),
     figure("Tokens a second", short(job.tokens_per_second), `${short(job.trained_tokens)} so far`),
     figure("Tokens a step", short(job.step_tokens), `in ${short(job.step_rows)} rows`),
-    figure("Learning-rate factor", precise(job.lr_factor), `${precise(job.steps_per_second)} steps a second`),
+    figure("Learning-rate factor", precise(job.lr_factor), "of the step under way"),
   );
 }
 
@@ -153,12 +152,12 @@ function feedersCard({ feeders, feeder_endings: endings, stages }) {
   ]);
   const times = Object.entries(stages)
     .filter(([, { calls }]) => calls)
-    .map(([stage, { calls, seconds }]) => `${precise((1000 * seconds) / calls)} ms ${STAGES[stage]}`);
+    .map(([stage, { calls, seconds }]) => `${((1000 * seconds) / calls).toFixed(1)} ms ${STAGES[stage]}`);
   const replaced = endings.died + endings.silent;
   return el(
     "section.card.feeders",
     el("div.head", el("h2", "Feeders"), replaced && el("span.pill.warn", `${whole(replaced)} replaced`)),
-    table(["feeder", "node", ">reads", ">sending", ">sent"], rows),
+    table(["feeder", "node", ">open reads", ">sending", ">sent"], rows),
     times.length && el("p.faint", `A frame takes ${times.join(", ")}.`),
   );
 }
@@ -175,7 +174,7 @@ function cacheCard({ cache, refusals }) {
       figure("Prepared data and plans", known(cache.bytes), ""),
       figure("Free on its disk", known(cache.free_bytes), `of ${known(cache.disk_bytes)}`, used > 0.9 ? "warn" : ""),
     ),
-    cache.disk_bytes && bar(used, used > 0.9 ? "warn" : ""),
+    cache.disk_bytes && el("div.stack", bar(used, used > 0.9 ? "warn" : "faint"), el("span.key", `The disk is ${percent(used)} full.`)),
     refused.length && el("p.faint", `Calls refused since the start: ${refused.join(", ")}.`),
   );
 }

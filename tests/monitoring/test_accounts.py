@@ -1,0 +1,285 @@
+"""The monitor under reports made up here, on a clock of their own: what takes an hour or 4,096 ranks to happen."""
+
+import gc
+import itertools
+import math
+import random
+import weakref
+
+import pytest
+
+from headrace.job import Job
+from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.feeding.feeder import Feeder
+from headrace_server.monitoring import disk
+from headrace_server.monitoring.counts import Counts
+from headrace_server.monitoring.monitor import Monitor
+from headrace_server.monitoring.routes import routes_of
+from headrace_server.runs.admission import Admission
+from headrace_server.runs.opening import Opener, Wish
+from headrace_server.runs.registry import LiveRun, Trainer
+from headrace_server.sources.files import Roots
+from headrace_server.storage.cache import Cache
+from headrace_server.work import Work
+from tests.monitoring.support import samples_in, value, values
+from tests.support.data import random_lengths, write_tokens
+
+
+class Stage:
+    def __init__(self, folder):
+        self.now, self.cache = 0.0, Cache()
+        self.monitor = Monitor(self.cache, lambda: self.now)
+        self.path = write_tokens(folder / "rows.parquet", random_lengths(2000))
+        self._names = map(str, itertools.count())
+
+    def open(self, **keys):
+        job = Job.load({"name": "lm", "sources": self.path, "batch": {"max_rows": 2}, "steps": 5000} | keys)
+        admission = Admission(Opener(Feeder(self.cache), Roots()).open(Wish(job, 1), Work()))
+        admission.opened.close()
+        return LiveRun(admission, "key")
+
+    def join(self, run, rank=0, world=1, name=None, returning=False, step=0):
+        seat = pb.Seat(rank=rank, world_size=world)
+        trainer = Trainer(name or next(self._names), run, seat, f"ipv4:10.0.0.{rank % 250}:5000", returning, step)
+        self.monitor.trainer_joined(trainer)
+        return trainer
+
+    def world(self, size, **keys):
+        run = self.open(**keys)
+        return [self.join(run, rank, size) for rank in range(size)]
+
+    def report(self, trainer, step=1, tokens=0, **fields):
+        fields.setdefault("received", [pb.Received(source="train", tokens=tokens, batches=step)])
+        self.monitor.trainer_reported(trainer, pb.ReportRequest(step=step, **fields))
+        if fields.get("leaving"):
+            self.monitor.trainer_left(trainer)
+
+    def scrape(self):
+        return routes_of(self.monitor)["/metrics"]().body.decode()
+
+    def tokens(self):
+        return value(self.scrape(), "tokens_served_total", run="lm")
+
+    def job(self):
+        return self.monitor.jobs()["jobs"][0]
+
+    def findings(self):
+        return [(finding["kind"], finding["rank"]) for finding in self.job()["findings"]]
+
+
+@pytest.fixture
+def stage(tmp_path, caplog):
+    yield Stage(tmp_path)
+    assert "monitoring failed" not in [record.message for record in caplog.get_records("call")]
+
+
+def test_a_repeated_or_overtaken_report_is_counted_once(stage):
+    (trainer,) = stage.world(1)
+    for tokens in 100, 100, 300, 200, 300, 350:
+        stage.report(trainer, tokens=tokens)
+    assert stage.tokens() == 350
+
+
+def test_a_trainer_that_comes_back_is_not_counted_again(stage):
+    (trainer,) = stage.world(1)
+    stage.report(trainer, tokens=100)
+    stage.monitor.trainer_left(trainer)
+    assert stage.job()["state"] == "lost"
+    stage.report(stage.join(trainer.run, name=trainer.name, returning=True), tokens=130)
+    assert stage.tokens() == 130
+    assert [job["state"] for job in stage.monitor.jobs()["jobs"]] == ["running"]
+
+
+def test_a_trainer_from_an_earlier_server_counts_from_its_first_report(stage):
+    trainer = stage.join(stage.open(), returning=True)
+    stage.report(trainer, step=4000, tokens=10**9, wait_seconds=500)
+    stage.report(trainer, step=4001, tokens=10**9 + 70, wait_seconds=501)
+    assert (stage.tokens(), value(stage.scrape(), "wait_seconds_total", run="lm")) == (70, 1)
+
+
+def test_trainers_that_return_together_are_not_taken_to_be_at_step_0(stage):
+    run = stage.open()
+    first, _ = (stage.join(run, rank, 2, returning=True) for rank in range(2))
+    stage.report(first, step=4000)
+    stage.now += 4
+    stage.report(first, step=4004)
+    assert stage.findings() == []
+
+
+def test_model_parallel_peers_are_each_counted_and_shown_as_one_rank(stage):
+    run = stage.open()
+    for wait in 0, 0.5:
+        stage.report(stage.join(run), tokens=100, wait_seconds=wait, active_seconds=1)
+    job = stage.job()
+    assert (stage.tokens(), job["trainers"], job["connected_ranks"]) == (200, 2, 1)
+    assert [rank["wait_share"] for rank in job["ranks"]] == [0.5]
+    assert job["trained_tokens"] == run.admission.run.train.schedule.through(1).steps["tokens"][0]
+
+
+@pytest.mark.parametrize("seconds", [math.nan, math.inf, -5, 1e300])
+def test_a_report_of_nonsense_adds_no_series_and_spoils_none(stage, seconds):
+    (trainer,) = stage.world(1, steps=None, epochs="endless")
+    stage.report(trainer, tokens=10, wait_seconds=1, active_seconds=2)
+    before = {(sample.name, *sample.labels.values()) for sample in samples_in(stage.scrape()) if "run" in sample.labels}
+    times = dict.fromkeys(("wait_seconds", "active_seconds", "pad_seconds", "waiting_for"), seconds)
+    strangers = [pb.Received(source=f"source-{n}", eval="x" * (n % 2), tokens=5) for n in range(1000)]
+    stage.report(trainer, step=2**64 - 1, received=strangers, **times)
+    samples = [sample for sample in samples_in(stage.scrape()) if "run" in sample.labels]
+    assert {(sample.name, *sample.labels.values()) for sample in samples} == before
+    assert all(0 <= sample.value < 1e12 for sample in samples)
+    assert (stage.tokens(), value(stage.scrape(), "wait_seconds_total", run="lm")) == (10, 1)
+    assert len(trainer.run.admission.run.train.schedule.through(0).steps) == 1000  # nothing was planned for it
+
+
+def report_for(stage, trainers, seconds, step_of, **fields):
+    """Each trainer reports once a second, at a moment of its own."""
+    chance = random.Random(0)
+    moments = sorted((chance.random(), rank) for rank in range(len(trainers)))
+    for second, (moment, rank) in itertools.product(range(int(stage.now) + 1, int(stage.now) + 1 + seconds), moments):
+        stage.now = second + moment
+        own = {name: of(rank, stage.now) for name, of in fields.items()}
+        stage.report(trainers[rank], step=int(step_of(rank, stage.now)), **own)
+
+
+def test_ranks_in_lockstep_are_not_behind_although_they_report_different_steps(stage):
+    report_for(stage, stage.world(8), 20, lambda rank, now: 50 * now)
+    ranks = stage.job()["ranks"]
+    assert max(rank["step"] for rank in ranks) - min(rank["step"] for rank in ranks) > 20
+    assert {rank["lag_steps"] for rank in ranks} == {0}
+    assert stage.findings() == []
+    assert stage.job()["steps_per_second"] == pytest.approx(50, rel=0.02)
+
+
+def test_a_rank_that_holds_up_the_lockstep_is_named_with_the_time(stage):
+    report_for(stage, stage.world(8), 30, lambda rank, now: min(10 * now, 100 - (rank == 5)))
+    assert stage.findings() == [("behind", 5)]
+    assert values(stage.scrape(), "rank_lag_steps", "rank") == {str(rank): rank == 5 for rank in range(8)}
+    assert 19 <= values(stage.scrape(), "rank_lag_seconds", "rank")["5"] <= 21
+
+
+def test_a_rank_that_is_late_for_every_step_of_the_lockstep_is_named(stage):
+    report_for(stage, stage.world(16), 60, lambda rank, now: now / 1.37 - 0.7 * (rank == 3))
+    assert stage.findings() == [("behind", 3)]
+
+
+def test_in_lockstep_the_starved_rank_is_the_one_that_waits(stage):
+    times = {"active_seconds": lambda rank, now: now, "wait_seconds": lambda rank, now: 0.4 * now * (rank == 6)}
+    report_for(stage, stage.world(8), 10, lambda rank, now: 5 * now, **times)
+    assert stage.findings() == [("starved", 6)]
+    assert values(stage.scrape(), "rank_wait_ratio", "rank")["6"] == pytest.approx(0.4)
+
+
+def test_waiting_that_has_ended_fades(stage):
+    trainers, active = stage.world(2), lambda rank, now: now
+    times = {"active_seconds": active, "wait_seconds": lambda rank, now: min(now, 5)}
+    report_for(stage, trainers, 5, active, **times)
+    assert stage.findings() == [("starved", None)]
+    report_for(stage, trainers, 40, active, **times)
+    assert stage.findings() == []
+
+
+def test_going_back_to_a_checkpoint_leaves_no_rank_behind(stage):
+    report_for(stage, stage.world(4), 20, lambda rank, now: 1000 + now if now < 10 else now)
+    assert {rank["lag_steps"] for rank in stage.job()["ranks"]} == {0}
+    assert stage.job()["step"] == 20
+
+
+def test_a_frozen_rank_and_a_killed_one_are_named(stage):
+    trainers = stage.world(4)
+    report_for(stage, trainers, 3, lambda rank, now: now)
+    stage.monitor.trainer_left(trainers[3])
+    report_for(stage, trainers[:2], 15, lambda rank, now: 4)
+    assert stage.findings() == [("lost", 3), ("silent", 2)]
+    assert value(stage.scrape(), "lost_ranks", run="lm") == 1
+    stage.join(trainers[0].run, 3, 4, step=4)
+    assert value(stage.scrape(), "lost_ranks", run="lm") == 0
+
+
+def test_4096_ranks_add_few_series_and_the_worst_are_among_them(stage):
+    times = {"active_seconds": lambda rank, now: now, "wait_seconds": lambda rank, now: 0.5 * now * (rank == 1234)}
+    report_for(stage, stage.world(4096), 4, lambda rank, now: now * (1 if rank == 4000 else 10), **times)
+    assert stage.findings() == [("starved", 1234), ("behind", 4000)]
+    assert {"1234", "4000"} <= values(text := stage.scrape(), "rank_lag_steps", "rank").keys()
+    assert len([sample for sample in samples_in(text) if "run" in sample.labels]) < 120
+
+
+def test_sources_past_the_first_64_share_a_label(stage):
+    (trainer,) = stage.world(1, sources={f"s{number}": stage.path for number in range(70)})
+    stage.report(trainer, received=[pb.Received(source=f"s{number}", tokens=10) for number in range(70)])
+    by_source = values(stage.scrape(), "source_tokens_served_total", "source")
+    assert (len(by_source), by_source["(others)"], stage.tokens()) == (65, 60, 700)
+
+
+def test_the_served_mixture_is_counted_anew_when_the_weights_change(stage):
+    sources = {"a": {"path": stage.path, "weight": {0: 3, 100: 1}}, "b": {"path": stage.path, "weight": 1}}
+    (trainer,) = stage.world(1, sources=sources, mix={"mode": "weighted", "unit": "rows"})
+
+    def mixture_after(step, a, b):
+        stage.report(trainer, step, received=[pb.Received(source="a", rows=a), pb.Received(source="b", rows=b)])
+        return [values(stage.scrape(), f"mixture_{kind}_ratio", "source").get("a") for kind in ("asked", "served")]
+
+    assert mixture_after(100, 160, 40) == [0.75, 0.8]
+    assert mixture_after(101, 161, 41) == [0.5, None]
+    assert mixture_after(151, 221, 81) == [0.5, 0.6]
+
+
+def test_an_ended_job_frees_its_plan_at_once_and_its_series_later(stage):
+    (trainer,) = stage.world(1)
+    plan = weakref.ref(trainer.run.admission.run)
+    stage.report(trainer, step=5000, tokens=100, leaving=True)
+    del trainer
+    stage.now += 600
+    stage.monitor.look()
+    gc.collect()
+    assert (plan(), stage.tokens(), stage.job()["state"]) == (None, 100, "finished")
+    assert value(stage.scrape(), "trainers", run="lm") == 0
+    stage.now += 600
+    stage.monitor.look()
+    assert 'run="lm"' not in stage.scrape()
+
+
+def test_runs_of_one_name_share_series_and_the_worst_rank_shows(stage):
+    for seed, wait in (1, 0.5), (2, 0):
+        stage.report(*stage.world(1, seed=seed), tokens=100, wait_seconds=wait, active_seconds=1)
+    series = [(sample.name, *sample.labels.items()) for sample in samples_in(stage.scrape())]
+    assert len(series) == len(set(series))
+    assert (stage.tokens(), values(stage.scrape(), "rank_wait_ratio", "rank")) == (200, {"0": 0.5})
+
+
+def test_what_a_feeder_did_stays_counted_after_it_ends(stage):
+    for name, sent in ("feeder-0", 700), ("feeder-1", 50):
+        counts = Counts()
+        counts.add("sent_bytes", sent)
+        counts.observe("frame", 0.01)
+        counts.set("streams", 3)
+        counts.refused("StaleRunError")
+        stage.monitor.feeder_started(name, "node", ":1", 1)
+        for _ in range(2):
+            stage.monitor.feeder_reported(name, counts.snapshot())
+    stage.monitor.feeder_ended("feeder-0", "died")
+    stage.monitor.feeder_ended("one that never started", "died")
+    stage.monitor.counts.add("sent_bytes", 1)
+    text = stage.scrape()
+    assert [value(text, name) for name in ("sent_bytes_total", "feeders", "open_reads")] == [751, 1, 3]
+    assert value(text, "stage_duration_seconds_count", stage="frame") == 2
+    assert value(text, "refusals_total", reason="stale_run") == value(text, "feeder_restarts_total", reason="died") == 2
+
+
+def test_the_cache_is_walked_rarely_and_the_less_the_longer_it_takes(tmp_path, monkeypatch):
+    cache, now, walks = Cache(tmp_path / "cache"), [1000.0], []
+    cache.write(cache.path("blocks", "abc"), b"x" * 5000)
+    gauge = disk.CacheGauge(cache, lambda: now[0])
+    gauge.measure()
+    assert gauge.figures["bytes"] == 5000 < gauge.figures["disk_bytes"]
+
+    def slow_walk(folder):
+        walks.append(folder)
+        now[0] += 30 * (folder == cache.folder)
+        return [1]
+
+    monkeypatch.setattr(disk, "_sizes", slow_walk)
+    for _ in range(1000):
+        now[0] += 2
+        gauge.expect_change()
+        gauge.measure()
+    assert walks.count(cache.folder) == 1
