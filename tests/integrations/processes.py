@@ -6,7 +6,6 @@ They are forked from one process that has imported the frameworks, so each group
 import multiprocessing
 import os
 import pickle
-import socket
 import tempfile
 import time
 import traceback
@@ -16,17 +15,11 @@ from pathlib import Path
 import torch
 import torch.distributed as distributed
 
+from tests.integrations.loopback import loopback_store
+
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.integrations.preload"])
 SECONDS = 240
-
-
-def loopback_store(port=0, **options):
-    """Left to itself, a store listens on every address."""
-    listener = socket.create_server(("127.0.0.1", port))
-    port = listener.getsockname()[1]
-    options |= {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.detach()}
-    return distributed.TCPStore("127.0.0.1", port, **options)
 
 
 def on_processes(count, function, *args):
