@@ -52,8 +52,8 @@ def job_of(path, loss="rows", **source):
     return {"sources": {"data": {"path": path, **source}}, "loss": loss, "batch": {"max_rows": 512}}
 
 
-def served_by_id(path, server=None, **source):
-    with headrace.Loader(job_of(path, **source), server=server) as loader, warnings.catch_warnings():
+def served_by_id(path, **source):
+    with headrace.Loader(job_of(path, **source)) as loader, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*broken rows? (is|are) skipped")
         found = [item for step in loader for batch in step for item in rows_in(batch).items()]
     assert len(found) == len(dict(found))

@@ -25,6 +25,7 @@ from tests.sources.support import (
     write_parquet,
 )
 from tests.sources.test_chats import expected_row, random_chats, smol_with_markers, turns
+from tests.support.servers import Server
 
 pytestmark = pytest.mark.usefixtures("known_tokenizers")
 
@@ -38,8 +39,8 @@ def data(tmp_path, monkeypatch):
     return tmp_path / "data"
 
 
-def batches_of(name):
-    with headrace.Loader(JOBS / f"{name}.yaml") as loader:
+def batches_of(name, server=None):
+    with headrace.Loader(JOBS / f"{name}.yaml", server=server) as loader:
         return [batch for step in loader for batch in step]
 
 
@@ -79,16 +80,17 @@ def test_chat_fine_tuning(data):
 
 def test_pretraining_from_s3_in_chunks_with_a_staged_mixture(data, put):
     texts = {"web": sentences(2400, 60, seed=1), "books": sentences(900, 60, seed=2)}
-    for number in range(3):
-        rows = [{"text": text, "url": number} for text in texts["web"][number * 800 :][:800]]
-        put(f"corpora/web/{number}.jsonl.zst", compressed(write_jsonl(data / "a.jsonl", rows), "zstd", "zst"))
-    put("corpora/books/mills.txt", "\n\n".join(texts["books"]).encode())
-    put("corpora/books/README.md", b"Not a book.")
     streams = {
         name: [each for ids in reference(GPT2)(own)["input_ids"] for each in (*ids, 50256)]
         for name, own in texts.items()
     }
-    batches = batches_of("pretraining")
+    with Server(data / "server", "--data-root", "s3://corpora") as server:
+        for number in range(3):
+            rows = [{"text": text, "url": number} for text in texts["web"][number * 800 :][:800]]
+            put(f"corpora/web/{number}.jsonl.zst", compressed(write_jsonl(data / "a.jsonl", rows), "zstd", "zst"))
+        put("corpora/books/mills.txt", "\n\n".join(texts["books"]).encode())
+        put("corpora/books/README.md", b"Not a book.")
+        batches = batches_of("pretraining", server.address)
     for batch in batches:
         chunks = [streams[batch.source][at * 256 :][:256] for at in batch.row_ids]
         assert_holds(batch, inputs_of([{"input_ids": chunk, "labels": chunk} for chunk in chunks], 0))

@@ -36,6 +36,7 @@ from tests.sources.support import (
 pytestmark = pytest.mark.usefixtures("known_tokenizers")
 
 FIRST = [*sentences(60), " leading space", "two\n\nlines\t", "007", "2024-05-01", "1.50", "NA", "</s> [SEP] <|im_end|>"]
+FIRST += [f"a {'-' * length} rule" for length in range(1, 60, 3)]  # many ways to cut, all with the same score
 SECOND = sentences(len(FIRST), seed=1)
 ROWS = [{"a": a, "b": b} for a, b in zip(FIRST, SECOND)]
 TEXT = {"input_ids": {"text": "a"}}
@@ -189,8 +190,3 @@ print(sorted({{"huggingface_hub", "tokenizers", "transformers", "torch", "pandas
 def test_ids_decode_without_ignored_labels(texts):
     recipe = list_source(Source(path=texts, tokenizer=GPT2), Roots(), Cache()).recipe
     assert decoder_of(Cache(), recipe)([-100, *reference(GPT2).encode("a mill"), 50256]) == "a mill<|endoftext|>"
-
-
-def test_a_server_tokenizes_on_its_workers(texts, server):
-    rows = served_by_id(texts, server=server.address, tokenizer=GPT2, columns=TEXT)
-    assert [row["input_ids"] for row in rows.values()] == reference(GPT2)(FIRST)["input_ids"]

@@ -70,6 +70,7 @@ def test_a_prune_leaves_nothing_when_nothing_runs(three, tmp_path):
     assert len(served(three[0])) == 2000
 
 
+@pytest.mark.filterwarnings("ignore:the job's files changed")
 def test_a_live_run_keeps_its_data_even_if_the_files_are_gone(three):
     job = job_of(three[0]) | {"batch": {"max_rows": 100}}
     with headrace.Loader(job, rank=0, world_size=2) as loader:

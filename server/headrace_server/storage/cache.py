@@ -35,7 +35,12 @@ def default_root() -> Path:
 
 def key_of(*parts: Any) -> str:
     """A name for whatever these values decide. They may be dataclasses or anything that JSON holds."""
-    return xxhash.xxh3_128_hexdigest(json.dumps(parts, default=dataclasses.asdict).encode())
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts, default=_fields_of).encode())
+
+
+def _fields_of(record: Any) -> dict[str, Any]:
+    """`dataclasses.asdict` copies every value, which takes most of the time for a listing of many files."""
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
 @functools.cache
@@ -49,7 +54,7 @@ class Cache:
         self.folder = self.root / CACHE_VERSION
 
     def path(self, kind: str, key: str) -> Path:
-        return self.folder / kind / key[:2] / key
+        return self.folder / f"{kind}/{key[:2]}/{key}"
 
     def write(self, path: Path, *parts: Any) -> None:
         partial = self.folder / "partial" / uuid.uuid4().hex

@@ -1,7 +1,5 @@
 """File formats. A new one is a module here and a line in FORMATS."""
 
-from pathlib import PurePosixPath
-
 from headrace.errors import DataError
 from headrace_server.sources.files import File
 from headrace_server.sources.formats import arrow, delimited, json_rows, parquet, text
@@ -22,7 +20,7 @@ COMPRESSED = ("gz", "gzip", "zst", "zstd", "bz2", "xz")
 def format_of(file: File, reading: Reading) -> Format:
     if reading.aligned or reading.format:
         return FORMATS[reading.format or "text"]
-    *_, inner, ending = ["", "", *PurePosixPath(file.name).name.lower().split(".")[1:]]
+    *_, inner, ending = ["", "", *file.name.rpartition("/")[2].lower().split(".")[1:]]
     if not (found := FORMATS.get(inner if ending in COMPRESSED else ending)):
         raise DataError(
             f"{file.name} has no known ending ({', '.join(FORMATS)}); set `format`, or leave it out with a glob"

@@ -14,7 +14,7 @@ from headrace_server.arrays import Array, expand_ranges, offsets_of
 from headrace_server.sources.recipe import ChatRecipe, TextRecipe, Vocabulary
 from headrace_server.sources.rows import ColumnError, RowError
 from headrace_server.sources.rules import IGNORED_LABEL
-from headrace_server.sources.tokenizing.finding import needs
+from headrace_server.sources.tokenizing.finding import load_tokenizer, needs
 from headrace_server.sources.tokenizing.messages import ChatError, messages_of, tools_of
 from headrace_server.storage.cache import Cache
 from headrace_server.storage.columns import Column, ColumnType
@@ -40,7 +40,7 @@ def tokenizer_of(cache: Cache, digest: str, truncate: int | None = None) -> Any:
             if (content := cache.load_bytes("tokenizers", digest)) is None:
                 cache.remove("tokenizers", digest)
                 raise StaleRunError("the cache lost its copy of the tokenizer; open the job again")
-            tokenizer = needs("tokenizers").Tokenizer.from_buffer(content)
+            tokenizer = load_tokenizer(content)
             if truncate:
                 tokenizer.enable_truncation(truncate)
         _loaded[digest, truncate] = tokenizer

@@ -44,6 +44,17 @@ def needs(module: str) -> Any:
         ) from None
 
 
+def load_tokenizer(content: bytes) -> Any:
+    library = needs("tokenizers")
+    tokenizer = library.Tokenizer.from_buffer(content)
+    if isinstance(tokenizer.model, library.models.Unigram):
+        # The library's parser rounds scores in their last bit, and so breaks ties otherwise than `transformers`.
+        model = json.loads(content)["model"]
+        pieces = list(map(tuple, model["vocab"]))
+        tokenizer.model = library.models.Unigram(pieces, model.get("unk_id"), model.get("byte_fallback", False))
+    return tokenizer
+
+
 def find_vocabulary(source: Source, roots: Roots, cache: Cache) -> tuple[Vocabulary | None, list[File]]:
     """Also gives the files that were read under the data roots."""
     if not (name := source.tokenizer):
@@ -106,7 +117,7 @@ def _is_absent(name: str, file: str, revision: str | None) -> bool:
 def _study(name: str, files: Mapping[str, bytes], cache: Cache) -> Vocabulary:
     library = needs("tokenizers")
     try:
-        tokenizer = library.Tokenizer.from_str(_text(name, files[TOKENIZER]))
+        tokenizer = load_tokenizer(files[TOKENIZER])
         settings, tokens, model = (dict(json.loads(files.get(file, b"{}"))) for file in (SETTINGS, TOKENS, MODEL))
         # A saved tokenizer may pad, truncate, or drop merges at random. A row must be whole, and always the same.
         tokenizer.no_padding()
