@@ -98,14 +98,14 @@ class Endpoint:
         import grpc
 
         options: dict[str, Any] = OPTIONS | {CONNECT_TIMEOUT: FEEDER_CONNECT_MS if feeder else SERVER_CONNECT_MS}
-        target = f"dns:///{feeder or self.address}"  # or a host named `unix` would be taken for a scheme
+        host = self.address.rpartition(":")[0]
+        address = host + feeder if feeder and feeder.startswith(":") else feeder or self.address
+        target = f"dns:///{address}"  # or a host named `unix` would be taken for a scheme
         if self.tls is None:
             return grpc.insecure_channel(target, list(options.items()))
         if feeder or self.tls.server_name:
             # Feeders are reached by number, and show the certificate of the published name.
-            options["grpc.ssl_target_name_override"] = self.tls.server_name or self.address.rpartition(":")[0].strip(
-                "[]"
-            )
+            options["grpc.ssl_target_name_override"] = self.tls.server_name or host.strip("[]")
         files = (self.tls.ca, "authority"), (self.tls.key, "client's key"), (self.tls.cert, "client's certificate")
         credentials = grpc.ssl_channel_credentials(*(read_secret(path, what) if path else None for path, what in files))
         return grpc.secure_channel(target, credentials, list(options.items()))

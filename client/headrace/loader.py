@@ -15,7 +15,7 @@ from headrace.cursor import Cursor
 from headrace.errors import EndlessError, LimitError, UsageError
 from headrace.job import Job, JobLike
 from headrace.job.values import MAX_RANKS
-from headrace.session import Session, Settings, inside_data_loader
+from headrace.session import Session, Settings, inside_data_loader, refuse_data_loader
 from headrace.state import state_at, state_from
 from headrace.stats import Stats
 from headrace.world import World, whole_number
@@ -162,12 +162,7 @@ class Loader:
         self._listeners.append(callback)
 
     def _steps(self, stop: int | None) -> Iterator[Step]:
-        session = self._open()
-        if self._world.place()[:2] != session.place[:2]:
-            raise UsageError(
-                f"the loader was opened for a world of {session.place.world_size}, and the process group now has "
-                f"{self._world.place().world_size} ranks; first use the loader after the group is initialised"
-            )
+        session = self._open_for_loop()
         end = math.inf if session.length is None else session.length
         interrupted = True
         try:
@@ -221,6 +216,16 @@ class Loader:
         self._check_usable()
         return self._session or self._begin(self._state, self._position)
 
+    def _open_for_loop(self) -> Session:
+        refuse_data_loader()
+        session = self._open()
+        if self._world.place()[:2] != session.place[:2]:
+            raise UsageError(
+                f"the loader was opened for a world of {session.place.world_size}, and the process group now has "
+                f"{self._world.place().world_size} ranks; first use the loader after the group is initialised"
+            )
+        return session
+
     def _known(self) -> Session:
         """For what was learned on opening, which stays true after closing."""
         return self._session or self._open()
@@ -249,6 +254,7 @@ class Loader:
             )
 
     def _check_unfinished(self) -> None:
+        refuse_data_loader()
         self._check_usable()
         if self._finished:
             raise UsageError(
@@ -269,6 +275,9 @@ class Epoch:
             raise EndlessError("an endless weighted run is one epoch with no length; give the job `steps` or `tokens`")
         return self.stop - self.first
 
+    def __getitem__(self, _: object) -> NoReturn:
+        raise inside_data_loader()
+
     def __iter__(self) -> Iterator[Step]:
         loader = self._loader
         if self.stop is not None and loader.position >= self.stop:
@@ -288,8 +297,11 @@ class Evaluation:
     def __len__(self) -> int:
         return self._loader._known().opened.eval[self.name].steps
 
+    def __getitem__(self, _: object) -> NoReturn:
+        raise inside_data_loader()
+
     def __iter__(self) -> Iterator[Step]:
-        session = self._loader._open()
+        session = self._loader._open_for_loop()
         with contextlib.closing(session.cursor(self.name, 0)) as cursor, session.meter.looping():
             for _ in range(len(self)):
                 self._loader._check_usable()

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import traceback
 import uuid
 import warnings
 import weakref
@@ -38,9 +39,7 @@ class Settings:
 
 class Session:
     def __init__(self, settings: Settings, place: Place, state: pb.State | None, position: int) -> None:
-        data = sys.modules.get("torch.utils.data")
-        if data and data.get_worker_info() is not None:
-            raise inside_data_loader()
+        refuse_data_loader()
         self.place, self.process = place, os.getpid()
         self.meter = Meter(position)
         self._settings = settings
@@ -128,6 +127,15 @@ def _backend(settings: Settings, place: Place, state: pb.State | None, meter: Me
     from headrace_server.local import LocalBackend
 
     return LocalBackend(request, show)
+
+
+def refuse_data_loader() -> None:
+    """Finds a DataLoader's worker, or the fetcher of one without workers among the callers."""
+    if (data := sys.modules.get("torch.utils.data")) is None:
+        return
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
+    if data.get_worker_info() is not None or "torch.utils.data._utils.fetch" in callers:
+        raise inside_data_loader()
 
 
 def inside_data_loader() -> UsageError:

@@ -1,17 +1,16 @@
 """The planner and a feeder in the trainer's own process, with no Ray and no network."""
 
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 
 from headrace.backend import Backend, Stop
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.feeding.feeder import Feeder
-from headrace_server.runs.admission import Admission, wish_of
+from headrace_server.runs.admission import Admission, discard, wish_of
 from headrace_server.runs.opening import Opener
 from headrace_server.sources.files import Roots
 from headrace_server.storage.cache import Cache
-from headrace_server.work import Threads, Work
+from headrace_server.work import Threads, Work, in_background
 
 
 class LocalBackend(Backend):
@@ -22,20 +21,9 @@ class LocalBackend(Backend):
         self._admission: Admission | None = None
 
     def _open(self, stop: Stop) -> pb.Opened:
-        work, wish, threads = Work(), wish_of(self.request), Threads()
-        work.workers = threads
-        future: Future[Admission] = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(Admission(self._opener.open(wish, work)))
-            except BaseException as error:
-                future.set_exception(error)
-            finally:
-                work.workers = None  # an endless run plans on without them
-                threads.close()
-
-        threading.Thread(target=run, name="headrace-open", daemon=True).start()
+        wish, threads = wish_of(self.request), Threads()
+        work = Work(threads)
+        future = in_background(lambda: Admission(self._opener.open(wish, work)))
         try:
             while wait([future], 0.25).not_done:
                 stop.check()
@@ -44,8 +32,11 @@ class LocalBackend(Backend):
             opened = admission.admit(self.request)
         except BaseException:
             work.cancelled = True
-            future.add_done_callback(lambda done: done.exception() or done.result().opened.close())
+            future.add_done_callback(discard)
             raise
+        finally:
+            work.workers = None  # an endless run plans on without them
+            threads.close()
         self._leave()
         self._admission = admission
         return opened

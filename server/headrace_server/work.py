@@ -1,6 +1,7 @@
 """Spreads the tasks of one job over workers, and says how far they are."""
 
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -62,7 +63,7 @@ class Work:
         self, stage: str, function: Callable[[Item], Result], items: Sequence[Item], light: bool = False
     ) -> list[Result]:
         """`light` work is done here, as handing it out costs more. Of several errors, the first item's is raised."""
-        if light or self.workers is None:
+        if light or (workers := self.workers) is None:
             results = []
             for done, item in enumerate(items):
                 self.announce(stage, done, len(items))
@@ -70,11 +71,11 @@ class Work:
             return results
         futures: list[Future[Result]] = []
         running: set[Future[Any]] = set()
-        failed, last_finish, width = False, time.monotonic(), self.workers.width()
+        failed, last_finish, width = False, time.monotonic(), workers.width()
         while running or (len(futures) < len(items) and not failed):
             self.announce(stage, len(futures) - len(running), len(items))
             while len(futures) < len(items) and len(running) < width and not failed:
-                futures.append(self.workers.submit(function, items[len(futures)]))
+                futures.append(workers.submit(function, items[len(futures)]))
                 running.add(futures[-1])
             finished, running = wait(running, 0.25, FIRST_COMPLETED)
             failed = failed or any(future.exception() for future in finished)
@@ -86,3 +87,18 @@ class Work:
                     "and that the data and the cache can be reached"
                 )
         return [future.result() for future in futures]
+
+
+def in_background(function: Callable[[], Result]) -> Future[Result]:
+    """On a thread of its own, which holds up neither other jobs, as a pool's would, nor the end of the process."""
+    future: Future[Result] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="headrace-background", daemon=True).start()
+    return future

@@ -51,6 +51,8 @@ class Feeder:
         seat = seat_of(request.seat)
         with self._using(request.fingerprint) as run:
             split = run.split(request.eval)
+            for reader in split.readers:
+                reader.refresh()
             first, end = request.first_step, split.schedule.length or MAX_STEPS - 1
             _check_step(first, end)
             stop = min(end, request.stop_step) if request.HasField("stop_step") else end

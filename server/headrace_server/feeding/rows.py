@@ -11,6 +11,7 @@ from headrace_server.storage.columns import NULL_STRING, Column, ColumnType, to_
 from headrace_server.storage.tables import Located, Table
 
 INTEGER = ColumnType("scalar", "int64")
+SHORT_ROW_BYTES = 4096
 
 
 class StoredIndex:
@@ -33,6 +34,16 @@ class SourceReader:
         blocks = source.contents.blocks
         tokens = [sum(block.columns[name].elements for block in blocks) for name in source.rules.measured]
         self.bytes_per_token = sum(block.size for block in blocks) / max([int(self._data.first_rows[-1]), *tokens])
+
+    def expect_windows_of(self, rows: int) -> None:
+        """Short rows share pages, which a window's batches come back to. Mapping those again would take most of the time."""
+        for table in self._data, self._entries:
+            row_bytes = sum(block.size for block in table.blocks) / int(table.first_rows[-1])
+            table.shelf.working_bytes = int(rows * row_bytes) if row_bytes < SHORT_ROW_BYTES else 0
+
+    def refresh(self) -> None:
+        self._data.shelf.refresh()
+        self._entries.shelf.refresh()
 
     def identify(self, entries: Ints) -> tuple[Ints, Ints]:
         """Each entry's row id, and the offset of its piece in that row."""

@@ -1,5 +1,10 @@
 """Reads a request to open, and answers it. The server and the loader in the process both go through here."""
 
+import copy
+import dataclasses
+from concurrent.futures import Future
+from typing import IO
+
 from headrace.errors import LimitError, VersionError
 from headrace.job import Job
 from headrace.job.values import MAX_STEPS
@@ -48,9 +53,21 @@ class Admission:
             opened.close()
             raise
 
+    def shared(self, pin: IO[bytes]) -> "Admission":
+        """The same run, under a pin of its own."""
+        other = copy.copy(self)
+        other.opened = dataclasses.replace(self.opened, pin=pin)
+        return other
+
     def admit(self, request: pb.OpenRequest) -> pb.Opened:
         if request.HasField("state"):
             check_resume(self.run, self._identity, read_state(request.state), request.state.step)
         answer = pb.Opened(protocol=min(PROTOCOL, request.protocol))
         answer.MergeFrom(self._answer)
         return answer
+
+
+def discard(opening: Future[Admission]) -> None:
+    """For an opening that nobody waits for any more."""
+    if opening.exception() is None:
+        opening.result().opened.close()

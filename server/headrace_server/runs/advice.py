@@ -22,8 +22,10 @@ def _about_sources(run: Run) -> Iterator[str]:
         if count := source.counts.get("no_target"):
             yield f"source {name!r}: {count:,} rows have no target and are skipped; if that is many, check the labels"
     for name, source in (run.record.sources | run.record.eval).items():
-        if source.contents.left_out:
-            yield f"source {name!r}: the columns {source.contents.left_out} cannot be served; name the others in `columns`"
+        if left_out := source.contents.left_out:
+            yield f"source {name!r}: the columns {left_out} cannot be served; name the others in `columns`"
+        if fault := source.contents.first_fault:
+            yield f"source {name!r}: {source.counts.get('broken', 0):,} broken rows are skipped. The first: {fault}"
         own = run.job.sources.get(name) or run.job.eval[name]
         if run.job.smallest_batch_of(own).buckets:
             for column, kind in source.types.items():

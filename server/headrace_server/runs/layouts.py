@@ -77,7 +77,7 @@ def _pad_value(name: str, column: Column, source: Source, prepared: PreparedSour
     dtype = np.dtype(prepared.types[name].dtype)
     is_label = name.endswith(("labels", "label")) or name in source.tasks.values()
     default = IGNORED_LABEL if is_label and dtype.kind in "if" else 0
-    if name.endswith("input_ids"):
+    if name.endswith("input_ids") or (column.is_tokenized and not is_label):
         default = prepared.listing.recipe.pad_id or 0
     pad = default if column.pad is None else column.pad
     if dtype.kind == "f":

@@ -51,6 +51,10 @@ class Opener:
     def job_key(self, wish: Wish) -> str:
         return key_of(wish.job.to_json(), wish.ranks, str(self.roots.base))
 
+    def is_whole(self, record: RunRecord) -> bool:
+        """Whether a feeder would find all of this run in the cache."""
+        return bool(self.cache.load_bytes("runs", record.fingerprint)) and all_present(self.cache, record.all_blocks)
+
     def open(self, wish: Wish, work: Work) -> OpenRun:
         for _ in range(MOST_REPAIRS):
             with contextlib.suppress(StaleRunError):
@@ -90,7 +94,7 @@ class Opener:
         listings = {}
         for name, source in sources.items():
             with about(kind, name):
-                listings[name] = list_source(source, self.roots)
+                listings[name] = list_source(source, self.roots, self.cache)
         return listings
 
     def _pinned(self, wish: Wish, job_key: str, work: Work) -> RunRecord | None:

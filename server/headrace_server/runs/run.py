@@ -35,6 +35,9 @@ class Split:
         self.readers = list(readers.values())
         self.bytes_per_token = max(reader.bytes_per_token for reader in self.readers)
         self.schedule = Schedule(Streams(job, ranks, shards, CachedSurveyor(cache, readers, work)))
+        self.schedule.through(1)
+        for source, plan in {each.source: each.plan for each in self.schedule.streams.passes}.items():
+            self.readers[source].expect_windows_of(plan.shard.rows // plan.windows)
         window = functools.partial(_window, self.schedule.streams, self.readers, windows)
         self.dealer = Dealer(self.schedule, window, functools.partial(_remember, object(), windows))
 

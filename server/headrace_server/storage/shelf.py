@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Sequence
@@ -16,7 +17,8 @@ from headrace_server.arrays import Array, Ints, expand_ranges, offsets_of
 from headrace_server.storage.blocks import CHECKSUM, SEGMENT, SEGMENT_BITS, Block
 from headrace_server.storage.cache import Cache
 
-# Pages that a process has mapped count as its memory. Past this, maps are dropped; the page cache keeps what it can.
+# Pages that a process has mapped count as its memory, though they are the page cache's. Past this, and past what
+# shelves say that they will come back to, all maps are dropped.
 RESIDENT_BYTES = 256 * 2**20
 MOST_MAPS = 16_384
 # Smaller files are read whole, as a process may have only 65,530 maps.
@@ -32,11 +34,15 @@ class _Residency:
         self.bytes = self.maps = 0
 
     def make_room(self) -> None:
-        if self.bytes > RESIDENT_BYTES or self.maps > MOST_MAPS:
-            with self.lock:
-                shelves, self.bytes, self.maps = list(self.shelves), 0, 0
-            for shelf in shelves:
-                shelf.unmap()
+        if self.bytes <= RESIDENT_BYTES and self.maps <= MOST_MAPS:
+            return
+        with self.lock:
+            shelves = list(self.shelves)
+            if self.maps <= MOST_MAPS and self.bytes <= RESIDENT_BYTES + sum(shelf.kept_bytes for shelf in shelves):
+                return
+            self.bytes = self.maps = 0
+        for shelf in shelves:
+            shelf.unmap()
 
 
 _residency = _Residency()
@@ -53,17 +59,25 @@ class Shelf:
     """Positions are given as a block's number and a byte in it."""
 
     def __init__(self, cache: Cache, blocks: Sequence[Block]) -> None:
+        self.working_bytes = 0  # what reads come back to again and again
         self._cache, self._blocks = cache, blocks
         self._first_segments = offsets_of([block.segments for block in blocks])
         self._checked = np.zeros(self._first_segments[-1], bool)
         self._resident = np.zeros(self._first_segments[-1], bool)
+        self._ready = np.zeros(len(blocks), bool)  # mapped, and looked at since the last `refresh`
         self._addresses = np.zeros(len(blocks), np.int64)
-        self._maps: dict[int, pa.Buffer] = {}
+        self._maps: dict[int, pa.Buffer] = {}  # entries are only added, as reads under way hold on to it
+        self._low, self._high = sys.maxsize, 0
         self._versions: dict[int, tuple[int, int, int]] = {}
         self._paths: dict[int, str] = {}
-        self._lock = threading.Lock()
+        self._resident_bytes = 0
+        self._lock = threading.RLock()
         with _residency.lock:
             _residency.shelves.add(self)
+
+    @property
+    def kept_bytes(self) -> int:
+        return min(self.working_bytes, self._resident_bytes)
 
     def pick(self, numbers: Ints, starts: Ints, dtype: np.dtype[np.generic], count: int = 1) -> Array:
         """`count` values at each start, as [count, starts]."""
@@ -76,50 +90,67 @@ class Shelf:
         space = self._reach(numbers, starts, sizes)
         return join_ranges(space.buffer, space.positions, sizes)
 
+    def refresh(self) -> None:
+        """Has files looked at again: one that changed is checked anew, and reading a shortened map would crash."""
+        self._ready[:] = False
+
     def unmap(self) -> None:
         with self._lock:
             for number in self._maps:
                 self._resident[self._segments_of(number)] = False
-            self._maps.clear()
+            self._maps, self._low, self._high, self._resident_bytes = {}, sys.maxsize, 0, 0
+            self.refresh()
 
     def _reach(self, numbers: Ints, starts: Ints, sizes: Ints | int) -> _Space:
+        if not len(numbers):
+            return _Space(pa.py_buffer(b""), starts)
         _residency.make_room()
-        used = np.flatnonzero(np.bincount(numbers)).tolist() if len(self._blocks) > 1 else [0]
+        alone = len(self._blocks) == 1
         with self._lock:
-            maps = [self._mapped(number) for number in used]
-            if len(used) > 1 or not self._resident[self._segments_of(used[0])].all():
+            if not self._ready.all() and len(stale := numbers[~self._ready[numbers]]):
+                self._look_at(np.flatnonzero(np.bincount(stale)).tolist(), numbers)
+            if not (alone and self._resident.all()):
                 self._check(numbers, starts, sizes)
-            if len(used) == 1:
-                return _Space(maps[0], starts)
-            addresses = self._addresses[numbers]
-        low, high = min(each.address for each in maps), max(each.address + each.size for each in maps)
-        return _Space(pa.foreign_buffer(low, high - low, base=maps), addresses + (starts - low))
+            if alone:
+                return _Space(self._maps[0], starts)
+            buffer = pa.foreign_buffer(self._low, self._high - self._low, base=self._maps)
+            return _Space(buffer, self._addresses[numbers] + (starts - self._low))
 
     def _segments_of(self, number: int) -> slice:
         return slice(self._first_segments[number], self._first_segments[number + 1])
 
-    def _mapped(self, number: int) -> pa.Buffer:
-        """Looks at the file each time: one that changed is checked again, and reading a shortened map would crash."""
-        block = self._blocks[number]
-        path = self._paths.get(number) or self._paths.setdefault(number, str(self._cache.path("blocks", block.name)))
+    def _path(self, number: int) -> str:
+        if number not in self._paths:
+            self._paths[number] = str(self._cache.path("blocks", self._blocks[number].name))
+        return self._paths[number]
+
+    def _look_at(self, stale: list[int], needed: Ints) -> None:
         try:
-            status = os.stat(path)  # noqa: PTH116 (a Path costs more than the call)
-            version = status.st_ino, status.st_size, status.st_mtime_ns
-            if status.st_size != block.file_size:
-                raise self._damaged(number)
-            if self._versions.get(number) != version:
-                self._maps.pop(number, None)
-                self._checked[self._segments_of(number)] = self._resident[self._segments_of(number)] = False
-                self._versions[number] = version
-            if number not in self._maps:
-                small = block.file_size < SMALLEST_MAP
-                with pa.OSFile(path) if small else pa.memory_map(path) as file:
-                    self._maps[number] = file.read_buffer()
-                self._addresses[number] = self._maps[number].address
-                _residency.maps += not small
+            for number in stale:
+                status = os.stat(self._path(number))  # noqa: PTH116 (a Path costs more than the call)
+                if status.st_size != self._blocks[number].file_size:
+                    raise self._damaged(number)
+                version = status.st_ino, status.st_size, status.st_mtime_ns
+                if self._versions.setdefault(number, version) != version:
+                    self._versions[number], self._checked[self._segments_of(number)] = version, False
+                    self.unmap()
+                    stale = np.unique(needed).tolist()
+            for number in stale:
+                if number not in self._maps:
+                    self._map(number)
         except OSError as error:
-            raise StaleRunError(f"cannot read the block {path} ({error.strerror}); open the job again") from None
-        return self._maps[number]
+            raise StaleRunError(
+                f"cannot read the block {self._path(number)} ({error.strerror}); open the job again"
+            ) from None
+        self._ready[stale] = True
+
+    def _map(self, number: int) -> None:
+        small = self._blocks[number].file_size < SMALLEST_MAP
+        with pa.OSFile(self._path(number)) if small else pa.memory_map(self._path(number)) as file:
+            content = self._maps[number] = file.read_buffer()
+        self._addresses[number] = content.address
+        self._low, self._high = min(self._low, content.address), max(self._high, content.address + content.size)
+        _residency.maps += not small
 
     def _check(self, numbers: Ints, starts: Ints, sizes: Ints | int) -> None:
         bases = self._first_segments[numbers]
@@ -127,7 +158,7 @@ class Shelf:
         last = np.maximum(starts + sizes - 1, 0) >> SEGMENT_BITS
         first = np.minimum(starts >> SEGMENT_BITS, last)
         counts = last - first + 1
-        if counts.max(initial=0) > 2:
+        if counts.max() > 2:
             touched = expand_ranges(bases + first, counts)
         else:
             touched = np.concatenate([bases + first, bases + last])
@@ -136,18 +167,36 @@ class Shelf:
         new = np.unique(new)
         unchecked = new[~self._checked[new]]
         owners = self._first_segments.searchsorted(unchecked, "right") - 1
+        by_block: dict[int, list[int]] = {}
         for number, segment in zip(owners.tolist(), (unchecked - self._first_segments[owners]).tolist()):
-            content, size = memoryview(self._maps[number]), self._blocks[number].size
-            found = xxhash.xxh3_64_intdigest(content[segment * SEGMENT : min((segment + 1) * SEGMENT, size)])
-            if found != int(np.frombuffer(content, CHECKSUM, 1, size + segment * CHECKSUM.itemsize)[0]):
-                raise self._damaged(number)
+            by_block.setdefault(number, []).append(segment)
+        for number, segments in by_block.items():
+            self._ask_for(number, segments)
+        for number, segments in by_block.items():
+            self._verify(number, segments)
         self._checked[new] = self._resident[new] = True
+        self._resident_bytes += len(new) * SEGMENT
         _residency.bytes += len(new) * SEGMENT
+
+    def _ask_for(self, number: int, segments: list[int]) -> None:
+        """The disk then reads them all at once, and only them. Page faults would read one at a time, and far more."""
+        if hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError), open(self._path(number), "rb", buffering=0) as file:  # noqa: PTH123
+                for start in (*(segment * SEGMENT for segment in segments), self._blocks[number].size):
+                    os.posix_fadvise(file.fileno(), start, SEGMENT, os.POSIX_FADV_WILLNEED)
+
+    def _verify(self, number: int, segments: list[int]) -> None:
+        content, block = memoryview(self._maps[number]), self._blocks[number]
+        expected = np.frombuffer(content, CHECKSUM, block.segments, block.size)[segments].tolist()
+        parts = (content[segment * SEGMENT : min((segment + 1) * SEGMENT, block.size)] for segment in segments)
+        if list(map(xxhash.xxh3_64_intdigest, parts)) != expected:
+            raise self._damaged(number)
 
     def _damaged(self, number: int) -> StaleRunError:
         with contextlib.suppress(OSError):
-            os.unlink(self._paths[number])  # noqa: PTH108
-        return StaleRunError(f"the block {self._paths[number]} was damaged and is removed; open the job again")
+            os.unlink(self._path(number))  # noqa: PTH108
+        self.refresh()
+        return StaleRunError(f"the block {self._path(number)} was damaged and is removed; open the job again")
 
 
 def join_ranges(buffer: pa.Buffer, starts: Ints, sizes: Ints) -> Array:

@@ -36,7 +36,7 @@ class Table:
     def __init__(self, cache: Cache, blocks: Sequence[Block]) -> None:
         self.blocks = blocks
         self.first_rows = offsets_of([block.rows for block in blocks])
-        self._shelf = Shelf(cache, blocks)
+        self.shelf = Shelf(cache, blocks)
         self._columns: dict[str, _Placed] = {}
 
     def locate(self, rows: Ints) -> Located:
@@ -49,7 +49,7 @@ class Table:
     def extents(self, column: str, rows: Located) -> tuple[Ints, Ints]:
         """Where each row's list starts within its block, and its length."""
         at = self._placed(column).offsets_at[rows.numbers] + rows.positions * OFFSET.itemsize
-        starts, stops = self._shelf.pick(rows.numbers, at, OFFSET, 2)
+        starts, stops = self.shelf.pick(rows.numbers, at, OFFSET, 2)
         return starts, stops - starts
 
     def scalars(self, column: str, rows: Located) -> Array:
@@ -57,7 +57,7 @@ class Table:
         if len(placed.dtypes) > 1:
             return self.elements(column, rows.numbers, rows.positions, np.ones_like(rows.numbers))
         at = placed.values_at[rows.numbers] + rows.positions * placed.dtypes[0].itemsize
-        values: Array = self._shelf.pick(rows.numbers, at, placed.dtypes[0])[0]
+        values: Array = self.shelf.pick(rows.numbers, at, placed.dtypes[0])[0]
         return values
 
     def elements(self, column: str, numbers: Ints, starts: Ints, sizes: Ints) -> Array:
@@ -85,7 +85,7 @@ class Table:
 
     def _gather(self, placed: _Placed, dtype: np.dtype[np.generic], numbers: Ints, starts: Ints, sizes: Ints) -> Array:
         width = placed.features * dtype.itemsize
-        return self._shelf.gather(numbers, placed.values_at[numbers] + starts * width, sizes * width).view(dtype)
+        return self.shelf.gather(numbers, placed.values_at[numbers] + starts * width, sizes * width).view(dtype)
 
     def _placed(self, column: str) -> _Placed:
         if column not in self._columns:

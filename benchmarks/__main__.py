@@ -1,0 +1,27 @@
+"""Runs every benchmark that needs no GPU, one after another. Arguments choose among them."""
+
+import os
+import platform
+import subprocess
+import sys
+
+ALL = [
+    "delivery",
+    "features",
+    "scale",
+    "planning",
+    "cache_reads",
+    "useful_compute",
+    "preparation",
+    "metrics_cost",
+    "training",
+    "chaos",
+]
+
+print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
+failed = []
+for name in sys.argv[1:] or ALL:
+    print(f"\n## {name}\n", flush=True)
+    if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode:
+        failed.append(name)
+sys.exit(f"failed: {', '.join(failed)}" if failed else 0)

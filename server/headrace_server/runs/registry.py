@@ -1,0 +1,228 @@
+"""The server's live runs and their trainers. It is used from the event loop alone, so it needs no lock.
+
+A run is live while any call that opened it goes on. Nothing here has to survive a restart: trainers open again.
+"""
+
+import asyncio
+import contextlib
+import logging
+import re
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from headrace.errors import LimitError, UsageError
+from headrace.job.values import MAX_STEPS
+from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.planning.schedule import Schedule
+from headrace_server.runs.admission import Admission, discard
+from headrace_server.runs.opening import Opener, Wish
+from headrace_server.work import Work, Workers, in_background
+
+log = logging.getLogger("headrace")
+
+# An endless run is planned this far ahead of its trainers, so that feeders find its plans in the cache.
+STEPS_AHEAD = 8192
+
+
+@dataclass(eq=False)
+class Opening:
+    """One attempt to open a job, which all ranks that come meanwhile share."""
+
+    wish: Wish
+    work: Work
+    future: Future[Admission]
+    began: float = field(default_factory=time.time)
+    visitors: int = 0
+    taken: bool = False
+
+
+@dataclass(eq=False)
+class LiveRun:
+    admission: Admission
+    job_key: str
+    began: float = field(default_factory=time.time)
+    visitors: int = 0
+    planning: Future[None] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.admission.run.job.name
+
+    @property
+    def fingerprint(self) -> str:
+        return self.admission.run.record.fingerprint
+
+
+@dataclass(eq=False)
+class Trainer:
+    name: str  # its own random one, which it keeps over reconnects
+    run: LiveRun
+    seat: pb.Seat
+    peer: str
+    returning: bool  # it was reading before this call, here or from an earlier server
+    step: int
+    left: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Observer(Protocol):
+    """It is told on the event loop, so it must be quick. Whatever it raises is logged, and harms no job."""
+
+    def opening_began(self, opening: Opening) -> None: ...
+    def opening_ended(self, opening: Opening) -> None: ...
+    def trainer_joined(self, trainer: Trainer) -> None: ...
+    def trainer_reported(self, trainer: Trainer, report: pb.ReportRequest) -> None: ...
+    def trainer_left(self, trainer: Trainer) -> None: ...
+
+
+class Registry:
+    def __init__(self, opener: Opener, workers: Workers, max_jobs: int, observer: Observer) -> None:
+        self.cache = opener.cache
+        self.runs: dict[str, LiveRun] = {}
+        self.trainers: dict[str, Trainer] = {}
+        self._opener, self._workers, self._max_jobs, self._observer = opener, workers, max_jobs, observer
+        self._openings: dict[tuple[str, str, bool], Opening] = {}
+        self._visits: dict[Trainer, Visit] = {}
+
+    @contextlib.contextmanager
+    def visit(self, wish: Wish) -> Iterator["Visit"]:
+        key = self._opener.job_key(wish), wish.fingerprint, wish.alone
+        opening = self._openings.get(key)
+        if opening is None or opening.future.done():
+            opening = self._openings[key] = self._begin(wish, key[0])
+        visit = Visit(self, opening, key[0])
+        opening.visitors += 1
+        try:
+            yield visit
+        finally:
+            self._end(visit)
+            if self._openings.get(key) is opening and (opening.future.done() or not opening.visitors):
+                del self._openings[key]
+
+    def report(self, report: pb.ReportRequest) -> bool:
+        """False if the trainer is not known."""
+        if (trainer := self.trainers.get(report.trainer)) is None:
+            return False
+        trainer.step = report.step
+        self._tell("trainer_reported", trainer, report)
+        if report.leaving:
+            self._end(self._visits[trainer])  # at once, so that the job's next start sees its files anew
+        else:
+            _plan_ahead(trainer.run, trainer.step)
+        return True
+
+    def dismiss_all(self) -> None:
+        for trainer in self._visits:
+            trainer.left.set()
+
+    def _begin(self, wish: Wish, job_key: str) -> Opening:
+        same_job = [run for run in self.runs.values() if run.job_key == job_key]
+        jobs = {run.job_key for run in self.runs.values()} | {key[0] for key in self._openings}
+        if job_key not in jobs and len(jobs) >= self._max_jobs:
+            raise LimitError(f"the server has its limit of {self._max_jobs} jobs open; close one, or raise --max-jobs")
+        wanted = [
+            run for run in same_job if run.fingerprint == wish.fingerprint or not (wish.fingerprint or wish.alone)
+        ]
+        known, work = wanted[-1].admission if wanted else None, Work(self._workers)
+
+        def open_or_join() -> Admission:
+            if known and self._opener.is_whole(known.run.record):
+                return known.shared(self.cache.pin(job_key, known.run.record.fingerprint))
+            return Admission(self._opener.open(wish, work))
+
+        opening = Opening(wish, work, in_background(open_or_join))
+        if not known:
+            loop = asyncio.get_running_loop()
+            self._tell("opening_began", opening)
+            opening.future.add_done_callback(
+                lambda _: loop.is_closed() or loop.call_soon_threadsafe(self._ended, opening)
+            )
+        return opening
+
+    def _ended(self, opening: Opening) -> None:
+        if error := opening.future.exception():
+            log.warning("job %r was not opened: %r", opening.wish.job.name, str(error))
+        self._tell("opening_ended", opening)
+
+    def _enter(self, visit: "Visit") -> LiveRun:
+        opening, admission = visit.opening, visit.opening.future.result()
+        fingerprint = admission.run.record.fingerprint
+        live = self.runs.get(fingerprint)
+        if live is None:
+            if admission.opened.pin.closed:  # a quicker rank has come and gone
+                admission = admission.shared(self.cache.pin(visit.job_key, fingerprint))
+            live = self.runs[fingerprint] = LiveRun(admission, visit.job_key)
+            log.info("job %r is live: run %s, %d ranks", live.name, fingerprint, admission.run.record.ranks)
+        elif not opening.taken:
+            live.admission.opened.close()
+            live.admission = admission
+        opening.taken = True
+        live.visitors += 1
+        return live
+
+    def _seat(self, visit: "Visit", trainer: Trainer) -> None:
+        if earlier := self.trainers.get(trainer.name):
+            self._end(self._visits[earlier])
+        self.trainers[trainer.name], self._visits[trainer] = trainer, visit
+        self._tell("trainer_joined", trainer)
+
+    def _end(self, visit: "Visit") -> None:
+        if visit.ended:
+            return
+        visit.ended, opening = True, visit.opening
+        if trainer := visit.trainer:
+            del self.trainers[trainer.name], self._visits[trainer]
+            trainer.left.set()
+            self._tell("trainer_left", trainer)
+        if live := visit.run:
+            live.visitors -= 1
+            if not live.visitors:
+                del self.runs[live.fingerprint]
+                live.admission.opened.close()
+                log.info("job %r is released", live.name)
+        opening.visitors -= 1
+        if not opening.visitors and not opening.taken:
+            opening.work.cancelled = True
+            opening.future.add_done_callback(discard)
+
+    def _tell(self, event: str, *details: object) -> None:
+        try:
+            getattr(self._observer, event)(*details)
+        except Exception:
+            log.exception("monitoring failed")
+
+
+class Visit:
+    """One call's hold on a run: it waits for `opening`, enters the run, and may take a seat."""
+
+    def __init__(self, registry: Registry, opening: Opening, job_key: str) -> None:
+        self._registry, self.opening, self.job_key = registry, opening, job_key
+        self.run: LiveRun | None = None
+        self.trainer: Trainer | None = None
+        self.ended = False
+
+    def enter(self) -> LiveRun:
+        self.run = self._registry._enter(self)
+        return self.run
+
+    def seat(self, request: pb.OpenRequest, peer: str) -> Trainer:
+        assert self.run
+        if not re.fullmatch(r"[\w-]{1,64}", request.trainer, re.ASCII):
+            raise UsageError("`trainer` must be 1 to 64 letters, digits and dashes; choose it at random")
+        trainer = Trainer(request.trainer, self.run, request.seat, peer, bool(request.fingerprint), request.state.step)
+        self._registry._seat(self, trainer)
+        self.trainer = trainer
+        return trainer
+
+
+def _plan_ahead(live: LiveRun, step: int) -> None:
+    schedule = live.admission.run.train.schedule
+    if schedule.length is None and step < MAX_STEPS and (live.planning is None or live.planning.done()):
+        live.planning = in_background(lambda: _plan_through_next_epoch(schedule, step))
+
+
+def _plan_through_next_epoch(schedule: Schedule, step: int) -> None:
+    stop = schedule.epoch_at(step)[1] or step
+    schedule.through(min(stop + min(step, STEPS_AHEAD) + 1, MAX_STEPS))
