@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 export PATH := $(CURDIR)/.tools/programs/bin:$(PATH)
 
-.PHONY: demo test lint stubs bench installs
+.PHONY: demo test lint stubs docs bench installs
 
 demo: .venv/has-all
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,9 @@ lint: .venv/has-dev
 
 stubs:
 	PYTHON=$(PYTHON) scripts/stubs.sh
+
+docs: .venv/has-dev
+	$(BIN)/python scripts/reference.py
 
 bench: .venv/has-bench
 	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --no-deps litdata

@@ -1,6 +1,6 @@
 """Bytes read from the cache's disk in one epoch, when each feeder is on a machine with a page cache of its own.
 
-Feeders take turns here. Before each turn the blocks are dropped from the page cache, and the kernel counts what is read.
+Feeders take turns here. Before each turn the blocks are dropped from the page cache, and the kernel counts the reads.
 """
 
 import os
@@ -32,7 +32,7 @@ def bytes_read(cache: Cache, fingerprint: str, steps: int, ranks: range) -> int:
     for rank in ranks:
         request = pb.ReadRequest(fingerprint=fingerprint, seat=pb.Seat(rank=rank, world_size=RANKS), max_bytes=2**26)
         while request.first_step < steps:
-            request.first_step += sum(len(frame.steps.batches) for frame in feeder.read(request))
+            request.first_step += sum(len(parcel.frame.steps.batches) for parcel in feeder.read(request))
     feeder.release_idle(0)
     return psutil.Process().io_counters().read_bytes - before
 
@@ -54,9 +54,8 @@ def main() -> None:
         "rows of 8,192 tokens, 16 kB": (np.full(10_000, 8192), False),
         "utterances, 350 kB": (utterance_lengths(1500), True),
     }
-    print(
-        f"| bytes read over the data's size, by feeders | {' | '.join(map(str, FEEDERS))} |\n|---{'|---' * len(FEEDERS)}|"
-    )
+    print("| bytes read over the data's size, by feeders", *FEEDERS, sep=" | ", end=" |\n")
+    print("|---" * (1 + len(FEEDERS)) + "|")
     for name, (lengths, speech) in kinds.items():
         with tempfile.TemporaryDirectory(dir=Path(__file__).parent) as folder:  # /tmp may be in memory
             print(f"| {name} | {' | '.join(f'{each:.1f}' for each in growth(Path(folder), lengths, speech))} |")

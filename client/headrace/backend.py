@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from headrace.errors import CacheError, StaleRunError, UsageError
+from headrace.parcels import Parcel
 from headrace_proto.v1 import headrace_pb2 as pb
 
 Result = TypeVar("Result")
@@ -39,9 +40,10 @@ class Stop:
 class Backend(abc.ABC):
     """If the other side has lost the run or a block of it, the job is opened again, which rebuilds both."""
 
-    def __init__(self, request: pb.OpenRequest, show: Callable[[pb.Progress | None], None]) -> None:
-        self.request = request
-        self.show = show
+    def __init__(
+        self, request: pb.OpenRequest, show: Callable[[pb.Progress | None], None], timeout: float | None
+    ) -> None:
+        self.request, self.show, self.timeout = request, show, timeout
         self.reconnects = 0
         self._opening = threading.Lock()
 
@@ -58,7 +60,7 @@ class Backend(abc.ABC):
         self.request.state.CopyFrom(opened.state)
         return opened
 
-    def frames(self, eval_name: str, first: int, end: int | None, max_bytes: int, stop: Stop) -> Iterator[pb.Frame]:
+    def frames(self, eval_name: str, first: int, end: int | None, max_bytes: int, stop: Stop) -> Iterator[Parcel]:
         """At least one frame, from `first` on, and about `max_bytes` of them unless the call is cut short."""
         request = pb.ReadRequest(
             fingerprint=self.request.fingerprint,
@@ -69,7 +71,7 @@ class Backend(abc.ABC):
             max_bytes=max_bytes,
         )
 
-        def begin() -> tuple[pb.Frame, Iterator[pb.Frame]]:
+        def begin() -> tuple[Parcel, Iterator[Parcel]]:
             rest = self._read(request, stop)
             return next(rest), rest
 
@@ -103,7 +105,7 @@ class Backend(abc.ABC):
     def _open(self, stop: Stop) -> pb.Opened: ...
 
     @abc.abstractmethod
-    def _read(self, request: pb.ReadRequest, stop: Stop) -> Iterator[pb.Frame]: ...
+    def _read(self, request: pb.ReadRequest, stop: Stop) -> Iterator[Parcel]: ...
 
     @abc.abstractmethod
     def _locate(self, request: pb.LocateRequest, stop: Stop) -> pb.Location: ...

@@ -7,6 +7,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from headrace.errors import HeadraceError
+from headrace.parcels import Parcel
 from headrace_proto.v1 import headrace_pb2 as pb
 
 Array = NDArray[Any]
@@ -52,7 +53,8 @@ def _flat(array: pa.Array) -> Array:
 class Frame:
     """Consecutive steps of this rank."""
 
-    def __init__(self, message: pb.Frame, split: pb.Split, expected_first: int) -> None:
+    def __init__(self, parcel: Parcel, split: pb.Split, expected_first: int) -> None:
+        message = parcel.frame
         steps, batches = message.steps, message.batches
         if message.first_step != expected_first or not steps.batches:
             raise HeadraceError(f"step {expected_first} was asked for and {message.first_step} came; report this fault")
@@ -66,7 +68,7 @@ class Frame:
         self.rows: dict[int, Rows] = {}
         self.wire_bytes = 0
         by_batch = np.array([sources, sizes, list(batches.shape_rows), list(batches.shape_widths)], np.int64)
-        for source, ipc in zip(sorted(set(sources)), message.rows):
+        for source, ipc in zip(sorted(set(sources)), parcel.rows):
             self.rows[source] = Rows(split.sources[source], ipc, *by_batch[1:, by_batch[0] == source])
             self.wire_bytes += len(ipc)
         self.size = self.wire_bytes + BATCH_BYTES * len(sources)

@@ -3,6 +3,7 @@
 This module needs torch, so `headrace` imports it only when `headrace.optim` is first used.
 """
 
+import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.hooks import RemovableHandle
 
 __all__ = ["Scheduler", "adamw", "param_groups", "scheduler"]
 
@@ -25,6 +27,20 @@ class Followed(Protocol):
     def on_move(self, callback: Callable[[], None]) -> None: ...
 
 
+class _Hooks:
+    def __init__(self, *handles: RemovableHandle) -> None:
+        self._handles, self.removed = handles, False
+
+    def remove(self) -> None:
+        self.removed = True
+        for handle in self._handles:
+            handle.remove()
+
+
+# An optimizer obeys only its latest scheduler, as when a second stage of training has a loader of its own.
+_in_charge: weakref.WeakKeyDictionary[Optimizer, _Hooks] = weakref.WeakKeyDictionary()
+
+
 class Scheduler(LRScheduler):
     """Sets each group's rate to its `initial_lr` times the step's `lr_factor`.
 
@@ -38,8 +54,12 @@ class Scheduler(LRScheduler):
         super().__init__(optimizer)
         # Accelerate and Lightning wrap the optimizer in one that runs no hooks of its own.
         inner: Optimizer = getattr(optimizer, "optimizer", optimizer)
-        inner.register_step_pre_hook(lambda *_: self._before_update())
-        inner.register_load_state_dict_post_hook(lambda _: self.step())
+        if earlier := _in_charge.get(inner):
+            earlier.remove()
+        self._hooks = _in_charge[inner] = _Hooks(
+            inner.register_step_pre_hook(lambda *_: self._before_update()),
+            inner.register_load_state_dict_post_hook(lambda _: self.step()),
+        )
         loader.on_move(self._after_move)
 
     def step(self, epoch: int | None = None) -> None:
@@ -59,7 +79,8 @@ class Scheduler(LRScheduler):
 
     def _after_move(self) -> None:
         self._moved_to = self._loader.position
-        self.step()
+        if not self._hooks.removed:
+            self.step()
 
     def _before_update(self) -> None:
         # torch.distributed.checkpoint makes an optimizer's state with an update at rate 0, which must stay harmless.

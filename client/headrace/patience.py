@@ -5,35 +5,45 @@ import time
 
 from headrace.backend import Stop
 from headrace.errors import UnavailableError
+from headrace_proto.v1 import headrace_pb2 as pb
 
+DEFAULT_TIMEOUT = 600
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 2.0
 # Not the global generator, whose state a trainer saves and relies on.
 _jitter = random.Random()
 
 
 class Patience:
-    def __init__(self, address: str, timeout: float) -> None:
-        self._address, self._timeout = address, timeout
-        self.progressed()
+    """`address` is None in the process. `at_first` holds until the other side is first heard from."""
 
-    def progressed(self) -> None:
-        self._since, self._pause = time.monotonic(), FIRST_PAUSE
-        self._clock_time = time.strftime("%H:%M:%S")
-        self.failure = "it did not answer"
+    def __init__(self, address: str | None, timeout: float | None, at_first: float | None = None) -> None:
+        self._address, self._timeout = address, timeout or DEFAULT_TIMEOUT
+        self._last: pb.Progress | None = None
+        self._restart(timeout or at_first or DEFAULT_TIMEOUT)
+        self.failed("it gave no answer")
 
     @property
     def left(self) -> float:
-        return self._timeout - (time.monotonic() - self._since)
+        return self._allowed - (time.monotonic() - self._since)
+
+    def heard(self, progress: pb.Progress) -> None:
+        if progress != self._last:
+            self._last = progress
+            self._restart(self._timeout)
+        self.failure = f"it is still {progress.stage}"
+        self._remedy = "See what holds that up"
+        self.check()
 
     def failed(self, what: str) -> None:
         self.failure = f"at {time.strftime('%H:%M:%S')}, {what}"
+        self._remedy = "Check that `headrace serve` runs there and that both sides agree on TLS"
 
     def check(self) -> None:
         if self.left <= 0:
+            who = f"the server at {self._address}" if self._address else "the loader's own feeder"
             raise UnavailableError(
-                f"no progress from the server at {self._address} in {self._timeout:g} s, since {self._clock_time}: "
-                f"{self.failure}. Check that `headrace serve` runs there and that both sides agree on TLS, "
-                "or raise `timeout`"
+                f"no progress from {who} in {self._allowed:g} s, since {self._clock_time}: {self.failure}. "
+                f"{self._remedy}, or raise `timeout`"
             )
 
     def pause(self, stop: Stop) -> None:
@@ -41,3 +51,7 @@ class Patience:
         stop.check(max(0, min(self._pause * _jitter.uniform(0.5, 1), self.left)))
         self._pause = min(2 * self._pause, LONGEST_PAUSE)
         self.check()
+
+    def _restart(self, allowed: float) -> None:
+        self._allowed, self._since, self._pause = allowed, time.monotonic(), FIRST_PAUSE
+        self._clock_time = time.strftime("%H:%M:%S")

@@ -7,12 +7,14 @@ import threading
 from collections import deque
 
 from headrace.backend import Backend, Stop
+from headrace.errors import UnavailableError
 from headrace.frames import Frame
 from headrace_proto.v1 import headrace_pb2 as pb
 
 READ_BYTES = 8 * 2**20
 # Another read begins when less than this is waiting.
 LOW_BYTES, LOW_FRAMES = 8 * 2**20, 2
+RETRY_SECONDS = 0.5
 
 
 class Prefetcher:
@@ -23,7 +25,7 @@ class Prefetcher:
         self._error: BaseException | None = None
         self._changed = threading.Condition()
         self._stop = Stop()
-        self._closed = False
+        self._closed = self._awaited = False
         self._thread = threading.Thread(target=self._fetch, args=[first], name="headrace-prefetch", daemon=True)
         self._thread.start()
 
@@ -34,6 +36,7 @@ class Prefetcher:
                 if self._error:
                     raise self._error
                 self._stop.check()
+                self._awaited = True
                 self._changed.wait()
             if not self._frames:
                 return None
@@ -55,18 +58,26 @@ class Prefetcher:
     def _has_room(self) -> bool:
         return self._closed or self._bytes < LOW_BYTES or len(self._frames) < LOW_FRAMES
 
+    def _add(self, frame: Frame) -> int:
+        with self._changed:
+            self._stop.check()
+            self._frames.append(frame)
+            self._bytes += frame.size
+            self._awaited = False
+            self._changed.notify_all()
+        return frame.stop
+
     def _fetch(self, position: int) -> None:
         max_bytes = 1  # one frame at first, for a loop that wants only a step or two
         try:
             while self._end is None or position < self._end:
-                for message in self._backend.frames(self._eval_name, position, self._end, max_bytes, self._stop):
-                    frame = Frame(message, self._split, position)
-                    position = frame.stop
-                    with self._changed:
-                        self._stop.check()
-                        self._frames.append(frame)
-                        self._bytes += frame.size
-                        self._changed.notify_all()
+                try:
+                    for parcel in self._backend.frames(self._eval_name, position, self._end, max_bytes, self._stop):
+                        position = self._add(Frame(parcel, self._split, position))
+                except UnavailableError:
+                    if self._awaited:
+                        raise
+                    self._stop.check(RETRY_SECONDS)  # the server may be back before the trainer needs it
                 max_bytes = READ_BYTES
                 with self._changed:
                     self._changed.wait_for(self._has_room)

@@ -13,6 +13,7 @@ import grpc
 from headrace.backend import Backend, Stop
 from headrace.channels import Channels, Endpoint, refusal_in
 from headrace.errors import HeadraceError, StaleRunError, UnavailableError, VersionError
+from headrace.parcels import READ_METHOD, Parcel
 from headrace.patience import Patience
 from headrace.routes import Routes
 from headrace.version import OLDEST_PROTOCOL, VERSION
@@ -23,7 +24,7 @@ Reply = TypeVar("Reply")
 log = logging.getLogger("headrace")
 
 # Without a `timeout`, a mistyped address fails soon, and a run that has begun outlasts a server's restart.
-FIRST_CONTACT_SECONDS, DEFAULT_TIMEOUT = 10, 600
+FIRST_CONTACT_SECONDS = 10
 # Keepalive does not notice a feeder whose Python is stuck. The deadline doubles each time that it passes.
 CALL_SECONDS = 12
 REPORT_SECONDS, FAREWELL_SECONDS = 5, 1
@@ -35,12 +36,12 @@ class RemoteBackend(Backend):
         self,
         request: pb.OpenRequest,
         show: Callable[[pb.Progress | None], None],
-        endpoint: Endpoint,
         timeout: float | None,
+        endpoint: Endpoint,
         report: Callable[[], pb.ReportRequest],
     ) -> None:
-        super().__init__(request, show)
-        self._endpoint, self._timeout, self._totals = endpoint, timeout, report
+        super().__init__(request, show, timeout)
+        self._endpoint, self._totals = endpoint, report
         self._channels = Channels(endpoint)
         self._coordinator = rpc.CoordinatorStub(self._channels.to())
         self._routes = Routes(request.seat.rank)
@@ -50,8 +51,7 @@ class RemoteBackend(Backend):
         self._reporter: threading.Thread | None = None
 
     def _open(self, stop: Stop) -> pb.Opened:
-        first_contact = self._timeout is None and not self.request.fingerprint
-        patience = self._patience(FIRST_CONTACT_SECONDS if first_contact else None)
+        patience = self._patience(None if self.request.fingerprint else FIRST_CONTACT_SECONDS)
         while True:
             call = self._coordinator.Open(self.request, metadata=self._endpoint.metadata)
             try:
@@ -61,7 +61,7 @@ class RemoteBackend(Backend):
                     elif reply.HasField("opened"):
                         return self._settle(reply.opened, call)
                     else:
-                        patience = self._patience()
+                        patience.heard(reply.progress)
                         self.show(reply.progress)
             except BaseException as error:
                 call.cancel()
@@ -86,9 +86,10 @@ class RemoteBackend(Backend):
             self._reporter.start()
         return opened
 
-    def _read(self, request: pb.ReadRequest, stop: Stop) -> Iterator[pb.Frame]:
-        def begin(feeder: rpc.FeederStub, seconds: float) -> tuple[pb.Frame, Any]:
-            call = feeder.Read(request, timeout=seconds, metadata=self._endpoint.metadata)
+    def _read(self, request: pb.ReadRequest, stop: Stop) -> Iterator[Parcel]:
+        def begin(channel: grpc.Channel, seconds: float) -> tuple[Parcel, Any]:
+            read = channel.unary_stream(READ_METHOD, pb.ReadRequest.SerializeToString, Parcel.from_wire)
+            call = read(request, timeout=seconds, metadata=self._endpoint.metadata)
             stop.cancels(call.cancel)
             return next(call), call
 
@@ -103,20 +104,22 @@ class RemoteBackend(Backend):
             call.cancel()
 
     def _locate(self, request: pb.LocateRequest, stop: Stop) -> pb.Location:
-        def ask(feeder: rpc.FeederStub, seconds: float) -> pb.Location:
-            location: pb.Location = feeder.Locate(request, timeout=seconds, metadata=self._endpoint.metadata)
+        def ask(channel: grpc.Channel, seconds: float) -> pb.Location:
+            location: pb.Location = rpc.FeederStub(channel).Locate(
+                request, timeout=seconds, metadata=self._endpoint.metadata
+            )
             return location
 
         return self._ask_a_feeder(ask, stop)[0]
 
-    def _ask_a_feeder(self, ask: Callable[[rpc.FeederStub, float], Reply], stop: Stop) -> tuple[Reply, str | None]:
+    def _ask_a_feeder(self, ask: Callable[[grpc.Channel, float], Reply], stop: Stop) -> tuple[Reply, str | None]:
         patience, seconds, warn_at = self._patience(), CALL_SECONDS, time.monotonic() + SILENCE_WARNING_SECONDS
         while True:
             feeder = self._routes.choose()
             # One frozen feeder must leave time to try the published address.
             allowed = min(seconds, max(patience.left, 0.1) / (2 if feeder else 1))
             try:
-                reply = ask(rpc.FeederStub(self._channels.to(feeder)), allowed)
+                reply = ask(self._channels.to(feeder), allowed)
                 self._routes.answered(feeder)
                 return reply, feeder
             except grpc.RpcError as error:
@@ -151,8 +154,8 @@ class RemoteBackend(Backend):
             raise refusal from None
         patience.failed(f"{'the feeder at ' if feeder else ''}{address} gave {error.code().name} ({error.details()})")
 
-    def _patience(self, seconds: float | None = None) -> Patience:
-        return Patience(self._endpoint.address, seconds or self._timeout or DEFAULT_TIMEOUT)
+    def _patience(self, at_first: float | None = None) -> Patience:
+        return Patience(self._endpoint.address, self.timeout, at_first)
 
     def _follow(self, directions: pb.Directions) -> None:
         self._routes.feeders = list(directions.feeders)

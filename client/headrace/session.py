@@ -82,8 +82,8 @@ class Session:
         return cursor
 
     def step(self, index: int) -> Step:
-        (message,) = self.backend.frames("", index, index + 1, 1, self._stop)
-        frame = Frame(message, self.opened.train, index)
+        (parcel,) = self.backend.frames("", index, index + 1, 1, self._stop)
+        frame = Frame(parcel, self.opened.train, index)
         return steps_of(frame, self.padder.start(list(frame.rows.values()))(), "")[0]
 
     def locate(self, step: int) -> pb.Location:
@@ -123,10 +123,10 @@ def _backend(settings: Settings, place: Place, state: pb.State | None, meter: Me
     if settings.endpoint:
         from headrace.remote import RemoteBackend
 
-        return RemoteBackend(request, show, settings.endpoint, settings.timeout, meter.report)
+        return RemoteBackend(request, show, settings.timeout, settings.endpoint, meter.report)
     from headrace_server.local import LocalBackend
 
-    return LocalBackend(request, show)
+    return LocalBackend(request, show, settings.timeout)
 
 
 def refuse_data_loader() -> None:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 
 from headrace.backend import Backend, Stop
+from headrace.parcels import Parcel
+from headrace.patience import Patience
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.feeding.feeder import Feeder
 from headrace_server.runs.admission import Admission, discard, wish_of
@@ -14,20 +16,23 @@ from headrace_server.work import Threads, Work, in_background
 
 
 class LocalBackend(Backend):
-    def __init__(self, request: pb.OpenRequest, show: Callable[[pb.Progress | None], None]) -> None:
-        super().__init__(request, show)
+    def __init__(
+        self, request: pb.OpenRequest, show: Callable[[pb.Progress | None], None], timeout: float | None
+    ) -> None:
+        super().__init__(request, show, timeout)
         self._feeder = Feeder(Cache())
         self._opener = Opener(self._feeder, Roots())
         self._admission: Admission | None = None
 
     def _open(self, stop: Stop) -> pb.Opened:
         wish, threads = wish_of(self.request), Threads()
-        work = Work(threads)
+        work, patience = Work(threads), Patience(None, self.timeout)
         future = in_background(lambda: Admission(self._opener.open(wish, work)))
         try:
             while wait([future], 0.25).not_done:
                 stop.check()
-                self.show(pb.Progress(**work.progress._asdict()))
+                patience.heard(progress := pb.Progress(**work.progress._asdict(), pulse=work.pulse))
+                self.show(progress)
             admission = future.result()
             opened = admission.admit(self.request)
         except BaseException:
@@ -41,7 +46,7 @@ class LocalBackend(Backend):
         self._admission = admission
         return opened
 
-    def _read(self, request: pb.ReadRequest, stop: Stop) -> Iterator[pb.Frame]:
+    def _read(self, request: pb.ReadRequest, stop: Stop) -> Iterator[Parcel]:
         return self._feeder.read(request)
 
     def _locate(self, request: pb.LocateRequest, stop: Stop) -> pb.Location:

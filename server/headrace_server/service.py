@@ -78,7 +78,9 @@ class Service:
         parts.callback(witness.withdraw)
         if settings.ray_address:
             check_nodes(witness)
-        own = FeederSettings(witness, self._listening, settings.feeder_ports or [0], settings.feeder_memory * 2**20)
+        own = FeederSettings(
+            witness, self._listening, settings.feeder_ports or [0], settings.feeder_memory * 2**20, self._roots
+        )
         feeders = FeederPool(own, settings.host, settings.feeders, self._monitor)
         feeders.start()
         return RayWorkers(witness), feeders
@@ -88,7 +90,7 @@ class Service:
         for number in STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:
                 asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-        feeder = Feeder(self._cache, settings.feeder_memory * 2**20)
+        feeder = Feeder(self._cache, settings.feeder_memory * 2**20, self._roots)
         feeding = FeederService(feeder, settings.max_streams, monitor.counts)
         registry = Registry(Opener(feeder, self._roots), workers, settings.max_jobs, monitor)
         coordinator = CoordinatorService(registry, monitor, lambda: feeders.addresses, settings.max_streams)

@@ -14,11 +14,13 @@ Result = TypeVar("Result")
 
 # No task is meant to take more than about a minute.
 STALL_SECONDS = 1800
+# Nodes come and go.
+WIDTH_SECONDS = 2
 
 
 class Workers(Protocol):
     def width(self) -> int:
-        """How many tasks one job may have under way. More would make other jobs wait behind them."""
+        """How many tasks one job may have under way, as more would hold up other jobs. 0: there is no worker yet."""
 
     def submit(self, function: Callable[[Item], Result], item: Item) -> Future[Result]: ...
 
@@ -47,17 +49,22 @@ class Progress(NamedTuple):
 
 
 class Work:
-    """Another thread may read `progress`, and may set `cancelled`."""
+    """Another thread may read `progress` and `pulse`, and may set `cancelled`."""
 
     def __init__(self, workers: Workers | None = None) -> None:
         self.workers = workers
         self.progress = Progress("opening")
+        self.pulse = 0
+        self.on_pulse: Callable[[], object] = lambda: None
         self.cancelled = False
 
-    def announce(self, stage: str, done: int = 0, total: int = 0) -> None:
+    def announce(self, stage: str, done: int = 0, total: int = 0, blocked: bool = False) -> None:
         if self.cancelled:
             raise UnavailableError("the job was closed while it was being opened; open it again")
         self.progress = Progress(stage, done, total)
+        if not blocked:
+            self.pulse += 1
+            self.on_pulse()
 
     def map(
         self, stage: str, function: Callable[[Item], Result], items: Sequence[Item], light: bool = False
@@ -72,12 +79,16 @@ class Work:
         futures: list[Future[Result]] = []
         running: set[Future[Any]] = set()
         failed, last_finish, width = False, time.monotonic(), workers.width()
+        measured = last_finish
         while running or (len(futures) < len(items) and not failed):
-            self.announce(stage, len(futures) - len(running), len(items))
-            while len(futures) < len(items) and len(running) < width and not failed:
+            if time.monotonic() - measured > WIDTH_SECONDS:
+                width, measured = workers.width(), time.monotonic()
+            label = stage if width else f"waiting for a node with a CPU before {stage}"
+            self.announce(label, len(futures) - len(running), len(items), blocked=not width)
+            while len(futures) < len(items) and len(running) < max(width, 1) and not failed:
                 futures.append(workers.submit(function, items[len(futures)]))
                 running.add(futures[-1])
-            finished, running = wait(running, 0.25, FIRST_COMPLETED)
+            finished, running = wait(running, 0.1, FIRST_COMPLETED)
             failed = failed or any(future.exception() for future in finished)
             if finished:
                 last_finish = time.monotonic()

@@ -75,7 +75,6 @@ REFUSALS = {
     "mix: together, sources: {a: {path: x, rounds: 1}, b: {path: y, rounds: 2}}": "make `rounds` equal",
     # Learning rate
     "lr: {schedule: linear, warmup_steps: 1, warmup_ratio: 0.1}": "not both",
-    "lr: {warmup_steps: 5}": "use `schedule: constant_with_warmup`",
     "lr: {schedule: linear, warmup_steps: 0.1}": "lr.warmup_steps",
     "lr: {schedule: linear, power: 2}": "`power` has no meaning with `linear`",
     "lr: {scale: sqrt}": "this job has no `ramp`",

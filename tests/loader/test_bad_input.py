@@ -71,6 +71,7 @@ def test_list_labels_with_no_loss_stated(tmp_path, address):
         ({"rank": "0", "world_size": 2}, "rank is '0'"),
         ({"rank": 0, "world_size": 3, "split_size": 2}, "does not divide"),
         ({"rank": 0, "world_size": 10**6}, "limit of 65,536 ranks"),
+        ({"infeed": 2}, "would break `max_tokens`"),
         ({"timeout": 0}, "timeout is 0"),
         ({"device": "abacus"}, "device is 'abacus'"),
         ({"server": "http://host:7071/"}, "write it as host:port"),
@@ -79,7 +80,7 @@ def test_list_labels_with_no_loss_stated(tmp_path, address):
     ],
 )
 def test_an_argument_that_cannot_work(tmp_path, options, message):
-    job = {"sources": write_tokens(tmp_path / "rows.parquet", [3]), "batch": {"max_rows": 1}}
+    job = {"sources": write_tokens(tmp_path / "rows.parquet", [3]), "batch": {"max_tokens": 8}}
     with pytest.raises(headrace.HeadraceError, match=message):
         list(headrace.Loader(job, **options))
 

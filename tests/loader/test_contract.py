@@ -240,3 +240,42 @@ def test_a_loader_opens_lazily(tmp_path, address):
     write_tokens(tmp_path / "late.parquet", [3, 4, 5])
     with pickle.loads(pickle.dumps(loader)) as copied:
         assert len(copied) == 2
+
+
+def test_a_rank_is_told_that_it_joined_older_files(job, address, tmp_path):
+    with headrace.Loader(job, server=address, rank=1, world_size=2) as first:
+        steps = len(first)
+        write_tokens(tmp_path / "rows.parquet", LENGTHS[:10])
+        with pytest.warns(headrace.HeadraceWarning, match="files changed"):
+            assert len(read(job, address, rank=0, world_size=2)) == steps
+
+
+def test_a_packed_rows_first_label_is_ignored_under_any_loss_and_that_is_said(tmp_path, address):
+    path = write_tokens(tmp_path / "rows.parquet", [3, 2], labels=[[7, 8, 9], [-100, 5]])
+    with pytest.warns(headrace.HeadraceWarning, match="1 rows have a real one"):
+        ((batch,),) = read({"sources": path, "loss": "tokens", "batch": {"max_tokens": 8, "layout": "packed"}}, address)
+    assert (batch["labels"].tolist(), batch.targets) == ([[-100, 8, 9, -100, 5]], 3)
+
+
+def test_a_dummy_has_targets_even_where_an_evaluation_step_has_none(job, tmp_path):
+    job |= {"ranks": 1, "loss": "causal", "batch": {"max_rows": 1}}
+    job["eval"] = {"valid": write_tokens(tmp_path / "valid.parquet", [1, 4])}
+    with headrace.Loader(job, rank=1, world_size=2) as loader:
+        assert [(step[0].is_dummy, step[0].lengths().item()) for step in loader.eval("valid")] == [(True, 4)] * 2
+
+
+def test_a_warm_up_alone_warms_up_and_constant_says_that_it_ignores_one(job):
+    assert [step.lr_factor for step in read(job | {"lr": {"warmup_steps": 2}}, None)[:4]] == [0, 0.5, 1, 1]
+    with pytest.warns(headrace.HeadraceWarning, match="ignores the warm-up"):
+        assert read(job | {"lr": {"schedule": "constant", "warmup_steps": 2}}, None)[0].lr_factor == 1
+
+
+def test_only_an_optimizers_latest_scheduler_sets_its_rate(job):
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))], lr=1)
+    for lr, rates in ({"warmup_steps": 4}, [0, 0.25]), ({}, [1, 1]):
+        with headrace.Loader(job | {"lr": lr}) as loader:
+            schedule = headrace.optim.scheduler(optimizer, loader)
+            for rate, _ in zip(rates, loader):
+                optimizer.step()
+                assert optimizer.param_groups[0]["lr"] == rate
+                schedule.step()

@@ -2,11 +2,13 @@
 
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import headrace
 from headrace_server.runs import opening
+from headrace_server.storage.cache import OPENING, Cache
 from tests.support.data import bytes_of, random_lengths, write_tokens
 
 
@@ -65,3 +67,32 @@ def test_a_slow_first_run_shows_its_progress(tmp_path, monkeypatch, capsys):
         len(headrace.Loader({"sources": write_tokens(tmp_path / "rows.parquet", [5]), "batch": {"max_rows": 1}})) == 1
     )
     assert "headrace: preparing train (1 of 4)" in capsys.readouterr().err
+
+
+def test_a_frozen_holder_of_the_cache_runs_into_the_timeout(tmp_path, request, address, cache_folder):
+    cache = Cache(request.getfixturevalue("server").cache if address else cache_folder)
+    job = {"sources": write_tokens(tmp_path / "rows.parquet", [5]), "batch": {"max_rows": 1}}
+    with cache.lock(OPENING), pytest.raises(headrace.UnavailableError, match="still waiting for another process"):
+        len(headrace.Loader(job, server=address, timeout=1.5))
+
+
+def test_a_rank_waits_past_its_timeout_for_another_that_is_still_preparing(tmp_path, monkeypatch):
+    def slowly(*arguments, prepare=opening.prepare_source):
+        for _ in range(30):
+            arguments[-1].announce("preparing train")
+            time.sleep(0.1)
+        return prepare(*arguments)
+
+    monkeypatch.setattr(opening, "prepare_source", slowly)
+    job = {"sources": write_tokens(tmp_path / "rows.parquet", [5, 6]), "batch": {"max_rows": 1}}
+    loaders = [headrace.Loader(job, rank=rank, world_size=2, timeout=2) for rank in range(2)]
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(len, loaders)) == [1, 1]
+
+
+def test_a_second_job_leaves_the_first_ones_files_in_place(tmp_path, cache_folder):
+    path, files = write_tokens(tmp_path / "rows.parquet", [5, 6]), []
+    for limit in 10, 20:
+        assert len(headrace.Loader({"sources": path, "batch": {"max_tokens": limit}}))
+        files.append({block: block.stat().st_ino for block in cache_folder.glob("*/blocks/*/*")})
+    assert files[0] == files[1] != {}

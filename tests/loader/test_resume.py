@@ -130,3 +130,22 @@ def test_a_weighted_run_takes_a_new_source_with_no_weight_in_the_past(job, tmp_p
 def test_a_damaged_or_newer_state_is_refused(job, address, damage):
     with pytest.raises(headrace.HeadraceError, match="state"):
         rows_by_step(job, address, 2, state_at(job, 3, address) | damage)
+
+
+def test_a_ramp_may_be_added_if_it_has_not_moved_yet(job):
+    plain, ramped = job | {"batch": {"max_rows": 10}}, job | {"batch": {}, "ramp": {"stages": {0: 10, 1: 20}}}
+    assert rows_by_step(ramped, None, 2, state_at(plain, 3)) == rows_by_step(ramped, None, 2)[3:]
+    with pytest.raises(headrace.StateError, match=r"`batch.max_rows` of source 'web' was 10 .* 20 from epoch 1 now"):
+        rows_by_step(ramped, None, 2, state_at(plain, 4))
+
+
+def test_the_limit_of_a_column_that_is_not_measured_is_part_of_the_past(tmp_path):
+    path = write_tokens(tmp_path / "rows.parquet", [3, 4], extra=[[1] * 9] * 2)
+
+    def job_with(limit):
+        columns = {"input_ids": None, "extra": {"max_length": limit}}
+        source = {"path": path, "columns": columns, "length": "input_ids", "too_long": "truncate"}
+        return {"sources": {"web": source}, "batch": {"max_rows": 1}}
+
+    with pytest.raises(headrace.StateError, match=r"`columns.extra.max_length` of source 'web' was 8"):
+        rows_by_step(job_with(2), None, 2, state_at(job_with(8), 1))

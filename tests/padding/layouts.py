@@ -123,7 +123,7 @@ class Case:
 
     def _lists(self, column, pad, shape, places):
         name, layout = column.name, self.layout
-        hides = layout.causal and (layout.packed or column.pad_left)
+        hides = layout.packed or (layout.causal and column.pad_left)
         dtype = "int64" if name == "labels" and hides and column.dtype == "uint8" else column.dtype
         values = np.full((*shape, *[column.features] * bool(column.features)), pad, dtype)
         mask, positions, labels = np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.full(shape, -100)

@@ -109,8 +109,7 @@ def test_sources_take_turns_as_in_emmental(given, expected):
 def test_learning_rates_follow_the_schedules_of_zensols(given, expected):
     name, options = given["name"], given["kwargs"]
     lr = {"schedule": name, "cycles": options.get("num_cycles"), "timescale": options.get("timescale")}
-    if name != "constant":  # which ignores a warm-up there, and is refused one here
-        lr["warmup_steps"] = given["num_warmup_steps"]
+    lr["warmup_steps"] = given["num_warmup_steps"]
     if name == "polynomial":
         lr |= {"power": options.get("power", 1), "end_ratio": options.get("lr_end", 1e-7) / given["base_lr"]}
     plan = Planned([5] * given["num_training_steps"], batch={"max_rows": 1}, lr=lr)

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -177,6 +178,21 @@ def test_a_killed_worker_node(service, cluster, job, expected):
     digests, reconnects = read_through(worker.kill, job, service.address)
     assert digests == expected and reconnects
     assert all(head.runs(feeder.pid) for feeder in await_feeders(service))
+
+
+def test_an_outage_that_ends_before_the_prefetched_steps_do_is_no_error(service, job, expected):
+    with headrace.Loader(job, server=service.address, rank=0, world_size=2, timeout=1) as loader:
+        digests = []
+        for step in loader:
+            digests.append(digest_of(step))
+            if step.index == FAULT_STEP:
+                time.sleep(1)  # the buffer fills
+                service.stop()
+            if step.index == FAULT_STEP + 60:  # it has room again by now, and asks in vain
+                time.sleep(2)
+                service.start()
+                time.sleep(3)
+        assert digests == expected[0]
 
 
 def test_past_the_timeout_the_error_says_what_failed_and_when(service, job):

@@ -1,5 +1,6 @@
 """How `headrace serve` starts, refuses to start, and ends."""
 
+import contextlib
 import ipaddress
 import re
 import shutil
@@ -59,6 +60,13 @@ def test_the_probes_answer_and_a_foreign_name_gets_no_page(server):
     assert "headrace_" in server.get("/metrics")
     with pytest.raises(urllib.error.HTTPError, match="403"):
         server.get("/metrics", {"Host": "rebound.test"})
+
+
+def test_idle_connections_cannot_keep_a_probe_out(server):
+    with contextlib.ExitStack() as idle:
+        for _ in range(300):
+            idle.enter_context(socket.create_connection(("127.0.0.1", server.http_port)))
+        assert server.get("/healthz") == "ok\n"
 
 
 def test_sigint_while_ray_starts_leaves_no_process(tmp_path):

@@ -17,6 +17,7 @@ import headrace
 from headrace.channels import Endpoint
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_proto.v1 import headrace_pb2_grpc as rpc
+from headrace_server.storage.cache import Cache
 from tests.support.certificates import Authority
 from tests.support.data import random_lengths, row_ids, write_tokens
 from tests.support.faults import await_feeders
@@ -193,3 +194,19 @@ def test_the_log_is_json_and_holds_no_token(guarded, loader):
     ]
     assert any("of two lines' is live" in line["message"] and line["level"] == "info" for line in lines)
     assert TOKEN not in guarded.log
+
+
+def test_a_run_in_the_cache_is_not_served_from_outside_the_root(loader, guarded, folder, tls, monkeypatch):
+    monkeypatch.setenv("HEADRACE_CACHE", str(guarded.cache))
+    assert len(loader(folder / "outside/rows.parquet", server=None))
+    (fingerprint,) = Cache().pinned()
+    endpoint, request = (
+        Endpoint(guarded.address, TOKEN, tls),
+        pb.ReadRequest(fingerprint=fingerprint, seat={"world_size": 1}),
+    )
+    for port in guarded.port, *await_feeders(guarded, 1).values():
+        with (
+            endpoint.channel(f":{port}") as channel,
+            pytest.raises(grpc.RpcError, match="outside the server's data roots"),
+        ):
+            list(rpc.FeederStub(channel).Read(request, metadata=endpoint.metadata, timeout=20))

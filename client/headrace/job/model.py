@@ -61,7 +61,9 @@ class Mix(Section):
 
 
 class LearningRate(Section):
-    schedule: Annotated[Schedule, AnyCase] = Field("constant", description="The curve of `step.lr_factor`.")
+    schedule: Annotated[Schedule, AnyCase] = Field(
+        "constant", description="The curve of `step.lr_factor`. With a warm-up, the default is `constant_with_warmup`."
+    )
     warmup_steps: Annotated[Whole, Field(ge=0, le=MAX_STEPS)] | None = Field(None, description="Steps of warm-up.")
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = Field(
         None, description="Warm-up as a share of all steps, rounded down."
@@ -82,14 +84,14 @@ class LearningRate(Section):
     def _bare_schedule(cls, given: Any) -> Any:
         if isinstance(given, int | float) or (isinstance(given, str) and given[:1].isdigit()):
             raise ValueError(f"expected a schedule, found {given}; the rate itself is set on the optimizer")
+        if isinstance(given, dict) and (given.get("warmup_steps") or given.get("warmup_ratio")):
+            return {"schedule": "constant_with_warmup", **given}
         return {"schedule": given} if isinstance(given, str) else given
 
     @model_validator(mode="after")
     def _check(self) -> "LearningRate":
         if self.warmup_steps is not None and self.warmup_ratio is not None:
             raise ValueError("set `warmup_steps` or `warmup_ratio`, not both")
-        if self.schedule == "constant" and (self.warmup_steps or self.warmup_ratio):
-            raise ValueError("`constant` has no warm-up; use `schedule: constant_with_warmup`")
         used_by = {
             "cycles": ("cosine", "cosine_with_restarts"),
             "power": ("polynomial",),

@@ -27,7 +27,7 @@ Format = Literal["parquet", "arrow", "json", "jsonl", "csv", "tsv", "text"]
 
 MAX_CLASSES = 100_000
 # User info, a port, or a query. A `?` alone is a glob.
-_PRIVATE_URL = re.compile(r"\w+://([^/]*[@:]|[^?]*\?.*=)")
+_PRIVATE_URL = re.compile(r"\w+://([^/]*[@:]|.*\?[^/]*=)")
 
 
 def _without_secrets(location: str) -> str:

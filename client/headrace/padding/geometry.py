@@ -96,7 +96,7 @@ def outputs_of(layout: pb.SourceLayout, column: pb.ColumnLayout) -> list[Output]
     pad = column.pad_float if column.HasField("pad_float") else column.pad_integer
     if column.kind != pb.ColumnLayout.KIND_LIST:
         return [Output(name, "values", column.dtype, pad)]
-    exposed = layout.causal and (layout.packed or column.pad_left)
+    exposed = layout.packed or (layout.causal and column.pad_left)
     hides_first = exposed and name.endswith("labels")
     unsigned = np.dtype(column.dtype).kind in "bu"  # and so unable to hold an ignored label
     outputs = [Output(name, "values", "int64" if hides_first and unsigned else column.dtype, pad, hides_first)]

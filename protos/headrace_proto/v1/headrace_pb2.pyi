@@ -146,19 +146,23 @@ class Progress(google.protobuf.message.Message):
     STAGE_FIELD_NUMBER: builtins.int
     DONE_FIELD_NUMBER: builtins.int
     TOTAL_FIELD_NUMBER: builtins.int
+    PULSE_FIELD_NUMBER: builtins.int
     stage: builtins.str
     """What the server is doing, for people."""
     done: builtins.int
     total: builtins.int
     """0: not known yet."""
+    pulse: builtins.int
+    """It changes for as long as the work goes on, and stands still while that is blocked."""
     def __init__(
         self,
         *,
         stage: builtins.str = ...,
         done: builtins.int = ...,
         total: builtins.int = ...,
+        pulse: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["done", b"done", "stage", b"stage", "total", b"total"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["done", b"done", "pulse", b"pulse", "stage", b"stage", "total", b"total"]) -> None: ...
 
 global___Progress = Progress
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -17,11 +18,11 @@ from headrace_server.monitoring.monitor import Monitor
 from headrace_server.monitoring.questions import Question
 from headrace_server.runs.admission import check_protocol, wish_of
 from headrace_server.runs.registry import Registry, Visit
-from headrace_server.work import Progress, in_background
+from headrace_server.work import in_background
 
 Result = TypeVar("Result")
 
-PROGRESS_SECONDS = 0.5
+PROGRESS_SECONDS = 0.25
 # Reports slow down as trainers multiply, as one Python server takes about 10,000 small calls a second.
 QUICKEST_REPORTS, REPORTS_PER_SECOND = 1.0, 500
 
@@ -41,7 +42,7 @@ class CoordinatorService(rpc.CoordinatorServicer):
                 admission = visit.enter().admission
                 if request.state.step:  # an endless run may have to be planned up to there
                     checking = in_background(lambda: admission.admit(request))
-                    opened = await self._wait(checking, lambda: Progress("checking the state"), context, pb.OpenReply)
+                    opened = await self._wait(checking, _busy_with("checking the state"), context, pb.OpenReply)
                 else:
                     opened = admission.admit(request)
                 opened.directions.CopyFrom(self._directions())
@@ -69,7 +70,7 @@ class CoordinatorService(rpc.CoordinatorServicer):
                         await self._await_run(visit, context, pb.InspectReply)
                         admission = visit.enter().admission
                         working = in_background(lambda: question.answer(admission, self._registry.cache))
-                        answer = await self._wait(working, lambda: Progress("answering"), context, pb.InspectReply)
+                        answer = await self._wait(working, _busy_with("answering"), context, pb.InspectReply)
                 await context.write(pb.InspectReply(answer=json.dumps(answer)))
 
     def drain(self) -> None:
@@ -78,10 +79,11 @@ class CoordinatorService(rpc.CoordinatorServicer):
         self._registry.dismiss_all()
 
     async def _await_run(self, visit: Visit, context: Context, reply: type[Any]) -> None:
-        await self._wait(visit.opening.future, lambda: visit.opening.work.progress, context, reply)
+        future, work = visit.opening.future, visit.opening.work
+        await self._wait(future, lambda: pb.Progress(**work.progress._asdict(), pulse=work.pulse), context, reply)
 
     async def _wait(
-        self, future: Future[Result], progress: Callable[[], Progress], context: Context, reply: type[Any]
+        self, future: Future[Result], progress: Callable[[], pb.Progress], context: Context, reply: type[Any]
     ) -> Result:
         done, loop = asyncio.Event(), asyncio.get_running_loop()
         future.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(done.set))
@@ -89,7 +91,7 @@ class CoordinatorService(rpc.CoordinatorServicer):
             try:
                 await asyncio.wait_for(done.wait(), PROGRESS_SECONDS)
             except asyncio.TimeoutError:
-                await context.write(reply(progress=pb.Progress(**progress()._asdict())))
+                await context.write(reply(progress=progress()))
         if self._draining:
             raise Busy("the server is shutting down")
         if isinstance(error := future.exception(), HeadraceError):
@@ -99,3 +101,7 @@ class CoordinatorService(rpc.CoordinatorServicer):
     def _directions(self) -> pb.Directions:
         seconds = max(QUICKEST_REPORTS, len(self._registry.trainers) / REPORTS_PER_SECOND)
         return pb.Directions(feeders=self._feeders(), report_seconds=seconds)
+
+
+def _busy_with(stage: str) -> Callable[[], pb.Progress]:
+    return lambda: pb.Progress(stage=stage, pulse=time.monotonic_ns())

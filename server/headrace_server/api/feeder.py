@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+import grpc
+
 from headrace.errors import LimitError
+from headrace.parcels import Parcel
 from headrace_proto.v1 import headrace_pb2 as pb
-from headrace_proto.v1 import headrace_pb2_grpc as rpc
 from headrace_server.api.refusals import Busy, Context, answering
 from headrace_server.feeding.feeder import Feeder
 from headrace_server.monitoring.counts import Counts
@@ -41,7 +43,7 @@ class Streams:
             self.open -= 1
 
 
-class FeederService(rpc.FeederServicer):
+class FeederService:
     def __init__(self, feeder: Feeder, max_streams: int, counts: Counts) -> None:
         self.streams = Streams(max_streams)
         self._feeder, self._counts = feeder, counts
@@ -61,22 +63,32 @@ class FeederService(rpc.FeederServicer):
             with self.streams.held():
                 return await self._in_turn(request.fingerprint, lambda: self._feeder.locate(request))
 
+    def handlers(self) -> grpc.GenericRpcHandler:
+        """Not the generated ones, as Read sends frames that are serialised already."""
+        read = grpc.unary_stream_rpc_method_handler(self.Read, pb.ReadRequest.FromString)
+        locate = grpc.unary_unary_rpc_method_handler(
+            self.Locate, pb.LocateRequest.FromString, pb.Location.SerializeToString
+        )
+        return grpc.method_handlers_generic_handler("headrace.v1.Feeder", {"Read": read, "Locate": locate})
+
     def tidy(self) -> None:
         """To be called now and then."""
         self._feeder.release_idle(IDLE_SECONDS)
         self._counts.set("streams", self.streams.open)
         self._counts.set("plan_bytes", self._feeder.windows.bytes + self._feeder.runs.bytes)
 
-    def _build(self, frames: Iterator[pb.Frame]) -> pb.Frame | None:
+    def _build(self, frames: Iterator[Parcel]) -> bytes | None:
         if self._sending > SENDING_BYTES:
             raise Busy("this feeder has too much data waiting for the network")
         start = time.perf_counter()
-        if frame := next(frames, None):
-            self._counts.observe("frame", time.perf_counter() - start)
-        return frame
+        if (parcel := next(frames, None)) is None:
+            return None
+        wire = parcel.to_wire()
+        self._counts.observe("frame", time.perf_counter() - start)
+        return wire
 
-    async def _send(self, frame: pb.Frame, context: Context) -> None:
-        size, start = sum(map(len, frame.rows)), time.perf_counter()
+    async def _send(self, frame: bytes, context: Context) -> None:
+        size, start = len(frame), time.perf_counter()
         self._sending += size
         try:
             await asyncio.wait_for(context.write(frame), SEND_SECONDS)

@@ -10,6 +10,7 @@ from grpc_reflection.v1alpha import reflection
 from headrace.errors import UnavailableError
 from headrace.protocol import KEEPALIVE_MS, MAX_FRAME_BYTES, MAX_REQUEST_BYTES
 from headrace_proto.v1 import headrace_pb2_grpc as rpc
+from headrace_server.api.feeder import FeederService
 from headrace_server.api.refusals import TokenCheck
 from headrace_server.monitoring.counts import Counts
 from headrace_server.settings import Listening, join_address
@@ -34,7 +35,7 @@ class Port:
         self,
         listening: Listening,
         counts: Counts,
-        feeder: rpc.FeederServicer,
+        feeder: FeederService,
         coordinator: rpc.CoordinatorServicer | None = None,
     ) -> None:
         self._listening = listening
@@ -45,7 +46,7 @@ class Port:
         self._server = grpc.aio.server(options=list((OPTIONS | pending).items()), interceptors=interceptors)
         self._health = health.aio.HealthServicer()
         self._services = ["headrace.v1.Feeder"]
-        rpc.add_FeederServicer_to_server(feeder, self._server)
+        self._server.add_generic_rpc_handlers([feeder.handlers()])
         if coordinator:
             rpc.add_CoordinatorServicer_to_server(coordinator, self._server)
             self._services.append("headrace.v1.Coordinator")

@@ -13,6 +13,7 @@ from headrace_server.cluster.nodes import Witness
 from headrace_server.feeding.feeder import Feeder
 from headrace_server.monitoring.counts import Counts, Snapshot
 from headrace_server.settings import Listening
+from headrace_server.sources.files import Roots
 
 Result = TypeVar("Result")
 
@@ -23,6 +24,7 @@ class FeederSettings:
     listening: Listening
     ports: Sequence[int]
     memory_bytes: int
+    roots: Roots
 
 
 class FeederActor:
@@ -34,7 +36,7 @@ class FeederActor:
     def start(self, settings: FeederSettings, host: str) -> tuple[int, int]:
         """Its port, and its process."""
         settings.witness.check()
-        feeder = Feeder(settings.witness.cache, settings.memory_bytes)
+        feeder = Feeder(settings.witness.cache, settings.memory_bytes, settings.roots)
 
         async def listen() -> int:
             self._service = FeederService(feeder, settings.listening.max_streams, self._counts)

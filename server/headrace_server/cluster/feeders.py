@@ -17,6 +17,7 @@ import ray
 from headrace.errors import HeadraceError, UnavailableError
 from headrace_server.cluster.feeder_actor import FeederActor, FeederSettings
 from headrace_server.cluster.nodes import Node, live_nodes, own_node
+from headrace_server.monitoring import harmless
 from headrace_server.monitoring.counts import Snapshot
 from headrace_server.settings import is_loopback, join_address
 
@@ -117,13 +118,15 @@ class FeederPool:
             self._remove(member, "died", str(getattr(error, "cause", None) or error).strip().partition("\n")[0])
             return
         if member.address:
-            self._tell("feeder_reported", member.name, answer)
+            with harmless():
+                self._observer.feeder_reported(member.name, answer)
             return
         port, pid = answer
         nearby = self._private or is_loopback(member.node.ip)
         member.address, member.asked = f":{port}" if nearby else join_address(member.node.ip, port), time.monotonic()
         log.info("%s is process %d on %s, at port %d", member.name, pid, member.node, port)
-        self._tell("feeder_started", member.name, str(member.node), member.address, pid)
+        with harmless():
+            self._observer.feeder_started(member.name, str(member.node), member.address, pid)
 
     def _remove(self, member: _Member, reason: str, cause: str) -> None:
         self._members.remove(member)
@@ -138,7 +141,8 @@ class FeederPool:
         )
         if member.address is None:
             self._failure = UnavailableError(f"a feeder cannot start on {member.node}: {cause}")
-        self._tell("feeder_ended", member.name, reason)
+        with harmless():
+            self._observer.feeder_ended(member.name, reason)
 
     def _balance(self) -> None:
         # Ray's own SPREAD can put every actor on one node just after another joins.
@@ -163,9 +167,3 @@ class FeederPool:
         host = self._host if self._private or everywhere or is_loopback(node.ip) else node.ip
         actor = self._actor.options(scheduling_strategy=node.only_there).remote()
         self._members.append(_Member(next(self._names), node, actor, actor.start.remote(self._settings, host)))
-
-    def _tell(self, event: str, *details: object) -> None:
-        try:
-            getattr(self._observer, event)(*details)
-        except Exception:
-            log.exception("monitoring failed")

@@ -12,7 +12,6 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import psutil
 
@@ -55,11 +54,13 @@ def private_ray(**options: Any) -> Iterator[None]:
             "runtime_env": {"env_vars": {"HOME": home}},
         }
         try:
-            with mock.patch.dict(os.environ, HOME=folder):
-                ray.init(address="local", _temp_dir=folder, **defaults | options)
+            os.environ["HOME"] = folder
+            ray.init(address="local", _temp_dir=folder, **defaults | options)
+            os.environ["HOME"] = home
             started = set(psutil.Process().children()) - before
             yield
         finally:
+            os.environ["HOME"] = home
             _end(started or set(psutil.Process().children()) - before)
 
 

@@ -30,7 +30,8 @@ class RayWorkers:
 
     def width(self) -> int:
         """One more than there are CPUs, so that none idles between tasks and an autoscaler sees demand."""
-        return int(ray.cluster_resources().get("CPU", 0)) + 1
+        cpus = int(ray.cluster_resources().get("CPU", 0))
+        return cpus and cpus + 1
 
     def submit(self, function: Callable[[Item], Result], item: Item) -> Future[Result]:
         self._witness.renew()

@@ -6,13 +6,17 @@ import weakref
 from collections.abc import Iterator
 
 from headrace.errors import LimitError, StaleRunError, UsageError
+from headrace.frames import BATCH_BYTES
 from headrace.job.values import MAX_RANKS, MAX_STEPS
+from headrace.parcels import Parcel
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.feeding.frames import build_frame, frame_stop
 from headrace_server.feeding.memory import Memory
 from headrace_server.planning.dealing import Seat
 from headrace_server.runs.record import RunRecord
 from headrace_server.runs.run import Run
+from headrace_server.sources.contents import check_access
+from headrace_server.sources.files import Roots
 from headrace_server.storage.cache import Cache
 from headrace_server.work import Work
 
@@ -37,8 +41,8 @@ def checked_fingerprint(text: str) -> str:
 
 
 class Feeder:
-    def __init__(self, cache: Cache, memory_bytes: int = DEFAULT_MEMORY) -> None:
-        self.cache = cache
+    def __init__(self, cache: Cache, memory_bytes: int = DEFAULT_MEMORY, roots: Roots | None = None) -> None:
+        self.cache, self._roots = cache, roots
         self.windows = Memory(memory_bytes)
         self.runs = Memory(memory_bytes)
         self._opened: weakref.WeakValueDictionary[str, Run] = weakref.WeakValueDictionary()
@@ -47,7 +51,7 @@ class Feeder:
         """Serves a run that this process opened, for as long as its opener keeps it."""
         self._opened[run.record.fingerprint] = run
 
-    def read(self, request: pb.ReadRequest) -> Iterator[pb.Frame]:
+    def read(self, request: pb.ReadRequest) -> Iterator[Parcel]:
         seat = seat_of(request.seat)
         with self._using(request.fingerprint) as run:
             split = run.split(request.eval)
@@ -58,10 +62,10 @@ class Feeder:
             stop = min(end, request.stop_step) if request.HasField("stop_step") else end
             room = min(max(request.max_bytes, 1), MAX_READ_BYTES)
             while first < stop and room > 0:
-                frame = build_frame(split, first, frame_stop(split, first, stop, seat), seat)
-                first += len(frame.steps.batches)
-                room -= int(sum(frame.batches.slots) * split.bytes_per_token) + 64 * len(frame.batches.slots)
-                yield frame
+                parcel = build_frame(split, first, frame_stop(split, first, stop, seat), seat)
+                first += len(parcel.frame.steps.batches)
+                room -= sum(map(len, parcel.rows)) + BATCH_BYTES * len(parcel.frame.batches.rows)
+                yield parcel
 
     def locate(self, request: pb.LocateRequest) -> pb.Location:
         with self._using(request.fingerprint) as run:
@@ -88,6 +92,9 @@ class Feeder:
         record = self.cache.load("runs", fingerprint, RunRecord)
         if record is None:
             raise StaleRunError(f"the cache at {self.cache.root} has no run {fingerprint}; open the job again")
+        if self._roots:
+            for source in record.all_sources:
+                check_access(source.listing, self._roots)
         return Run(self.cache, record, self.windows, Work())
 
 

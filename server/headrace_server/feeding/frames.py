@@ -3,6 +3,7 @@
 import numpy as np
 
 from headrace.errors import LimitError
+from headrace.parcels import Parcel
 from headrace.protocol import MAX_FRAME_BYTES
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.planning.dealing import Seat
@@ -29,10 +30,10 @@ def frame_stop(split: Split, first: int, stop: int, seat: Seat) -> int:
     return first + max(1, int(np.cumsum(steps["slots"]).searchsorted(room, "right")))
 
 
-def build_frame(split: Split, first: int, stop: int, seat: Seat) -> pb.Frame:
+def build_frame(split: Split, first: int, stop: int, seat: Seat) -> Parcel:
     hand = split.dealer.deal(first, stop, seat)
     steps = split.schedule.through(stop).steps[first:stop]
-    return pb.Frame(
+    frame = pb.Frame(
         first_step=first,
         steps=pb.Steps(
             batches=hand.counts.tolist(),
@@ -53,5 +54,5 @@ def build_frame(split: Split, first: int, stop: int, seat: Seat) -> pb.Frame:
             shape_widths=hand.shapes[:, 0].tolist(),
             slots=hand.slots.tolist(),
         ),
-        rows=[split.readers[source].encode(rows) for source, rows in hand.rows.items()],
     )
+    return Parcel(frame, [split.readers[source].encode(rows) for source, rows in hand.rows.items()])

@@ -36,7 +36,7 @@ class SourceReader:
         self.bytes_per_token = sum(block.size for block in blocks) / max([int(self._data.first_rows[-1]), *tokens])
 
     def expect_windows_of(self, rows: int) -> None:
-        """Short rows share pages, which a window's batches come back to. Mapping those again would take most of the time."""
+        """Short rows share pages, so a window's batches come back to them. Mapping them again would be slow."""
         for table in self._data, self._entries:
             row_bytes = sum(block.size for block in table.blocks) / int(table.first_rows[-1])
             table.shelf.working_bytes = int(rows * row_bytes) if row_bytes < SHORT_ROW_BYTES else 0
@@ -69,12 +69,11 @@ class SourceReader:
         }
         return ids, offsets, columns
 
-    def encode(self, rows: Rows) -> bytes:
+    def encode(self, rows: Rows) -> pa.Buffer:
         """The rows as the protocol sends them."""
         ids, offsets, columns = self.columns(rows)
-        head = {"\x00id": Column(INTEGER, ids), "\x00offset": Column(INTEGER, offsets.astype(np.int32))}
-        encoded: bytes = to_ipc({name: _for_wire(column) for name, column in (head | columns).items()}).to_pybytes()
-        return encoded
+        head = {"headrace:id": Column(INTEGER, ids), "headrace:offset": Column(INTEGER, offsets.astype(np.int32))}
+        return to_ipc({name: _for_wire(column) for name, column in (head | columns).items()})
 
     def _place(self, entries: Ints) -> tuple[Ints, Located, Ints]:
         at = self._entries.locate(entries)

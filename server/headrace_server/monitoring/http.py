@@ -41,7 +41,8 @@ class HttpPort(socketserver.ThreadingTCPServer):
     ) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self.routes, self.tokens, self.host, self.ready = routes, tokens, host, False
-        self._tls, self._room = tls, threading.Semaphore(MOST_CONNECTIONS)
+        self._tls = tls
+        self._connections: dict[socket.socket, None] = {}
         try:
             super().__init__((host, port), _Handler)
         except OSError as error:
@@ -55,16 +56,19 @@ class HttpPort(socketserver.ThreadingTCPServer):
         self.shutdown()
         self.server_close()
 
-    def verify_request(self, request: Any, client_address: Any) -> bool:
-        return self._room.acquire(blocking=False)
-
     def finish_request(self, request: Any, client_address: Any) -> None:
-        try:
-            request.settimeout(CONNECTION_SECONDS)
-            with contextlib.suppress(OSError), self._tls.wrap_socket(request, True) if self._tls else request as own:
-                super().finish_request(own, client_address)
-        finally:
-            self._room.release()
+        """When there are too many connections the oldest is cut, so idle ones cannot keep a probe out."""
+        with contextlib.suppress(OSError), request.dup() as handle:
+            self._connections[handle] = None
+            try:
+                for oldest in list(self._connections)[:-MOST_CONNECTIONS]:
+                    with contextlib.suppress(OSError):
+                        oldest.shutdown(socket.SHUT_RDWR)
+                request.settimeout(CONNECTION_SECONDS)
+                with self._tls.wrap_socket(request, True) if self._tls else request as own:
+                    super().finish_request(own, client_address)
+            finally:
+                del self._connections[handle]
 
 
 class _Handler(BaseHTTPRequestHandler):

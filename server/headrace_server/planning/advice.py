@@ -13,7 +13,13 @@ WIDE_SPREAD = 2
 
 def advise(schedule: Schedule) -> list[str]:
     """Messages for the user, from the steps that are planned already."""
-    return [message] if (message := _uneven_targets(schedule)) else []
+    return list(filter(None, [_uneven_targets(schedule), _ignored_warmup(schedule)]))
+
+
+def _ignored_warmup(schedule: Schedule) -> str | None:
+    lr = schedule.job.lr
+    ignored = lr.schedule == "constant" and (lr.warmup_steps or lr.warmup_ratio)
+    return "lr: `constant` ignores the warm-up; use `schedule: constant_with_warmup`" if ignored else None
 
 
 def _uneven_targets(schedule: Schedule) -> str | None:

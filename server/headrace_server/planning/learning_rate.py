@@ -12,6 +12,8 @@ DEFAULT_TIMESCALE = 10_000
 
 
 def warmup_steps(lr: LearningRate, total: int) -> int:
+    if lr.schedule == "constant":
+        return 0
     # As a decimal: in floats, 0.29 of 100 steps rounds down to 28.
     return int(Fraction(str(lr.warmup_ratio)) * total) if lr.warmup_ratio else lr.warmup_steps or 0
 

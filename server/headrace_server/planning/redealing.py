@@ -1,5 +1,7 @@
 """Cuts one source's rows in a step again, for a world size other than the one planned for."""
 
+import dataclasses
+
 import numpy as np
 
 from headrace_server.arrays import Ints, expand_ranges, round_up
@@ -11,6 +13,15 @@ from headrace_server.planning.rounds import Rounds, cut_sorted
 
 def redeal(planned: list[tuple[Rounds, int]], devices: int, infeed: int, sort: bool) -> Rounds:
     """`planned` names each round by its window and its position there."""
+    rounds, window = _recut(planned, devices, infeed, sort), planned[0][0].rows
+    if rounds.rows.targets.any() or not window.targets.any():
+        return rounds
+    # A dummy needs targets, so a row that has some comes along, outside every batch.
+    spare = window.at(np.lexsort((window.lengths, window.targets == 0))[:1])
+    return dataclasses.replace(rounds, rows=Rows.joined([rounds.rows, spare]))
+
+
+def _recut(planned: list[tuple[Rounds, int]], devices: int, infeed: int, sort: bool) -> Rounds:
     members = [(rounds, rounds.grid[position]) for rounds, position in planned]
     rows = Rows.joined([rounds.rows.at(expand_ranges(rounds.starts[at], rounds.sizes[at])) for rounds, at in members])
     sizes = np.concatenate([rounds.sizes[at] for rounds, at in members])

@@ -3,24 +3,27 @@
 from collections.abc import Iterator
 
 from headrace_server.planning.advice import advise
-from headrace_server.runs.opening import OpenRun
 from headrace_server.runs.run import Run
 
+OLDER_FILES = (
+    "the job's files changed after its first rank opened it, and this rank is served the same older data; "
+    "close all its loaders to see the new files"
+)
 
-def warnings_for(opened: OpenRun) -> list[str]:
-    found = [*_about_sources(opened.run), *advise(opened.run.train.schedule)]
-    if opened.joined_older_files:
-        found.append(
-            "the job's files changed after its first rank opened it, and this rank is served the same older data; "
-            "close all its loaders to see the new files"
-        )
-    return found
+
+def warnings_for(run: Run) -> list[str]:
+    return [*_about_sources(run), *advise(run.train.schedule)]
 
 
 def _about_sources(run: Run) -> Iterator[str]:
     for name, source in run.record.sources.items():
         if count := source.counts.get("no_target"):
             yield f"source {name!r}: {count:,} rows have no target and are skipped; if that is many, check the labels"
+        if count := source.counts.get("first_label"):
+            yield (
+                f"source {name!r}: a packed row's first label is always ignored, and {count:,} rows have a real one "
+                "there; to train on those, start each row with a special token, or use the padded layout"
+            )
     for name, source in (run.record.sources | run.record.eval).items():
         if left_out := source.contents.left_out:
             yield f"source {name!r}: the columns {left_out} cannot be served; name the others in `columns`"

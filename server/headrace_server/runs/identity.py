@@ -65,7 +65,8 @@ def identity_of(run: Run) -> Identity:
     staged["curriculum"] = Staged(unit="epochs", stages={0: 1, job.curriculum: 0})
     if job.ramp:
         ramp = ramp_stages(job.ramp, MAX_EPOCHS if job.ramp.unit == "epochs" else NEVER)
-        staged[job.ramp.of] = Staged(unit=job.ramp.unit, stages=dict(zip(ramp.starts, ramp.values)))
+        name = job.ramp.of if job.ramp.of == "accumulate" else f"batch.{job.ramp.of}"
+        staged[name] = Staged(unit=job.ramp.unit, stages=dict(zip(ramp.starts, ramp.values)))
     sources = {
         name: SourceIdentity(
             data=run.record.sources[name].data_digest,
@@ -84,6 +85,9 @@ def _flat(prefix: str, section: Section) -> dict[str, Any]:
 
 def _source_settings(job: Job, source: Source) -> dict[str, Any]:
     settings = source.model_dump(mode="json", include=SOURCE_KEYS, exclude_defaults=True)
+    for name, column in (source.columns or {}).items():
+        if column.max_length:
+            settings[f"columns.{name}.max_length"] = column.max_length
     return settings | {"loss": job.loss_of(source)} | _flat("batch", job.batch_of(source))
 
 
@@ -149,12 +153,14 @@ def check_resume(run: Run, now: Identity, saved: Identity, step: int) -> None:
 
 
 def _past(identity: Identity, sources: dict[str, SourceIdentity], clock: Clock | None) -> dict[str, Any]:
-    past = {"`ranks`": identity.ranks} | {f"`{key}`": value for key, value in identity.settings.items()}
+    past: dict[str, Any] = {"`ranks`": identity.ranks} | {f"`{key}`": value for key, value in identity.settings.items()}
     start = clock or Clock()
-    for key, staged in identity.staged.items():
-        past[f"`{key}`" if key in ("accumulate", "curriculum") else f"the `ramp` of `{key}`"] = staged.past(start)
+    staged = {key: own.past(start) for key, own in identity.staged.items()}
+    # A ramp that has not moved yet is the same as its first value, set plainly.
+    ramped = {key: staged.pop(key) for key in list(staged) if key.startswith("batch.")}
+    past |= {f"`{key}`": value for key, value in staged.items()}
     for name, source in sources.items():
-        past |= {f"`{key}` of source {name!r}": value for key, value in source.settings.items()}
+        past |= {f"`{key}` of source {name!r}": _show(value) for key, value in (source.settings | ramped).items()}
         past[f"`weight` of source {name!r}"] = source.weight and source.weight.past(start)
     return past
 

@@ -1,11 +1,13 @@
 """Opens a job: lists its files, prepares them, pins the result and plans it."""
 
 import contextlib
+import os
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO
 
-from headrace.errors import AccessError, DataError, JobError, LimitError, StaleRunError, StateError
+from headrace.errors import AccessError, CacheError, DataError, JobError, LimitError, StaleRunError, StateError
 from headrace.job import Job, Source
 from headrace_server.feeding.feeder import Feeder, checked_fingerprint
 from headrace_server.runs.record import RunRecord
@@ -49,7 +51,11 @@ class Opener:
         self.feeder, self.cache, self.roots = feeder, feeder.cache, roots
 
     def job_key(self, wish: Wish) -> str:
-        return key_of(wish.job.to_json(), wish.ranks, str(self.roots.base))
+        """Ranks may start in different folders, which matters only if the job has a path that could be relative."""
+        sources = [*wish.job.sources.values(), *wish.job.eval.values()]
+        paths = [path for each in sources for path in (*each.path, each.tokenizer, each.chat_template) if path]
+        relative = any(not path.startswith("/") and "://" not in path for path in paths)
+        return key_of(wish.job.to_json(), wish.ranks, relative and str(self.roots.base))
 
     def is_whole(self, record: RunRecord) -> bool:
         """Whether a feeder would find all of this run in the cache."""
@@ -57,9 +63,17 @@ class Opener:
 
     def open(self, wish: Wish, work: Work) -> OpenRun:
         for _ in range(MOST_REPAIRS):
-            with contextlib.suppress(StaleRunError):
+            try:
                 return self._open(wish, work)
-        return self._open(wish, work)
+            except StaleRunError as error:
+                cause = error
+        raise CacheError(f"the cache keeps losing data ({cause}); check its disk, and that all machines share it")
+
+    def has_changed(self, wish: Wish, record: RunRecord) -> bool:
+        """Whether the job's paths now name other files than those of this run."""
+        with contextlib.suppress(DataError):
+            return self._list_all(wish) != _listings_of(record)
+        return True
 
     def _open(self, wish: Wish, work: Work) -> OpenRun:
         job_key = self.job_key(wish)
@@ -67,11 +81,10 @@ class Opener:
         # Listing comes first, as it checks the data roots. A run that is already pinned survives what it finds.
         listings: Listings | DataError
         try:
-            listings = self._list(wish.job.sources, "source"), self._list(wish.job.eval, "evaluation set")
+            listings = self._list_all(wish)
         except DataError as error:
             listings = error
-        work.announce("waiting for another process that is using the cache")
-        with self.cache.lock(OPENING, shared=True), self.cache.lock(job_key):
+        with self._turn(OPENING, work, shared=True), self._turn(job_key, work):
             record = self._pinned(wish, job_key, work)
             if record is None:
                 if isinstance(listings, DataError):
@@ -89,6 +102,29 @@ class Opener:
                 on_failure.pop_all()
         self.feeder.adopt(run)
         return OpenRun(run, pin, not wish.fingerprint and listings != _listings_of(record))
+
+    @contextlib.contextmanager
+    def _turn(self, key: str, work: Work, shared: bool = False) -> Iterator[None]:
+        """The holder keeps touching the lock, so those who wait can tell a long preparation from a frozen process."""
+        path, touched, lock = self.cache.path("locks", key), 0, None
+        while lock is None:
+            try:
+                lock = self.cache.lock(key, shared, wait=False)
+            except BlockingIOError:
+                with contextlib.suppress(OSError):
+                    before, touched = touched, path.stat().st_mtime_ns
+                    work.announce("waiting for another process that is using the cache", blocked=touched == before)
+                time.sleep(0.02)
+        with lock:
+            if not shared:
+                work.on_pulse = lambda: os.utime(lock.fileno())
+            try:
+                yield
+            finally:
+                work.on_pulse = lambda: None
+
+    def _list_all(self, wish: Wish) -> Listings:
+        return self._list(wish.job.sources, "source"), self._list(wish.job.eval, "evaluation set")
 
     def _list(self, sources: Mapping[str, Source], kind: str) -> dict[str, Listing]:
         listings = {}

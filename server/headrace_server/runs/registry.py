@@ -16,6 +16,7 @@ from typing import Protocol
 from headrace.errors import LimitError, UsageError
 from headrace.job.values import MAX_STEPS
 from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.monitoring import harmless
 from headrace_server.planning.schedule import Schedule
 from headrace_server.runs.admission import Admission, discard
 from headrace_server.runs.opening import Opener, Wish
@@ -106,7 +107,8 @@ class Registry:
         if (trainer := self.trainers.get(report.trainer)) is None:
             return False
         trainer.step = report.step
-        self._tell("trainer_reported", trainer, report)
+        with harmless():
+            self._observer.trainer_reported(trainer, report)
         if report.leaving:
             self._end(self._visits[trainer])  # at once, so that the job's next start sees its files anew
         else:
@@ -129,13 +131,15 @@ class Registry:
 
         def open_or_join() -> Admission:
             if known and self._opener.is_whole(known.run.record):
-                return known.shared(self.cache.pin(job_key, known.run.record.fingerprint))
+                changed = not wish.fingerprint and self._opener.has_changed(wish, known.run.record)
+                return known.shared(self.cache.pin(job_key, known.run.record.fingerprint), changed)
             return Admission(self._opener.open(wish, work))
 
         opening = Opening(wish, work, in_background(open_or_join))
         if not known:
             loop = asyncio.get_running_loop()
-            self._tell("opening_began", opening)
+            with harmless():
+                self._observer.opening_began(opening)
             opening.future.add_done_callback(
                 lambda _: loop.is_closed() or loop.call_soon_threadsafe(self._ended, opening)
             )
@@ -144,7 +148,8 @@ class Registry:
     def _ended(self, opening: Opening) -> None:
         if error := opening.future.exception():
             log.warning("job %r was not opened: %r", opening.wish.job.name, str(error))
-        self._tell("opening_ended", opening)
+        with harmless():
+            self._observer.opening_ended(opening)
 
     def _enter(self, visit: "Visit") -> LiveRun:
         opening, admission = visit.opening, visit.opening.future.result()
@@ -166,7 +171,8 @@ class Registry:
         if earlier := self.trainers.get(trainer.name):
             self._end(self._visits[earlier])
         self.trainers[trainer.name], self._visits[trainer] = trainer, visit
-        self._tell("trainer_joined", trainer)
+        with harmless():
+            self._observer.trainer_joined(trainer)
 
     def _end(self, visit: "Visit") -> None:
         if visit.ended:
@@ -175,7 +181,8 @@ class Registry:
         if trainer := visit.trainer:
             del self.trainers[trainer.name], self._visits[trainer]
             trainer.left.set()
-            self._tell("trainer_left", trainer)
+            with harmless():
+                self._observer.trainer_left(trainer)
         if live := visit.run:
             live.visitors -= 1
             if not live.visitors:
@@ -186,12 +193,6 @@ class Registry:
         if not opening.visitors and not opening.taken:
             opening.work.cancelled = True
             opening.future.add_done_callback(discard)
-
-    def _tell(self, event: str, *details: object) -> None:
-        try:
-            getattr(self._observer, event)(*details)
-        except Exception:
-            log.exception("monitoring failed")
 
 
 class Visit:

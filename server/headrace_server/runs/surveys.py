@@ -75,7 +75,7 @@ class CachedSurveyor:
             work.announce("planning", self._passes)
             return survey_pass(plan, reader.index)
         stage, windows = f"planning {plan.source}", range(plan.windows)
-        size = max(1, min(TASK_ROWS // plan.window_rows, plan.windows // work.workers.width()))
+        size = max(1, min(TASK_ROWS // plan.window_rows, plan.windows // max(1, work.workers.width())))
         tasks = [_Task(self._cache, reader.source.entries, plan, windows[at : at + size]) for at in windows[::size]]
         census = np.concatenate(work.map(stage, _count, tasks)) if needs_census(plan) else None
         surveyed = work.map(stage, _survey, [replace(task, census=census) for task in tasks])

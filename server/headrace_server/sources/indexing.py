@@ -77,7 +77,7 @@ def _index_rows(task: IndexTask) -> BlockIndex:
     kept = rules.kept({name: own[rows] for name, own in lengths.items()}, offsets)
     ranges = {name: (extents[name][0][rows] + passed, taken) for name, (passed, taken) in kept.items()}
     length = rules.length_of({name: taken for name, (_, taken) in kept.items()}, len(rows))
-    return _finish(task, (rows, offsets, length, _targets(table, rules, ranges, len(rows))), counts)
+    return _finish(task, (rows, offsets, length, _targets(table, rules, ranges, len(rows), counts)), counts)
 
 
 def _index_chunks(task: IndexTask, chunk: int) -> BlockIndex:
@@ -85,23 +85,30 @@ def _index_chunks(task: IndexTask, chunk: int) -> BlockIndex:
     bounds = table.first_elements(task.rules.measured[0])
     starts = np.arange(task.lead, bounds[1], chunk)
     lengths = np.minimum(chunk, bounds[-1] - starts)
-    targets = _targets(table, task.rules, dict.fromkeys(task.rules.groups, (starts, lengths)), len(starts))
-    return _finish(task, (np.arange(len(starts)), starts, lengths, targets), {"broken": task.blocks[0].broken})
+    counts = {"broken": task.blocks[0].broken}
+    targets = _targets(table, task.rules, dict.fromkeys(task.rules.groups, (starts, lengths)), len(starts), counts)
+    return _finish(task, (np.arange(len(starts)), starts, lengths, targets), counts)
 
 
-def _targets(table: Table, rules: RowRules, ranges: dict[str, tuple[Ints, Ints]], entries: int) -> Ints:
+def _targets(
+    table: Table, rules: RowRules, ranges: dict[str, tuple[Ints, Ints]], entries: int, counts: dict[str, int]
+) -> Ints:
     targets = np.zeros(entries, np.int64) + (not rules.targets_from)
     for name in rules.targets_from if entries else ():
         starts, sizes = ranges[name]
-        if rules.causal:  # nothing predicts a row's first token
+        # Nothing predicts a row's first token, and in a packed batch another row would.
+        if rules.causal or (rules.packed and name.endswith("labels")):
+            if not rules.causal:
+                counts["first_label"] = int(_labelled(table, name, starts, np.minimum(sizes, 1)).sum())
             starts, sizes = starts + (sizes > 0), np.maximum(sizes - 1, 0)
-        if name.endswith("input_ids"):
-            targets += sizes
-        else:
-            values = table.spans(name, starts, sizes)
-            features = len(values) // max(1, int(sizes.sum())) or 1
-            targets += reduce_pieces(np.add, values[::features] != np.int16(IGNORED_LABEL), sizes)
+        targets += sizes if name.endswith("input_ids") else _labelled(table, name, starts, sizes)
     return targets
+
+
+def _labelled(table: Table, name: str, starts: Ints, sizes: Ints) -> Ints:
+    values = table.spans(name, starts, sizes)
+    features = len(values) // max(1, int(sizes.sum())) or 1
+    return reduce_pieces(np.add, values[::features] != np.int16(IGNORED_LABEL), sizes)
 
 
 def _finish(task: IndexTask, fields: tuple[Array, ...], counts: dict[str, int]) -> BlockIndex:

@@ -36,6 +36,7 @@ class RowRules:
     targets_from: list[str]  # none: a row is one target
     causal: bool
     keep_untargeted: bool
+    packed: bool = False
 
     def lines_up(self, name: str) -> bool:
         """Whether a column has the lengths of one that is measured."""
@@ -110,6 +111,7 @@ def row_rules(source: Source, use: Use, types: Mapping[str, ColumnType], groups:
         targets_from=_targets_from(source, use.loss, groups),
         causal=use.loss == "causal",
         keep_untargeted=not use.training,
+        packed=use.batch.layout == "packed",
     )
     _check_cuts(rules, use.batch)
     return rules

@@ -58,7 +58,9 @@ def write_block(cache: Cache, columns: Mapping[str, Column]) -> Block:
     stored = {name: _locate(column, array, stream) for (name, column), array in zip(columns.items(), batch.columns)}
     broken = int(np.count_nonzero(columns[BROKEN].values)) if BROKEN in columns else 0
     block = Block(xxhash.xxh3_128_hexdigest(checksums), stream.size, batch.num_rows, stored, broken)
-    cache.write(cache.path("blocks", block.name), content, checksums)
+    # On a network file system, replacing a file would crash those who have it mapped.
+    if not all_present(cache, [block]):
+        cache.write(cache.path("blocks", block.name), content, checksums)
     return block
 
 

@@ -103,7 +103,7 @@ class Cache:
 
     def lock(self, key: str, shared: bool = False, wait: bool = True) -> IO[bytes]:
         """Locks until the file is closed or the process ends. Without `wait`, it raises BlockingIOError."""
-        return self._lock(self.path("locks", key), shared, wait)
+        return self._lock(self.path("locks", key), shared, wait, touch=False)
 
     def pin(self, job_key: str, fingerprint: str) -> IO[bytes]:
         """Marks a run as live until the file is closed: later ranks join it, and no prune takes its blocks."""

@@ -1,0 +1,37 @@
+"""A frame whose rows stay outside protobuf, which would copy them five more times on their way.
+
+On the wire it is still a plain `Frame`. Its `rows` come first, each behind a tag and a length that are padded to eight
+bytes, so the reader can use them where they lie.
+"""
+
+from typing import Any, NamedTuple
+
+from headrace_proto.v1 import headrace_pb2 as pb
+
+READ_METHOD = "/headrace.v1.Feeder/Read"
+LENGTH_DELIMITED = 2
+LENGTH_SHIFTS = range(0, 35, 7)
+ROWS_TAG = bytes([pb.Frame.ROWS_FIELD_NUMBER << 3 | LENGTH_DELIMITED | 0x80, 0x80, 0])
+PREFIX_BYTES = len(ROWS_TAG) + len(LENGTH_SHIFTS)
+
+
+class Parcel(NamedTuple):
+    frame: pb.Frame  # without its rows
+    rows: list[Any]  # buffers
+
+    def to_wire(self) -> bytes:
+        parts = []
+        for rows in self.rows:
+            length = bytes(len(rows) >> shift & 0x7F | 0x80 * (shift != LENGTH_SHIFTS[-1]) for shift in LENGTH_SHIFTS)
+            parts += [ROWS_TAG, length, rows]
+        return b"".join([*parts, self.frame.SerializeToString()])
+
+    @classmethod
+    def from_wire(cls, wire: bytes) -> "Parcel":
+        rest, rows = memoryview(wire), []
+        while rest[: len(ROWS_TAG)] == ROWS_TAG:
+            length = sum((byte & 0x7F) << shift for byte, shift in zip(rest[len(ROWS_TAG) :], LENGTH_SHIFTS))
+            rows.append(rest[PREFIX_BYTES : PREFIX_BYTES + length])
+            rest = rest[PREFIX_BYTES + length :]
+        frame = pb.Frame.FromString(bytes(rest))
+        return cls(frame, [*rows, *frame.rows])
