@@ -1,11 +1,15 @@
-"""Trains one small Llama for an epoch of dictionary entries, batched in three ways, on one CPU core.
+"""Trains one small Llama for an epoch of dictionary entries, batched in four ways, on one CPU core.
 
 Every method sees the same rows in as many steps, to within the rounding of a row count, from the same first weights
 and with the same schedule. The time includes opening the loader, which for Headrace means preparing the file.
 Waiting is all the time spent getting the next step, padding included.
+
+Headrace runs twice. With one batch a step, all the rows of an update are of like length. With four smaller ones, an
+update sees four lengths.
 """
 
 import argparse
+import bisect
 import os
 import sys
 import tempfile
@@ -31,7 +35,12 @@ LONGEST, STEP_TOKENS, HELD_OUT_ROWS = 256, 2048, 1500
 # nearly all of a model this small.
 VOCABULARY = 1024
 RATE, WARM_UP = 5e-3, 0.1
-METHODS = ["random batches", "Hugging Face length grouping", "Headrace"]
+METHODS = {
+    "random": "random batches",
+    "grouped": "Hugging Face length grouping",
+    "single": "Headrace, 1 batch a step",
+    "mixed": "Headrace, 4 batches a step",
+}
 
 Inputs = dict[str, torch.Tensor]
 
@@ -62,7 +71,7 @@ def collate(rows: list[torch.Tensor]) -> Inputs:
 
 def peer_steps(method: str, rows: list[np.ndarray], steps: int, seed: int) -> Iterator[list[tuple[Inputs, float]]]:
     size, generator = round(len(rows) / steps), torch.Generator().manual_seed(seed)
-    if method == "random batches":
+    if method == "random":
         sampler = RandomSampler(rows, generator=generator)
     else:
         sampler = LengthGroupedSampler(size, lengths=[len(row) for row in rows], generator=generator)
@@ -77,6 +86,18 @@ def headrace_steps(job: dict) -> Iterator[list[tuple[Inputs, float]]]:
             for step in loader:
                 yield [(batch, batch.weight) for batch in step]
         print(f"  loader.stats.wait_share is {loader.stats.wait_share:.3%}", file=sys.stderr)
+
+
+def length_of(job: dict) -> int:
+    with headrace.Loader(job) as loader:
+        return len(loader)
+
+
+def accumulating(job: dict, batches: int, steps: int) -> dict:
+    """The job with the smallest batches that need no more steps. A plain share of the limit would need more."""
+    limits = range(STEP_TOKENS // batches, STEP_TOKENS)
+    jobs = [job | {"accumulate": batches, "batch": {"max_tokens": limit}} for limit in limits]
+    return jobs[bisect.bisect_left(jobs, True, key=lambda each: length_of(each) <= steps)]
 
 
 def train(batches: Iterable[list[tuple[Inputs, float]]], steps: int, held_out: list[np.ndarray], seed: int) -> Result:
@@ -117,10 +138,11 @@ def show(results: dict[str, list[Result]]) -> None:
     print("|---|---|---|---|---|---|---|---|---|")
     means = {method: Result(*np.mean(runs, axis=0)) for method, runs in results.items()}
     for method, mean in means.items():
-        share = mean.wall_seconds / means[METHODS[0]].wall_seconds
+        share = f"{mean.wall_seconds / means['random'].wall_seconds:.2f}" if "random" in means else ""
         print(
-            f"| {method} | {mean.steps:.0f} | {mean.real_share:.1%} | {mean.wall_seconds:.1f} | {mean.cpu_seconds:.1f} "
-            f"| {share:.2f} | {mean.wait_share:.2%} | {mean.loss:.3f} "
+            f"| {METHODS[method]} | {mean.steps:.0f} | {mean.real_share:.1%} "
+            f"| {mean.wall_seconds:.1f} | {mean.cpu_seconds:.1f} "
+            f"| {share} | {mean.wait_share:.2%} | {mean.loss:.3f} "
             f"| {', '.join(f'{run.loss:.3f}' for run in results[method])} |"
         )
 
@@ -129,22 +151,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=9_000, help="to train on")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     options = parser.parse_args()
     torch.set_num_threads(1)
     os.environ.pop("HEADRACE_SERVER", None)
     everything = sample(HELD_OUT_ROWS + options.rows)
     held_out, rows = everything[:HELD_OUT_ROWS], everything[HELD_OUT_ROWS:]
-    results: dict[str, list[Result]] = {method: [] for method in METHODS}
+    results: dict[str, list[Result]] = {method: [] for method in options.methods}
     with tempfile.TemporaryDirectory() as folder:
         pq.write_table(pa.table({"input_ids": rows}), path := Path(folder, "train.parquet"))
         for seed in range(options.seeds):
             job = {"sources": path, "seed": seed, "loss": "causal", "batch": {"max_tokens": STEP_TOKENS}}
             os.environ["HEADRACE_CACHE"] = str(Path(folder, "cache"))
-            with headrace.Loader(job) as loader:
-                steps = len(loader)
+            steps = length_of(job)
+            jobs = {"single": job, "mixed": accumulating(job, 4, steps)}
+            lengths = {method: length_of(each) for method, each in jobs.items()}
             for method, runs in results.items():
-                if method == "Headrace":
-                    runs.append(train(headrace_steps(job), steps, held_out, seed))
+                if method in jobs:
+                    runs.append(train(headrace_steps(jobs[method]), lengths[method], held_out, seed))
                 else:
                     own = -(-len(rows) // round(len(rows) / steps))
                     runs.append(train(peer_steps(method, rows, steps, seed), own, held_out, seed))
