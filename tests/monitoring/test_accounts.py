@@ -5,66 +5,20 @@ import itertools
 import math
 import random
 import weakref
+from concurrent.futures import Future
 
 import pytest
 
-from headrace.job import Job
+from headrace.errors import DataError
 from headrace_proto.v1 import headrace_pb2 as pb
-from headrace_server.feeding.feeder import Feeder
 from headrace_server.monitoring import disk
 from headrace_server.monitoring.counts import Counts
-from headrace_server.monitoring.monitor import Monitor
-from headrace_server.monitoring.routes import routes_of
-from headrace_server.runs.admission import Admission
-from headrace_server.runs.opening import Opener, Wish
-from headrace_server.runs.registry import LiveRun, Trainer
-from headrace_server.sources.files import Roots
+from headrace_server.runs.opening import Wish
+from headrace_server.runs.registry import Opening
 from headrace_server.storage.cache import Cache
 from headrace_server.work import Work
+from tests.monitoring.stage import Stage
 from tests.monitoring.support import samples_in, value, values
-from tests.support.data import random_lengths, write_tokens
-
-
-class Stage:
-    def __init__(self, folder):
-        self.now, self.cache = 0.0, Cache()
-        self.monitor = Monitor(self.cache, lambda: self.now)
-        self.path = write_tokens(folder / "rows.parquet", random_lengths(2000))
-        self._names = map(str, itertools.count())
-
-    def open(self, **keys):
-        job = Job.load({"name": "lm", "sources": self.path, "batch": {"max_rows": 2}, "steps": 5000} | keys)
-        admission = Admission(Opener(Feeder(self.cache), Roots()).open(Wish(job, 1), Work()))
-        admission.opened.close()
-        return LiveRun(admission, "key")
-
-    def join(self, run, rank=0, world=1, name=None, returning=False, step=0):
-        seat = pb.Seat(rank=rank, world_size=world)
-        trainer = Trainer(name or next(self._names), run, seat, f"ipv4:10.0.0.{rank % 250}:5000", returning, step)
-        self.monitor.trainer_joined(trainer)
-        return trainer
-
-    def world(self, size, **keys):
-        run = self.open(**keys)
-        return [self.join(run, rank, size) for rank in range(size)]
-
-    def report(self, trainer, step=1, tokens=0, **fields):
-        fields.setdefault("received", [pb.Received(source="train", tokens=tokens, batches=step)])
-        self.monitor.trainer_reported(trainer, pb.ReportRequest(step=step, **fields))
-        if fields.get("leaving"):
-            self.monitor.trainer_left(trainer)
-
-    def scrape(self):
-        return routes_of(self.monitor)["/metrics"]().body.decode()
-
-    def tokens(self):
-        return value(self.scrape(), "tokens_served_total", run="lm")
-
-    def job(self):
-        return self.monitor.jobs()["jobs"][0]
-
-    def findings(self):
-        return [(finding["kind"], finding["rank"]) for finding in self.job()["findings"]]
 
 
 @pytest.fixture
@@ -193,6 +147,25 @@ def test_a_frozen_rank_and_a_killed_one_are_named(stage):
     assert value(stage.scrape(), "lost_ranks", run="lm") == 1
     stage.join(trainers[0].run, 3, 4, step=4)
     assert value(stage.scrape(), "lost_ranks", run="lm") == 0
+
+
+def test_a_visitor_to_a_seat_leaves_no_trace(stage):
+    trainers = stage.world(2)
+    stage.report(notebook := stage.join(trainers[0].run, 0, 2), step=4000)
+    stage.monitor.trainer_left(notebook)
+    report_for(stage, trainers, 5, lambda rank, now: now)
+    assert (stage.findings(), stage.job()["step"]) == ([], 5)
+
+
+def test_an_opening_shows_its_progress_and_then_its_outcome(stage):
+    opening = Opening(Wish(stage.open().admission.run.job, 1), Work(), Future())
+    stage.monitor.opening_began(opening)
+    opening.work.announce("preparing train", 3, 12)
+    assert value(stage.scrape(), "opening_progress_ratio", run="lm") == 0.25
+    opening.future.set_exception(DataError("x" * 10**6))
+    stage.monitor.opening_ended(opening)
+    assert values(stage.scrape(), "openings_total", "outcome") == {"opened": 0, "failed": 1, "abandoned": 0}
+    assert 'run="lm"' not in stage.scrape() and len(stage.monitor.jobs()["failures"][0]["error"]) == 1000
 
 
 def test_4096_ranks_add_few_series_and_the_worst_are_among_them(stage):

@@ -60,8 +60,13 @@ def test_the_dashboard_is_what_grafanas_sdk_builds_and_reads_back():
     committed = json.loads(DASHBOARD.read_text())
     assert committed == runpy.run_path(ROOT / "deploy/grafana/dashboard.py")["build"](), "run dashboard.py again"
     register_default_plugins()
-    # The SDK drops any key that Grafana's schema lacks.
-    assert json.loads(JSONEncoder().encode(Dashboard.from_json(committed))) == committed
+
+    def read_back(board):
+        return json.loads(JSONEncoder().encode(Dashboard.from_json(board)))
+
+    assert read_back(committed) == committed
+    committed["panels"][1]["options"]["notInTheSchema"] = 1
+    assert read_back(committed) != committed
 
 
 def test_the_top_row_asks_the_four_questions():

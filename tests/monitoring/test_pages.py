@@ -1,10 +1,18 @@
 """The status page and the report, in headless Chromium."""
 
 import time
+from concurrent.futures import Future
 
 import pytest
 
+from headrace_server.monitoring.http import HttpPort
+from headrace_server.monitoring.routes import routes_of
+from headrace_server.runs.opening import Wish
+from headrace_server.runs.registry import Opening
+from headrace_server.settings import Token
+from headrace_server.work import Work
 from tests.monitoring.browsers import chromium, find_chromium
+from tests.monitoring.stage import Stage
 from tests.monitoring.support import HOSTILE, Training, ask, run_command, saved
 from tests.support.data import random_lengths, write_tokens
 
@@ -65,12 +73,26 @@ def test_the_status_page_follows_a_job_by_itself(page, server, job):
     assert set(page.requested) == {address, address + "status.json"}
 
 
-def test_the_status_page_says_when_the_server_is_gone_and_recovers(page, server):
-    page.goto(f"http://127.0.0.1:{server.http_port}/")
-    page.route("**/status.json", lambda route: route.abort())
+def test_a_guarded_page_shows_many_jobs_and_outlasts_its_server(page, tmp_path):
+    stage = Stage(tmp_path)
+    (tmp_path / "token").write_text("secret")
+    guard = routes_of(stage.monitor), [Token.read(tmp_path / "token")], None
+    with HttpPort("127.0.0.1", 0, *guard) as http:
+        page.goto(http.url.replace("//", "//anyone:secret@"))
+        expect(page.get_by_text("No job is running")).to_be_visible()
     expect(page.get_by_text("The server does not answer")).to_be_visible()
-    page.unroute("**/status.json")
-    expect(page.get_by_text("The server does not answer")).to_have_count(0)
+
+    oldest, *_ = (stage.world(2, name=f"job-{number}", steps=None, epochs="endless") for number in range(14))
+    stage.monitor.trainer_left(oldest[1])
+    opening = Opening(Wish(oldest[0].run.admission.run.job, 1), Work(), Future())
+    opening.work.announce(HOSTILE, 3, 12)
+    stage.monitor.opening_began(opening)
+    with HttpPort("127.0.0.1", http.server_address[1], *guard):
+        expect(page.locator(".job")).to_have_count(12)
+        expect(page.locator(".job").first).to_contain_text("Rank 1 (10.0.0.1) lost its connection")
+        expect(page.locator(".others tbody tr")).to_have_count(2)
+        assert page.locator(".opening p").text_content() == f"{HOSTILE}, 3 of 12"
+        expect(page.get_by_text("The server does not answer")).to_have_count(0)
 
 
 def report_of(page, folder, job, *flags):

@@ -180,7 +180,7 @@ def test_bad_flags_are_refused_before_the_data_is_read(tmp_path, monkeypatch, fl
 
 WITHOUT_EXTRAS = """
 import sys
-sys.modules.update(dict.fromkeys(["ray", "prometheus_client", "psutil", "jinja2", "torch", "tokenizers", "grpc_health"]))
+sys.modules.update(dict.fromkeys("ray prometheus_client psutil jinja2 torch tokenizers grpc_health".split()))
 from headrace_server.cli.main import main
 main()
 """

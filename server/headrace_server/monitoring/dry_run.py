@@ -72,7 +72,7 @@ def describe_run(run: Run, options: PlanOptions) -> Figures:
     if schedule.length is None:
         epochs = epochs[: 0 if job.mix.mode == "weighted" else timeline.steps["epoch"][stop - 1] + 1]
     useful = sums.by_source["useful"].tolist()
-    random_paid = sum(cost / source["random_useful_compute"] for cost, source in zip(useful, sources) if cost)
+    random_paid = sum(cost / (source["random_useful_compute"] or 1) for cost, source in zip(useful, sources) if cost)
     largest = _largest_batch(split, *sums.largest)
     return {
         "name": job.name,
@@ -127,7 +127,7 @@ def _stored(name: str, split: Split, number: int) -> Figures:
         "rows": _entries(source),
         "tokens": sum(shard.tokens for shard in source.shards),
         "skipped": skipped_rows(split, number),
-        "cut": {reason: count for reason, count in source.counts.items() if reason not in source.skipped},
+        "cut": {reason: count for reason, count in source.counts.items() if reason in ("truncated", "split")},
         "cache_bytes": _bytes_of(source.all_blocks),
     }
 

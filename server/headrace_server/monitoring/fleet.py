@@ -13,6 +13,8 @@ from headrace_server.monitoring.counts import Counts, Latency, Snapshot
 READ_STAGES = "queue", "frame", "send"
 ENDINGS = "died", "silent", "moved"
 RECENT_LOOKS = 6
+# Trainers read in bursts, so a feeder's speed is taken over longer.
+RECENT_REPORTS = 30
 OWN = "server"
 
 
@@ -23,7 +25,7 @@ class _Feeder:
     pid: int
     began: float = field(default_factory=time.time)
     counts: Snapshot = field(default_factory=Snapshot)
-    sent: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=RECENT_LOOKS))
+    sent: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=RECENT_REPORTS))
 
 
 def summed(snapshots: Iterable[Snapshot]) -> Snapshot:

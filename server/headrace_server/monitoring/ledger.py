@@ -49,7 +49,8 @@ class Crew:
         self.totals = no_totals()
         self.mixture: Counter[str] = Counter()
         self.present: dict[str, Pace] = {}
-        self.left: dict[int, Pace] = {}  # by rank, as are those that left without a word
+        self.seats: Counter[int] = Counter()  # the trainers present at each rank
+        self.left: dict[int, Pace] = {}  # the last trainer of each empty seat; `lost` has those that gave no word
         self.lost: dict[int, Pace] = {}
 
 
@@ -93,6 +94,7 @@ class Ledger:
                 account.source_tokens.update(dict.fromkeys(crew.labels.values(), 0))
             marks, _ = self._lost.pop(trainer.name, None) or (Marks(from_zero=not trainer.returning), 0)
             self._members[trainer.name] = _Member(crew, marks)
+            crew.seats[rank] += 1
             crew.left.pop(rank, None)
             earlier = crew.lost.pop(rank, None)
             # The state of a trainer that comes back is not its position.
@@ -125,7 +127,11 @@ class Ledger:
             member = self._members.pop(trainer.name)
             crew = member.crew
             pace = crew.present.pop(trainer.name)
-            (crew.left if member.leaving or pace.step == crew.last_step else crew.lost)[pace.rank] = pace
+            crew.seats[pace.rank] -= 1
+            if crew.seats[pace.rank]:  # it may have been a visitor, such as a notebook, far ahead of the run
+                crew.front.reset()
+            else:
+                (crew.left if member.leaving or pace.step == crew.last_step else crew.lost)[pace.rank] = pace
             if not member.leaving:
                 self._lost[trainer.name] = member.marks, now
                 if len(self._lost) > MOST_LOST:

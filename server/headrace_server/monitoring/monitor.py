@@ -30,6 +30,7 @@ LOOK_SECONDS = 2
 # Reports slow down as trainers multiply, and so does the verdict that one has fallen silent.
 SILENT_SECONDS, SILENT_SECONDS_PER_TRAINER = 8, 0.006
 MOST_FAILURES, FAILURE_SECONDS, FAILURE_CHARACTERS = 5, 900, 1000
+MOST_HISTORIES = 12
 OUTCOMES = "opened", "failed", "abandoned"
 
 
@@ -64,18 +65,22 @@ class Monitor:
         }
 
     def views(self, history: bool = False, note: bool = False) -> list[View]:
-        stages, views = self.fleet.recent_stages(), []
+        stages, views = self.fleet.recent_stages(), dict[Crew, View]()
         busiest = max(stages, key=lambda stage: stages[stage]["seconds"]) if stages["frame"]["calls"] else None
         with self._looking:
             crews = self.ledger.crews()
             self._watches = {crew: self._watches[crew] for crew in crews if crew in self._watches}
             for crew in crews:
                 try:
-                    view = self._view(crew, history, note)
-                    views.append(view | {"findings": findings_of(view, busiest)})
+                    view = self._view(crew, note)
+                    views[crew] = view | {"findings": findings_of(view, busiest)}
                 except Exception:  # one job must not hide the others
                     log.exception("monitoring failed")
-        return views
+            # The page has charts for a few jobs, those in trouble first, and a line for each of the others.
+            for crew in sorted(views, key=lambda crew: not views[crew]["findings"])[: MOST_HISTORIES * history]:
+                if isinstance(watch := self._watches[crew], Watch):
+                    views[crew]["history"] = list(watch.history)
+        return list(views.values())
 
     def openings(self) -> list[View]:
         return [
@@ -126,7 +131,7 @@ class Monitor:
     def feeder_ended(self, name: str, reason: str) -> None:
         self.fleet.end(name, reason)
 
-    def _view(self, crew: Crew, history: bool, note: bool) -> View:
+    def _view(self, crew: Crew, note: bool) -> View:
         if crew not in self._watches:
             assert crew.run
             self._watches[crew] = Watch(crew.run)
@@ -139,7 +144,7 @@ class Monitor:
             return view
         if note:
             watch.note(view)
-        return view | {"history": list(watch.history)} if history else view
+        return view
 
 
 def _repeat(work: "weakref.WeakMethod[Callable[[], None]]") -> None:

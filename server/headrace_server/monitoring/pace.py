@@ -5,7 +5,7 @@ lockstep would seem ten steps apart. A trainer is instead compared, as it report
 reported before. Unless its report is held up on the way, it may truly be further behind than that, but never less.
 
 Ranks in lockstep are never more than a step apart. One that holds the others up between two steps is one step behind
-for a long time, or in many of its reports. One that is slow within a step takes each when the others do, and is not seen.
+for a long time, or in many of its reports. One that is slow within a step cannot be seen from here.
 """
 
 import bisect

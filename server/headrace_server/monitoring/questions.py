@@ -44,4 +44,4 @@ class Question:
         assert self.options
         if isinstance(self.options, RowsOptions):
             return look_up(admission.run, cache, self.options)
-        return describe_run(admission.run, self.options) | {"warnings": warnings_for(admission.opened)}
+        return describe_run(admission.run, self.options) | {"warnings": warnings_for(admission.run)}

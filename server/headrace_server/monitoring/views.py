@@ -67,7 +67,7 @@ class Watch:
             "world_size": crew.world_size,
             "trainers": len(roll.present),
             "connected_ranks": len({pace.rank for pace in roll.present}),
-            "lost_ranks": len({pace.rank for pace in roll.lost}) if roll.present else 0,
+            "lost_ranks": len(roll.lost) if roll.present else 0,
             "starved_ranks": len({pace.rank for pace in heard if pace.wait_share >= STARVED_SHARE}),
             "ranks": ranks,
             "sources": self._sources(roll, step),

@@ -87,7 +87,9 @@ function draw(plot, title, xs, series, options) {
     if (at < 0) return;
     for (const end of ["x1", "x2"]) cursor.setAttribute(end, middles[at]);
     svg.append(cursor);
-    const lines = series.map(({ name, values }, number) => el("div", swatch(number), `${name}: ${formatY(values[at])}`));
+    const lines = series.map(({ name, values }, number) =>
+      el("div", swatch(number), `${name}: ${formatY(values[at])}`),
+    );
     tip.replaceChildren(el("b", label(at)), ...lines);
     const onLeft = middles[at] > width / 2;
     tip.style.left = onLeft ? "" : `${middles[at] + 10}px`;

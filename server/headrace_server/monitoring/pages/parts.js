@@ -21,7 +21,13 @@ const percent = (share) => `${(100 * share).toFixed(1)}%`;
 const precise = (number) => String(Number(number.toPrecision(3)));
 
 function short(amount) {
-  const [unit, scale] = [["T", 1e12], ["B", 1e9], ["M", 1e6], ["k", 1e3]].find(([, own]) => amount >= 0.9995 * own) ?? [];
+  const [unit, scale] =
+    [
+      ["T", 1e12],
+      ["B", 1e9],
+      ["M", 1e6],
+      ["k", 1e3],
+    ].find(([, own]) => amount >= 0.9995 * own) ?? [];
   return unit ? `${precise(amount / scale)} ${unit}` : precise(amount);
 }
 
@@ -31,12 +37,18 @@ function size(bytes) {
 }
 
 function duration(seconds) {
-  const [unit, scale] = [["days", 86400], ["h", 3600], ["min", 60]].find(([, own]) => seconds >= 2 * own) ?? ["s", 1];
+  const [unit, scale] = [
+    ["days", 86400],
+    ["h", 3600],
+    ["min", 60],
+  ].find(([, own]) => seconds >= 2 * own) ?? ["s", 1];
   return `${Math.round(Math.max(0, seconds) / scale)} ${unit}`;
 }
 
 const skippedText = (counts) =>
-  Object.entries(counts).map(([reason, count]) => `${whole(count)} ${reason.replace("_", " ")}`).join(", ");
+  Object.entries(counts)
+    .map(([reason, count]) => `${whole(count)} ${reason.replace("_", " ")}`)
+    .join(", ");
 
 const figure = (label, value, detail, tone = "") =>
   el("div.figure", el("span", label), el(`b.${tone}`, value), el("span", detail));
@@ -54,8 +66,7 @@ function bar(share, tone = "", mark = null) {
 
 // A heading that begins with ">" is that of a column of numbers.
 function table(headings, rows) {
-  const cell = (tag) => (content, column) =>
-    el(`${tag}.${headings[column].startsWith(">") ? "number" : ""}`, content);
+  const cell = (tag) => (content, column) => el(`${tag}.${headings[column].startsWith(">") ? "number" : ""}`, content);
   const head = el("tr", headings.map((heading) => heading.replace(/^>/, "")).map(cell("th")));
   const body = rows.map((row) => el("tr", row.map(cell("td"))));
   return el("div.scroll", el("table", el("thead", head), el("tbody", body)));

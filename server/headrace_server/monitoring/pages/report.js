@@ -4,15 +4,27 @@ const LISTED_EPOCHS = 6;
 
 function render(plan) {
   document.title = `${plan.name}: plan`;
-  const partly = plan.described_steps === plan.steps ? "" : ` · figures for the first ${counted(plan.described_steps, "step")}`;
+  const partly =
+    plan.described_steps === plan.steps ? "" : ` · figures for the first ${counted(plan.described_steps, "step")}`;
   const about = `A Headrace plan for ${counted(plan.ranks, "rank")}${partly}`;
   main.append(
     ...present([
-      el("div.head", el("h1", plan.name), el("span.faint", about), el("span.faint.last", `run ${plan.fingerprint.slice(0, 12)}`)),
+      el(
+        "div.head",
+        el("h1", plan.name),
+        el("span.faint", about),
+        el("span.faint.last", `run ${plan.fingerprint.slice(0, 12)}`),
+      ),
       plan.warnings.map((warning) => el("p.note.warn", warning)),
       el("section.card", planFigures(plan), comparison(plan)),
       el("section.card", el("h2", "Over the run"), el("div.columns", courseCharts(plan))),
-      el("section.card", el("h2", "Sources"), sourcesTable(plan), lengthsChart(plan), plan.eval.length && evalTable(plan)),
+      el(
+        "section.card",
+        el("h2", "Sources"),
+        sourcesTable(plan),
+        lengthsChart(plan),
+        plan.eval.length && evalTable(plan),
+      ),
       plan.proposal && proposalCard(plan.proposal),
     ]),
   );
@@ -34,13 +46,18 @@ function planFigures(plan) {
     figure("Tokens", short(plan.tokens), `in ${short(plan.rows)} rows`),
     figure("Padding", percent(plan.padding_share), "of the slots served"),
     figure("Balance across ranks", percent(plan.balance), "mean over largest batch"),
-    figure("Largest batch", largest.shape.map(whole).join(" × "), `${whole(largest.slots)} slots, at step ${whole(largest.step)}`),
+    figure(
+      "Largest batch",
+      largest.shape.map(whole).join(" × "),
+      `${whole(largest.slots)} slots, at step ${whole(largest.step)}`,
+    ),
     figure("Cache", size(plan.cache_bytes), "of prepared data"),
   );
 }
 
 function comparison(plan) {
-  const row = (label, share, tone) => el("div.compared", el("span", label), bar(share, tone), el("b.number", percent(share)));
+  const row = (label, share, tone) =>
+    el("div.compared", el("span", label), bar(share, tone), el("b.number", percent(share)));
   return titled(
     "Useful compute",
     "the cost of the real rows over the cost paid, when every rank waits for the costliest batch",
@@ -53,9 +70,13 @@ function comparison(plan) {
 function shownSeries(plan, valuesOf, weightOf) {
   const ranked = [...plan.sources].sort((one, other) => other.share - one.share);
   const others = ranked.length > COLOURS ? ranked.slice(COLOURS - 1) : [];
-  const series = plan.sources.filter((source) => !others.includes(source)).map((source) => ({ name: source.name, values: valuesOf(source) }));
+  const series = plan.sources
+    .filter((source) => !others.includes(source))
+    .map((source) => ({ name: source.name, values: valuesOf(source) }));
   const summed = (_, at) => others.reduce((sum, source) => sum + valuesOf(source)[at] * weightOf(others), 0);
-  return others.length ? [...series, { name: `${others.length} others`, values: series[0].values.map(summed) }] : series;
+  return others.length
+    ? [...series, { name: `${others.length} others`, values: series[0].values.map(summed) }]
+    : series;
 }
 
 function courseCharts(plan) {
@@ -63,10 +84,16 @@ function courseCharts(plan) {
   const edges = [...curves.steps, plan.described_steps];
   const stretches = (xs) => ({
     held: true,
-    label: (at) => (xs[at + 1] - xs[at] > 1 ? `steps ${whole(xs[at])} to ${whole(xs[at + 1] - 1)}` : `step ${whole(xs[at])}`),
+    label: (at) =>
+      xs[at + 1] - xs[at] > 1 ? `steps ${whole(xs[at])} to ${whole(xs[at + 1] - 1)}` : `step ${whole(xs[at])}`,
   });
-  const mixture = shownSeries(plan, (source) => curves.mixture[source.name], () => 1);
-  const sized = (title, name) => chart(title, edges, [{ name, values: curves[name] }], { ...stretches(edges), detail: "over all ranks, by step" });
+  const mixture = shownSeries(
+    plan,
+    (source) => curves.mixture[source.name],
+    () => 1,
+  );
+  const sized = (title, name) =>
+    chart(title, edges, [{ name, values: curves[name] }], { ...stretches(edges), detail: "over all ranks, by step" });
   return [
     sized("Batch size in tokens", "tokens"),
     sized("Batch size in rows", "rows"),
@@ -89,13 +116,18 @@ function lengthsChart(plan) {
   // Short bins are a whole length wide, and so wider than the rest: their shares are scaled to an even width.
   const widths = edges.slice(1).map((edge, at) => Math.log2(edge / edges[at]));
   const density = (source) => source.lengths.shares.map((share, at) => share / widths[at]);
-  return chart("Row lengths", edges, shownSeries(plan, density, (others) => 1 / others.length), {
-    held: true,
-    log: true,
-    formatY: shareTick,
-    detail: "share of a source's rows for each doubling of the length",
-    label: (at) => `lengths ${whole(edges[at])} to ${whole(edges[at + 1] - 1)}`,
-  });
+  return chart(
+    "Row lengths",
+    edges,
+    shownSeries(plan, density, (others) => 1 / others.length),
+    {
+      held: true,
+      log: true,
+      formatY: shareTick,
+      detail: "share of a source's rows for each doubling of the length",
+      label: (at) => `lengths ${whole(edges[at])} to ${whole(edges[at + 1] - 1)}`,
+    },
+  );
 }
 
 const stored = (source) => [source.name, whole(source.files), whole(source.rows), short(source.tokens)];
@@ -120,7 +152,9 @@ function evalTable(plan) {
 }
 
 function proposalCard({ buckets, shares, useful_compute: useful }) {
-  const lines = buckets.map(({ length, rows }, at) => `    - {length: ${length}, rows: ${rows}}  # ${percent(shares[at])} of the rows`);
+  const lines = buckets.map(
+    ({ length, rows }, at) => `    - {length: ${length}, rows: ${rows}}  # ${percent(shares[at])} of the rows`,
+  );
   const detail = `They give ${percent(useful)} useful compute, less the short batches that end an epoch.`;
   return el(
     "section.card",

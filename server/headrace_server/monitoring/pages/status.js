@@ -14,13 +14,15 @@ function render(status, problem) {
   const running = status.jobs.filter((job) => job.state === "running");
   const ended = status.jobs.slice(running.length, running.length + SHOWN_ENDED);
   const troubled = running.filter((job) => job.findings.length);
+  const ordered = [...troubled, ...running.filter((job) => !job.findings.length)];
   document.title = `${troubled.length ? `(${troubled.length}) ` : ""}Headrace`;
   main.classList.toggle("stale", Boolean(problem));
   main.replaceChildren(
     ...present([
       header(status, running, troubled),
       problem && el("p.note.bad", problem),
-      [...troubled, ...running.filter((job) => !job.findings.length)].map((job) => jobCard(job, status.time)),
+      ordered.filter((job) => job.history).map((job) => jobCard(job, status.time)),
+      othersCard(ordered.filter((job) => !job.history)),
       status.opening.map(openingCard),
       !running.length && !status.opening.length && idleCard(),
       (ended.length || status.failures.length) && endedCard(ended, status),
@@ -45,18 +47,32 @@ const idleCard = () =>
 function openingCard({ name, seconds, stage, done, total }) {
   const count = total ? `, ${whole(done)} of ${whole(total)}` : "";
   const head = [el("h2", name), el("span.pill.faint", "opening"), el("span.faint.last", `for ${duration(seconds)}`)];
-  return el("section.card.opening", el("div.stack", el("div.head", head), el("p", stage + count), total && bar(done / total)));
+  return el(
+    "section.card.opening",
+    el("div.stack", el("div.head", head), el("p", stage + count), total && bar(done / total)),
+  );
 }
 
 function jobCard(job, now) {
   const left = job.seconds_left === null ? "" : ` · ${duration(job.seconds_left)} left`;
   const epoch = job.mix === "weighted" ? "" : ` · epoch ${job.epoch}`;
-  const progress = el("span.faint.last", `step ${position(job)}${epoch} · ${precise(job.steps_per_second)} a second${left}`);
+  const progress = el(
+    "span.faint.last",
+    `step ${position(job)}${epoch} · ${precise(job.steps_per_second)} a second${left}`,
+  );
   const grave = ({ kind }) => (["lost", "silent", "blocked"].includes(kind) ? "bad" : "warn");
   return el(
     "section.card.job",
-    el("div.stack", el("div.head", el("h2", job.name), pill(job.state), progress), job.steps && bar(job.step / job.steps)),
-    job.findings.length && el("div.stack", job.findings.map((finding) => el(`p.note.${grave(finding)}`, finding.text))),
+    el(
+      "div.stack",
+      el("div.head", el("h2", job.name), pill(job.state), progress),
+      job.steps && bar(job.step / job.steps),
+    ),
+    job.findings.length &&
+      el(
+        "div.stack",
+        job.findings.map((finding) => el(`p.note.${grave(finding)}`, finding.text)),
+      ),
     jobFigures(job),
     el("div.columns", historyCharts(job, now), ranksTable(job), sourcesTable(job)),
   );
@@ -82,10 +98,14 @@ function historyCharts(job, now) {
   const xs = times.map((time) => time - now);
   const axis = {
     range: [Math.min(-30, xs[0] ?? 0), 0],
-    ticksX: (low, high, count) => multiples([10, 30, 60, 120, 300, 600].find((step) => step * count >= -low) ?? 900, low, high),
+    ticksX: (low, high, count) =>
+      multiples([10, 30, 60, 120, 300, 600].find((step) => step * count >= -low) ?? 900, low, high),
     formatX: (x) => (x === 0 ? "now" : `${x % 60 ? `${Math.round(-x)} s` : `${-x / 60} min`} ago`),
   };
-  const waits = [{ name: "all ranks", values: means }, { name: "worst rank", values: worsts }];
+  const waits = [
+    { name: "all ranks", values: means },
+    { name: "worst rank", values: worsts },
+  ];
   return [
     chart("Throughput", xs, [{ name: "tokens a second", values: rates }], { ...axis, detail: "real tokens a second" }),
     chart("Waiting for data", xs, waits, { ...axis, formatY: shareTick, least: 0.1, detail: "share of the time" }),
@@ -107,7 +127,7 @@ function ranksTable(job) {
     ];
   });
   const detail = job.ranks.length < job.connected_ranks ? "those furthest behind, and those that wait the most" : "";
-  return titled("Ranks", detail, table(["rank", "host", ">step", ">behind", ">tokens/s", ">waiting", ""], rows));
+  return titled("Ranks", detail, table(["rank", "host", ">step", ">behind, at least", ">tokens/s", ">waiting", ""], rows));
 }
 
 function sourcesTable(job) {
@@ -120,6 +140,20 @@ function sourcesTable(job) {
   ]);
   const detail = `${job.mix}, in ${job.mix_unit}; the tick is what is asked`;
   return titled("Mixture", detail, table(["source", ">asked", ">served", "", "rows skipped in a pass"], rows));
+}
+
+function othersCard(jobs) {
+  const rows = jobs.map((job) => [
+    job.name,
+    position(job),
+    whole(job.world_size),
+    short(job.tokens_per_second),
+    percent(job.wait_share),
+    percent(job.padding_share),
+    el("span.warn", job.findings[0]?.text),
+  ]);
+  const headings = ["job", ">step", ">ranks", ">tokens/s", ">waiting", ">padding", ""];
+  return jobs.length && el("section.card.others", el("h2", "Also running"), table(headings, rows));
 }
 
 function endedCard(ended, { failures, time }) {
@@ -137,14 +171,16 @@ function endedCard(ended, { failures, time }) {
   return el(
     "section.card.ended",
     el("h2", "Recently ended"),
-    failures.map((each) => el("p.note.bad", `${each.name} was refused ${duration(time - each.time)} ago: ${each.error}`)),
+    failures.map((each) =>
+      el("p.note.bad", `${each.name} was refused ${duration(time - each.time)} ago: ${each.error}`),
+    ),
     rows.length && table(["job", "", ">step", ">ranks", ">tokens", ">waiting", ">padding", ">took", ">ended"], rows),
   );
 }
 
 function feedersCard({ feeders, feeder_endings: endings, stages }) {
   const rows = feeders.map((feeder) => [
-    feeder.name,
+    el("span.number", feeder.name),
     feeder.node || el("span.faint", "the published address"),
     whole(feeder.reads),
     `${size(feeder.bytes_per_second)}/s`,
@@ -174,7 +210,8 @@ function cacheCard({ cache, refusals }) {
       figure("Prepared data and plans", known(cache.bytes), ""),
       figure("Free on its disk", known(cache.free_bytes), `of ${known(cache.disk_bytes)}`, used > 0.9 ? "warn" : ""),
     ),
-    cache.disk_bytes && el("div.stack", bar(used, used > 0.9 ? "warn" : "faint"), el("span.key", `The disk is ${percent(used)} full.`)),
+    cache.disk_bytes &&
+      el("div.stack", bar(used, used > 0.9 ? "warn" : "faint"), el("span.key", `The disk is ${percent(used)} full.`)),
     refused.length && el("p.faint", `Calls refused since the start: ${refused.join(", ")}.`),
   );
 }

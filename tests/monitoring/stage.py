@@ -1,0 +1,59 @@
+"""A monitor that is told of made-up trainers, on a clock of its own."""
+
+import itertools
+
+from headrace.job import Job
+from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.feeding.feeder import Feeder
+from headrace_server.monitoring.monitor import Monitor
+from headrace_server.monitoring.routes import routes_of
+from headrace_server.runs.admission import Admission
+from headrace_server.runs.opening import Opener, Wish
+from headrace_server.runs.registry import LiveRun, Trainer
+from headrace_server.sources.files import Roots
+from headrace_server.storage.cache import Cache
+from headrace_server.work import Work
+from tests.monitoring.support import value
+from tests.support.data import random_lengths, write_tokens
+
+
+class Stage:
+    def __init__(self, folder):
+        self.now, self.cache = 0.0, Cache()
+        self.monitor = Monitor(self.cache, lambda: self.now)
+        self.path = write_tokens(folder / "rows.parquet", random_lengths(2000))
+        self._names = map(str, itertools.count())
+
+    def open(self, **keys):
+        job = Job.load({"name": "lm", "sources": self.path, "batch": {"max_rows": 2}, "steps": 5000} | keys)
+        admission = Admission(Opener(Feeder(self.cache), Roots()).open(Wish(job, 1), Work()))
+        admission.opened.close()
+        return LiveRun(admission, "key")
+
+    def join(self, run, rank=0, world=1, name=None, returning=False, step=0):
+        seat = pb.Seat(rank=rank, world_size=world)
+        trainer = Trainer(name or next(self._names), run, seat, f"ipv4:10.0.0.{rank % 250}:5000", returning, step)
+        self.monitor.trainer_joined(trainer)
+        return trainer
+
+    def world(self, size, **keys):
+        run = self.open(**keys)
+        return [self.join(run, rank, size) for rank in range(size)]
+
+    def report(self, trainer, step=1, tokens=0, **fields):
+        fields.setdefault("received", [pb.Received(source="train", tokens=tokens, batches=step)])
+        self.monitor.trainer_reported(trainer, pb.ReportRequest(step=step, **fields))
+        if fields.get("leaving"):
+            self.monitor.trainer_left(trainer)
+
+    def scrape(self):
+        return routes_of(self.monitor)["/metrics"]().body.decode()
+
+    def tokens(self):
+        return value(self.scrape(), "tokens_served_total", run="lm")
+
+    def job(self):
+        return self.monitor.jobs()["jobs"][0]
+
+    def findings(self):
+        return [(finding["kind"], finding["rank"]) for finding in self.job()["findings"]]
