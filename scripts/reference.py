@@ -15,8 +15,8 @@ DOCS = Path(__file__).parents[1] / "docs"
 NOTE = "<!-- Written by scripts/reference.py. Change the code, and run `make docs`. -->\n"
 JOB = """# The job
 
-A job is a YAML or JSON file, a dict or a `headrace.Job`. It needs `sources` and one limit under `batch`. An unknown key,
-or a combination with no meaning, is refused with the reason. Whole numbers may be written as `16_384` or `1e9`.
+A job is a YAML or JSON file, a dict or a `headrace.Job`. It needs `sources` and one limit under `batch`. An unknown
+key, or a combination with no meaning, is refused with the reason. Whole numbers may be written as `16_384` or `1e9`.
 
 ```yaml
 name: wiki-lm
@@ -63,7 +63,7 @@ def row(*cells: str) -> str:
 def section(title: str, model: type[BaseModel]) -> str:
     text = f"\n## {title}\n\n| key | default | meaning |\n|---|---|---|\n"
     for name, field in model.model_fields.items():
-        plain = isinstance(field.default, bool | int | float | str)
+        plain = isinstance(field.default, bool | int | float | str) and field.default != ""
         default = (
             "required" if field.is_required() else f"`{json.dumps(field.default).strip(chr(34))}`" if plain else ""
         )

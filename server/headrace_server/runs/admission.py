@@ -19,8 +19,8 @@ from headrace_server.runs.opening import OpenRun, Wish
 def check_protocol(protocol: int, release: str = "") -> None:
     if protocol < OLDEST_PROTOCOL:
         raise VersionError(
-            f"the client {release[:20]} speaks protocol {protocol}, and this server, {VERSION}, speaks {OLDEST_PROTOCOL} "
-            f"to {PROTOCOL}; upgrade the client"
+            f"the client {release[:20]} speaks protocol {protocol}, and this server, {VERSION}, speaks "
+            f"{OLDEST_PROTOCOL} to {PROTOCOL}; upgrade the client"
         )
 
 

@@ -39,8 +39,18 @@ def key_of(*parts: Any) -> str:
 
 
 def _fields_of(record: Any) -> dict[str, Any]:
-    """`dataclasses.asdict` copies every value, which takes most of the time for a listing of many files."""
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    """Fields at an empty default are left out, so a release that adds one still finds what is in the cache."""
+    empty = _empty_defaults(type(record))  # type: ignore[arg-type]
+    own = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    return {name: value for name, value in own.items() if name not in empty or value != empty[name]}
+
+
+@functools.cache
+def _empty_defaults(kind: Any) -> dict[str, Any]:
+    factories = {field.name: field.default_factory for field in dataclasses.fields(kind)}
+    made = {name: factory() for name, factory in factories.items() if factory is not dataclasses.MISSING}
+    defaults = {field.name: field.default for field in dataclasses.fields(kind)} | made
+    return {name: default for name, default in defaults.items() if not default}
 
 
 @functools.cache
