@@ -15,14 +15,19 @@ def memory_of(processes) -> int:
     return total
 
 
+def own_memory_of(processes) -> int:
+    """Without mapped files, whose pages belong to the page cache and are the kernel's to take back."""
+    return sum(info.rss - info.shared for info in (process.memory_info() for process in processes))
+
+
 @contextlib.contextmanager
-def sampling(processes, seconds=0.5):
-    """Yields a list that fills with samples. `processes` is called for each."""
+def sampling(measure, seconds=0.5):
+    """Yields a list that fills with samples."""
     samples, stop = [], threading.Event()
 
     def sample():
         while not stop.wait(seconds):
-            samples.append(memory_of(processes()))
+            samples.append(measure())
 
     (thread := threading.Thread(target=sample)).start()
     try:
@@ -30,4 +35,4 @@ def sampling(processes, seconds=0.5):
     finally:
         stop.set()
         thread.join()
-        samples.append(memory_of(processes()))
+        samples.append(measure())

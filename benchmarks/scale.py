@@ -17,10 +17,10 @@ import numpy as np
 import headrace
 from benchmarks.corpus import DATA, lengths_of
 from benchmarks.delivery import SLOTS, dictionary_job
-from benchmarks.memory import sampling
+from benchmarks.memory import memory_of, own_memory_of, sampling
 from benchmarks.synthetic import write_rows
 from headrace.channels import OPTIONS
-from headrace.prefetch import READ_BYTES
+from headrace.prefetch import read_bytes
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_proto.v1 import headrace_pb2_grpc as rpc
 from tests.support.faults import feeders_of
@@ -93,7 +93,7 @@ async def read_as_ranks(server: Server, job: str, ranks: int) -> tuple[float, in
                 async for frame in rpc.FeederStub(channel).Read(request, timeout=120):
                     request.first_step = frame.first_step + len(frame.steps.batches)
                     tokens += sum(frame.batches.tokens)
-                request.max_bytes = READ_BYTES
+                request.max_bytes = read_bytes(ranks)
             return tokens
 
     (port,), seats = feeders_of(server).values(), [pb.Seat(rank=rank, world_size=ranks) for rank in range(ranks)]
@@ -110,12 +110,14 @@ def ranks(folder: Path):
     job = headrace.Job(sources="data", batch={"max_tokens": SLOTS}, epochs=2).to_json()
     with Server(folder, "--feeders", 1) as server:
         alone, expected = asyncio.run(read_as_ranks(server, job, 1))
-        with sampling(lambda: feeders_of(server)) as samples:
+        feeders = feeders_of(server)
+        with sampling(lambda: (own_memory_of(feeders), memory_of(feeders))) as samples:
             together, tokens = asyncio.run(read_as_ranks(server, job, RANKS))
     assert tokens == expected
     yield "one rank on one feeder", f"{alone / 1e6:.0f} M tokens/s"
     yield f"{RANKS:,} ranks on it", f"{together / 1e6:.0f} M tokens/s in all, {together / alone:.2f} of that"
-    yield "that feeder's peak memory", f"{max(samples) / 1e6:.0f} MB"
+    own, mapped = np.max(samples, axis=0) / 1e6
+    yield "that feeder's peak memory", f"{own:.0f} MB of its own, {mapped:.0f} MB with the blocks that it has mapped"
 
 
 def large(folder: Path):
@@ -124,9 +126,9 @@ def large(folder: Path):
     size = sum(write_rows(folder / f"data/{number:03}.arrow", lengths) for number in range(LARGE_FILES))
     job, served = {"sources": "data", "batch": {"max_tokens": SLOTS}}, np.zeros(LARGE_FILES * LARGE_ROWS, np.int64)
     with Server(folder, "--feeders", 1) as server, headrace.Loader(job, server=server.address) as loader:
-        with sampling(server.family) as preparing:
+        with sampling(lambda: memory_of(server.family())) as preparing:
             len(loader)
-        with sampling(server.family) as serving:
+        with sampling(lambda: memory_of(server.family())) as serving:
             for step in loader:
                 served[step[0].row_ids] += 1
     assert (served == 1).all() and loader.stats.tokens == size // 2

@@ -11,17 +11,23 @@ from headrace.errors import UnavailableError
 from headrace.frames import Frame
 from headrace_proto.v1 import headrace_pb2 as pb
 
-READ_BYTES = 8 * 2**20
-# Another read begins when less than this is waiting.
-LOW_BYTES, LOW_FRAMES = 8 * 2**20, 2
+FEWEST_FRAMES = 2
 RETRY_SECONDS = 0.5
+
+
+def read_bytes(world_size: int) -> int:
+    """The size of a read. Another begins when less than this is waiting.
+
+    In a large world it is less, so that all ranks stay within the few windows that a feeder keeps cut.
+    """
+    return min(max(2**30 // world_size, 2**18), 2**23)
 
 
 class Prefetcher:
     def __init__(self, backend: Backend, split: pb.Split, eval_name: str, first: int, end: int | None) -> None:
         self._backend, self._split, self._eval_name, self._end = backend, split, eval_name, end
         self._frames: deque[Frame] = deque()
-        self._bytes = 0
+        self._bytes, self._read_bytes = 0, read_bytes(backend.request.seat.world_size)
         self._error: BaseException | None = None
         self._changed = threading.Condition()
         self._stop = Stop()
@@ -56,7 +62,7 @@ class Prefetcher:
             self._thread.join(1)
 
     def _has_room(self) -> bool:
-        return self._closed or self._bytes < LOW_BYTES or len(self._frames) < LOW_FRAMES
+        return self._closed or self._bytes < self._read_bytes or len(self._frames) < FEWEST_FRAMES
 
     def _add(self, frame: Frame) -> int:
         with self._changed:
@@ -78,7 +84,7 @@ class Prefetcher:
                     if self._awaited:
                         raise
                     self._stop.check(RETRY_SECONDS)  # the server may be back before the trainer needs it
-                max_bytes = READ_BYTES
+                max_bytes = self._read_bytes
                 with self._changed:
                     self._changed.wait_for(self._has_room)
                 self._stop.check()

@@ -23,6 +23,8 @@ Result = TypeVar("Result")
 THREADS, THREADS_PER_RUN = 256, 2
 # Frames that are built and not yet taken by the network. A reader that takes none for this long is cut off.
 SENDING_BYTES, SEND_SECONDS = 512 * 2**20, 60
+# A busy feeder ends a read early, or the client would take its passing deadline for a failure.
+READ_SECONDS = 2
 IDLE_SECONDS = 600
 
 
@@ -54,9 +56,11 @@ class FeederService:
     async def Read(self, request: pb.ReadRequest, context: Context) -> None:
         async with answering(context, self._counts):
             with self.streams.held():
-                frames = self._feeder.read(request)
+                frames, end = self._feeder.read(request), time.monotonic() + READ_SECONDS
                 while frame := await self._in_turn(request.fingerprint, lambda: self._build(frames)):
                     await self._send(frame, context)
+                    if time.monotonic() > end:
+                        break
 
     async def Locate(self, request: pb.LocateRequest, context: Context) -> pb.Location:
         async with answering(context, self._counts):

@@ -9,18 +9,18 @@ from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.planning.dealing import Seat
 from headrace_server.runs.run import Split
 
-# gRPC is fastest with messages of 256 KiB to 1 MiB. Large worlds get the small ones, as all ranks may read at once.
-SMALL_FRAME, LARGE_FRAME, ALL_RANKS_BYTES = 2**17, 2**20, 2**27
+# gRPC is fastest with messages of up to 1 MiB, and below the small size a frame is mostly overhead.
+SMALL_FRAME, LARGE_FRAME = 2**17, 2**20
 # These bound what a frame becomes once it is padded, and how long it takes to deal.
 FRAME_SLOTS = 2**19
 FRAME_STEPS = 512
 
 
-def frame_stop(split: Split, first: int, stop: int, seat: Seat) -> int:
+def frame_stop(split: Split, first: int, stop: int, seat: Seat, max_bytes: int) -> int:
     """The step at which the frame that starts at `first` ends."""
     # An endless run is not planned further just to fill a frame.
     steps = split.schedule.through(first + 2).steps[first : min(stop, first + FRAME_STEPS)]
-    frame_bytes = min(max(ALL_RANKS_BYTES // seat.world_size, SMALL_FRAME), LARGE_FRAME)
+    frame_bytes = min(max(max_bytes, SMALL_FRAME), LARGE_FRAME)
     room = min(FRAME_SLOTS, frame_bytes / split.bytes_per_token) * seat.world_size
     if (size := steps["tokens"][0] * split.bytes_per_token / seat.world_size) > MAX_FRAME_BYTES / 2:
         raise LimitError(
