@@ -100,13 +100,15 @@ class Batch(MutableMapping[str, Any]):
         assert own is not None
         lengths = np.zeros(max(self._rows.sizes[self._number], self._rows.shape_rows[self._number]), np.int64)
         lengths[: self._rows.sizes[self._number]] = own[self._rows.of_batch(self._number)]
-        device = next((value.device for value in self._inputs.values() if isinstance(value, torch.Tensor)), None)
-        return torch.from_numpy(lengths).to(device, non_blocking=True)
+        return torch.from_numpy(lengths).to(self._device, non_blocking=True)
 
     def mask(self, column: str | None = None) -> torch.Tensor:
-        """True where a list column holds a value, and False where it holds padding."""
+        """True where a column holds a value, and False where it holds padding or a row that fills a fixed shape."""
         import torch
 
+        if column in self._rows.numbers and self._rows.numbers[column].lengths is None:
+            lines = max(self._rows.sizes[self._number], self._rows.shape_rows[self._number])
+            return torch.arange(int(lines), device=self._device) < int(self._rows.sizes[self._number])
         layout = self._list_column(column)
         lengths = self.lengths(layout.name)[:, None]
         padded = self._inputs.get(layout.name)
@@ -128,6 +130,10 @@ class Batch(MutableMapping[str, Any]):
                 floating = value.is_floating_point()
                 moved[name] = value.to(*args, **kwargs) if floating else value.to(*whole_args, **whole_kwargs)
         return moved
+
+    @property
+    def _device(self) -> torch.device | None:
+        return next((value.device for value in self._inputs.values() if hasattr(value, "is_cuda")), None)
 
     @property
     def _own(self) -> slice:

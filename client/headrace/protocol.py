@@ -1,5 +1,7 @@
 """What both ends of the protocol agree on beyond the .proto."""
 
+IGNORED_LABEL = -100
+
 MAX_FRAME_BYTES = 2**30
 MAX_REQUEST_BYTES = 8 * 2**20
 

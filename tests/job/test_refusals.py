@@ -59,8 +59,9 @@ REFUSALS = {
     "ramp: {stages: {0: 4}, end: 8}": "`end` has no meaning with `kind: stages`",
     "ramp: {kind: linear, stages: {0: 4}}": "`stages` has no meaning with `kind: linear`",
     "ramp: {gamma: 2}": "`gamma` has no meaning",
-    "ramp: {of: accumulate, end: 100000}": "past its limit of 65,536",
-    "batch: {}, ramp: {of: max_tokens, start: 8}, sources: {a: {path: x, max_length: 9}}": "fits rows of 8",
+    "ramp: {of: accumulate, start: 1, end: 100000}": "past its limit of 65,536",
+    "ramp: {of: accumulate, end: 4}": "give both for `accumulate`",
+    "batch: {}, ramp: {of: max_tokens, start: 8, end: 64}, sources: {a: {path: x, max_length: 9}}": "fits rows of 8",
     # Mixing
     "mix: weighted, epochs: 2": "give the run's length as `steps` or `tokens`",
     f"{WEIGHTED}, curriculum: 1": "remove `curriculum`",

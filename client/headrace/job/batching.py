@@ -76,8 +76,8 @@ class Ramp(Section):
         "max_rows", description="The setting that changes."
     )
     kind: Annotated[Literal["linear", "exponential", "stages"], AnyCase] = Field("linear", description="Its course.")
-    start: Tokens = Field(32, description="The first value.")
-    end: Tokens = Field(256, description="The last value.")
+    start: Tokens = Field(32, description="The first value. The default is for `max_rows` only.")
+    end: Tokens = Field(256, description="The last value. The default is for `max_rows` only.")
     period: Annotated[Position, Field(ge=1)] = Field(
         10, description="A linear ramp reaches `end` here. An unfinished exponential one jumps to `end` just after."
     )
@@ -111,6 +111,8 @@ class Ramp(Section):
                 raise ValueError(f"`{unused[0]}` has no meaning with `kind: stages`; remove it")
         elif self.stages is not None:
             raise ValueError(f"`stages` has no meaning with `kind: {self.kind}`; remove one of them")
+        elif self.of != "max_rows" and not {"start", "end"} <= self.model_fields_set:
+            raise ValueError(f"the default `start` and `end` are row counts; give both for `{self.of}`")
         if self.kind == "linear" and self.stated("gamma"):
             raise ValueError("`gamma` has no meaning with `kind: linear`; remove it, or set `kind: exponential`")
         if self.kind == "exponential":

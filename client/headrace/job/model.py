@@ -129,7 +129,8 @@ class Job(Section):
     shuffle: bool = Field(True, description="Whether each epoch has an order of its own.")
     curriculum: Position = Field(0, description="This many first epochs run from short rows to long.")
     loss: Loss | None = Field(
-        None, description="What a target is: the next token (`causal`), a label (`tokens`), or a row (the default)."
+        None,
+        description="What a target is: the next token (`causal`), a label (`tokens`), or a row. Default: `rows`, unless there are lists of labels.",
     )
     normalize: Annotated[Literal["step", "source", "mean"], AnyCase] | None = Field(
         None, description="What `batch.weight` divides by. Default: `step`, or `source` where losses differ."

@@ -72,7 +72,7 @@ class Column(Section):
     )
     dtype: Annotated[Dtype, AnyCase] | None = Field(None, description="The type to read the values as.")
     pad: int | float | None = Field(
-        None, description="The pad value. Default: -100 for `labels`, the tokenizer's pad id for `input_ids`, else 0."
+        None, description="The pad value. Default: -100 for labels, the tokenizer's pad id for `input_ids`, else 0."
     )
     side: Annotated[Literal["right", "left"], AnyCase] | None = Field(
         None, description="Where padding goes. Default: right, or the side of the `input_ids` it lines up with."
@@ -176,7 +176,7 @@ class Source(Section):
     loss: Loss | None = Field(None, description="Overrides the job's `loss`.")
     batch: Batching | None = Field(None, description="Overrides keys of the job's `batch`.")
     tasks: Annotated[dict[Name, Name], Field(max_length=256)] = Field(
-        default_factory=dict, description="Which label column serves which task, served as `batch.tasks`."
+        default_factory=dict, description="From each task to its label column, served as `batch.tasks`."
     )
 
     @model_validator(mode="before")

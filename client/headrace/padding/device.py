@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from headrace.frames import Array, Rows
-from headrace.padding.geometry import IGNORED_LABEL, Inputs, Sheet, by_batch, sequence_inputs, sheets_of
+from headrace.padding.geometry import Inputs, Sheet, by_batch, sequence_inputs, sheets_of
 from headrace.padding.transfer import ALIGNMENT, CudaTransfer, Transfer
+from headrace.protocol import IGNORED_LABEL
 
 # Few kernels take unsigned types wider than a byte, so those cross as the signed type of the same bits.
 SIGNED: dict[str, str] = {"uint16": "int16", "uint32": "int32"}

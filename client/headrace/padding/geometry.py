@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from headrace.frames import Array, Rows
+from headrace.protocol import IGNORED_LABEL
 from headrace_proto.v1 import headrace_pb2 as pb
 
-IGNORED_LABEL = -100
 Inputs = dict[str, Any]
 
 

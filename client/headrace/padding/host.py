@@ -12,7 +12,8 @@ import torch
 from numpy.typing import DTypeLike
 
 from headrace.frames import Array, Rows
-from headrace.padding.geometry import IGNORED_LABEL, Inputs, Placement, Sheet, by_batch, sequence_inputs, sheets_of
+from headrace.padding.geometry import Inputs, Placement, Sheet, by_batch, sequence_inputs, sheets_of
+from headrace.protocol import IGNORED_LABEL
 
 # From this mean size up, as with audio features, a Python loop over the stretches costs less than a second copy.
 LONG_STRETCH_BYTES = 2**13

@@ -4,11 +4,11 @@ import numpy as np
 
 from headrace.errors import JobError
 from headrace.job import Column, Source
+from headrace.protocol import IGNORED_LABEL
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.runs.opening import about
 from headrace_server.runs.run import Split
 from headrace_server.sources.prepared import PreparedSource
-from headrace_server.sources.rules import IGNORED_LABEL
 
 KINDS = {
     "scalar": pb.ColumnLayout.KIND_SCALAR,
@@ -55,7 +55,7 @@ def _describe_column(name: str, source: Source, prepared: PreparedSource, fixed:
         raise JobError(f"column {name!r} holds {own}, not lists, so `{keys[0]}` has no meaning; remove it")
     if own.kind == "string":
         return layout
-    pad = _pad_value(name, column, source, prepared)
+    pad = _pad_value(name, column, source, prepared, fixed)
     if own.dtype.startswith("float"):
         layout.pad_float = pad
     else:
@@ -73,10 +73,12 @@ def _describe_column(name: str, source: Source, prepared: PreparedSource, fixed:
     return layout
 
 
-def _pad_value(name: str, column: Column, source: Source, prepared: PreparedSource) -> int | float:
+def _pad_value(name: str, column: Column, source: Source, prepared: PreparedSource, fixed: bool) -> int | float:
     dtype = np.dtype(prepared.types[name].dtype)
-    is_label = name.endswith(("labels", "label")) or name in source.tasks.values()
-    default = IGNORED_LABEL if is_label and dtype.kind in "if" else 0
+    is_label = name.endswith(("labels", "label")) or name in source.tasks.values() or bool(column.classes)
+    # Any other value in a filler row, or after a row's last token, would be trained on.
+    must_ignore = fixed or name in prepared.rules.targets_from
+    default = IGNORED_LABEL if is_label and (must_ignore or dtype.kind in "if") else 0
     if name.endswith("input_ids") or (column.is_tokenized and not is_label):
         default = prepared.listing.recipe.pad_id or 0
     pad = default if column.pad is None else column.pad
@@ -87,7 +89,8 @@ def _pad_value(name: str, column: Column, source: Source, prepared: PreparedSour
         fits = pad == int(pad) and low <= pad <= high
     if not fits:
         raise JobError(
-            f"column {name!r} is served as {dtype}, which cannot hold the pad value {pad}; change one of them"
+            f"column {name!r} is served as {dtype}, which cannot hold the pad value {pad}; "
+            "give it another `dtype`, such as int64, or another `pad`"
         )
     return pad
 

@@ -85,17 +85,22 @@ class Opener:
         except DataError as error:
             listings = error
         with self._turn(OPENING, work, shared=True), self._turn(job_key, work):
-            record = self._pinned(wish, job_key, work)
+            record, kept = self._pinned(wish, job_key, work), False
             if record is None:
                 if isinstance(listings, DataError):
                     raise listings
                 record = self._prepare(wish, listings, work)
+                # The same content may be live in other blocks, which only its record keeps from being pruned.
+                if record.fingerprint in self.cache.pinned():
+                    live = self.cache.load("runs", record.fingerprint, RunRecord)
+                    kept = live is not None and all_present(self.cache, live.all_blocks)
             if wish.fingerprint and record.fingerprint != wish.fingerprint:
                 raise StateError(
                     "the data changed after this run began, and the cache no longer holds the old data; "
                     "restore the files, or start a new run"
                 )
-            self.cache.save("runs", record.fingerprint, record)
+            if not kept:
+                self.cache.save("runs", record.fingerprint, record)
             with contextlib.ExitStack() as on_failure:
                 pin = on_failure.enter_context(self.cache.pin(job_key, record.fingerprint))
                 run = Run(self.cache, record, self.feeder.windows, work)

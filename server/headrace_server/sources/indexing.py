@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from headrace.protocol import IGNORED_LABEL
 from headrace_server.arrays import Array, Ints, expand_ranges, reduce_pieces
-from headrace_server.sources.rules import IGNORED_LABEL, RowRules
+from headrace_server.sources.rules import RowRules
 from headrace_server.storage.blocks import Block, all_present, write_block
 from headrace_server.storage.cache import Cache, key_of
 from headrace_server.storage.columns import BROKEN, Column, ColumnType

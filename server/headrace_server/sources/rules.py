@@ -12,8 +12,6 @@ from headrace.job.sources import LengthSum
 from headrace_server.arrays import Ints
 from headrace_server.storage.columns import ColumnType
 
-IGNORED_LABEL = -100
-
 
 @dataclass(frozen=True)
 class Use:
@@ -121,7 +119,7 @@ def _targets_from(source: Source, loss: str | None, groups: Mapping[str, int]) -
     labels = [name for name in groups if name.endswith("labels") or name in source.tasks.values()]
     if loss is None and labels:
         raise JobError(
-            f"{labels[0]!r} holds lists, so say what the loss counts: `loss: causal` (next tokens), "
+            f"{labels[0]!r} holds lists, so say what the loss counts: `loss: causal` (next tokens, as for chats), "
             "`loss: tokens` (labels other than -100) or `loss: rows`"
         )
     if loss == "tokens" and not labels:
@@ -132,7 +130,8 @@ def _targets_from(source: Source, loss: str | None, groups: Mapping[str, int]) -
     if not pairs:
         raise JobError(
             f"`loss: causal` needs a list column named `input_ids`, and the lists are {list(groups)}; "
-            "rename one with `columns: {input_ids: {from: NAME}}`, or tokenize with `{text: NAME}`"
+            "make it with `columns: {input_ids: {from: NAME}}`, `{text: NAME}` or `{chat: NAME}`. "
+            "Each source and evaluation set needs its own `columns` and `tokenizer`"
         )
     for ids, own in pairs.items():
         if groups.get(own, groups[ids]) != groups[ids]:
