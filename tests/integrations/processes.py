@@ -3,6 +3,7 @@
 They are forked from one process that has imported the frameworks, so each group is fresh and starts at once.
 """
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -58,6 +59,7 @@ def _run(variables, result, function, args):
     os.environ.clear()
     os.environ.update(variables)
     torch.set_num_threads(1)
+    faulthandler.dump_traceback_later(SECONDS - 5)
     try:
         result.write_bytes(pickle.dumps(function(*args)))
         if distributed.is_initialized():

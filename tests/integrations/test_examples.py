@@ -14,6 +14,8 @@ from headrace_server.cluster import private
 from tests.integrations.processes import on_processes
 
 ROOT = Path(__file__).parents[2]
+# A script's objects live until its process ends. Freed sooner, DDP could end gloo's threads while holding the GIL.
+GLOBALS = []
 
 
 def run_example(name, folder, *flags):
@@ -21,7 +23,7 @@ def run_example(name, folder, *flags):
     sys.path.insert(0, str(script.parent))
     sys.argv = [str(script), "--output", str(folder), *flags]
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        runpy.run_path(str(script), run_name="__main__")
+        GLOBALS.append(runpy.run_path(str(script), run_name="__main__"))
     print(printed.getvalue())  # for the report of a failure
     return printed.getvalue()
 

@@ -74,7 +74,7 @@ def after_a_fork(job, address):
         process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
         process.start()
         process.join(60)
-        assert process.exitcode == 0
+        assert process.exitcode == 0, process.exitcode
         rows = [row_ids(next(steps)) for _ in range(2000)]  # past all that was fetched before the fork
         assert (rows[-1], loader.stats.reconnects) == (row_ids(loader.step(2000)), 0)
 
