@@ -43,8 +43,8 @@ SECTIONS = {
 }
 COMMAND = """# The command
 
-An error is printed as a message, with exit status 1. Where a flag has a variable, the flag wins. Several data roots in
-one variable are separated by commas.
+An error is printed as a message, with exit status 1, or 2 for a wrong flag.
+Where a flag has a variable, the flag wins. Several data roots in one variable are separated by commas.
 """
 
 

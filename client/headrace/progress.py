@@ -11,6 +11,11 @@ QUIET_SECONDS = 1
 LOG_SECONDS = 15
 
 
+def printable(text: str) -> str:
+    """Text from files and jobs must not steer a terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 class ProgressBar:
     def __init__(self, shown: bool) -> None:
         self._shown = shown
@@ -31,7 +36,7 @@ class ProgressBar:
         if now < self._next_line:
             return
         self._stage = progress.stage
-        label = "headrace: " + "".join(each if each.isprintable() else "?" for each in progress.stage)
+        label = "headrace: " + printable(progress.stage)
         if not sys.stderr.isatty():
             print(label + f" ({progress.done:,} of {progress.total:,})" * bool(progress.total), file=sys.stderr)
             self._next_line = now + LOG_SECONDS

@@ -143,7 +143,7 @@ class RemoteBackend(Backend):
                 patience.pause(stop)
 
     def _give_up_on(self, feeder: str | None) -> None:
-        self.reconnects += 1
+        self.reconnects += not self._routes.failures  # once for each outage, however many attempts it takes
         self._routes.failed(feeder)
         if feeder:
             self._channels.forget(feeder)

@@ -12,31 +12,31 @@ class Routes:
         self.number = number  # differs between ranks and between runs, which spreads both
         self._shunned: dict[str, float] = {}
         self._ever_answered = False
-        self._failures = 0
+        self.failures = 0
 
     def choose(self) -> str | None:
         now = time.monotonic()
         self._shunned = {feeder: until for feeder, until in self._shunned.copy().items() if until > now}
         # Where no feeder has ever answered, a firewall probably hides them all.
-        if self._failures % 2 or (self._shunned and not self._ever_answered) or not (feeders := self.feeders):
+        if self.failures % 2 or (self._shunned and not self._ever_answered) or not (feeders := self.feeders):
             return None
         own = feeders[self.number % len(feeders)]
         if own not in self._shunned:
             return own
         others = [feeder for feeder in feeders if feeder not in self._shunned]
         if not others:
-            return own if self._failures else None
+            return own if self.failures else None
         return others[self.number // len(feeders) % len(others)]
 
     def answered(self, feeder: str | None) -> None:
         self._ever_answered |= feeder is not None
-        self._failures = 0
+        self.failures = 0
 
     def failed(self, feeder: str | None) -> None:
-        self._failures += 1
+        self.failures += 1
         if feeder is not None:
             self._shunned[feeder] = time.monotonic() + SHUN_SECONDS * (1 if self._ever_answered else 10)
 
     def forgive(self) -> None:
         """The fault was not the feeders'."""
-        self._shunned, self._failures = {}, 0
+        self._shunned, self.failures = {}, 0

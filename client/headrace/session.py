@@ -19,7 +19,7 @@ from headrace.frames import Frame
 from headrace.job import Job
 from headrace.padding import Padder, padder_for
 from headrace.prefetch import Prefetcher
-from headrace.progress import ProgressBar
+from headrace.progress import ProgressBar, printable
 from headrace.stats import Meter
 from headrace.version import PROTOCOL, VERSION
 from headrace.world import Place
@@ -98,7 +98,7 @@ class Session:
 
     def _tell(self) -> None:
         for warning in self.opened.warnings:
-            warnings.warn(warning, HeadraceWarning, stacklevel=2)
+            warnings.warn(printable(warning), HeadraceWarning, stacklevel=2)
         for name, counts in self.skipped.items():
             if asked := [f"{count:,} ({reason})" for reason, count in counts.items() if reason != "no_target"]:
                 log.warning("headrace: source %r skips rows, as the job asks: %s", name, ", ".join(asked))
@@ -141,5 +141,6 @@ def refuse_data_loader() -> None:
 def inside_data_loader() -> UsageError:
     return UsageError(
         "a Loader is inside a DataLoader, which would shard and batch its steps again; loop over the Loader itself, "
-        "which already prefetches. For one step, call `loader.step(i)`"
+        "which already prefetches. For Hugging Face's Trainer, use `HeadraceTrainer`. For one step, call "
+        "`loader.step(i)`"
     )

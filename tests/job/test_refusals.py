@@ -50,9 +50,9 @@ REFUSALS = {
     "batch: {layout: packed, max_tokens: 64}": "needs token targets",
     "loss: causal, batch: {layout: packed, max_tokens: 64, rows_multiple: 2}": "`rows_multiple` has no meaning",
     # Ramps
-    "ramp: {of: max_tokens}": "set by the ramp and by batch.max_tokens",
+    "ramp: {of: max_tokens, start: 64, end: 128}": "set by the ramp and by batch.max_tokens",
     "ramp: {}, sources: {a: {path: x, batch: {max_rows: 2}}}": "by sources.a.batch.max_rows",
-    "ramp: {of: accumulate}, accumulate: 2": "set by the ramp and by its own key",
+    "ramp: {of: accumulate, start: 1, end: 2}, accumulate: 2": "set by the ramp and by its own key",
     f"ramp: {{}}, batch: {{{BUCKETS}}}": "ramp `accumulate` instead",
     "ramp: {unit: steps}": "can change only between epochs",
     "ramp: {stages: {1: 4}}": "begin at 0",

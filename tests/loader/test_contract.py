@@ -279,3 +279,28 @@ def test_only_an_optimizers_latest_scheduler_sets_its_rate(job):
                 optimizer.step()
                 assert optimizer.param_groups[0]["lr"] == rate
                 schedule.step()
+
+
+def test_fillers_never_get_a_label_that_a_loss_would_count(tmp_path):
+    path = write_tokens(tmp_path / "rows.parquet", [3, 2], spam=[True, False], mood=["up", "down"])
+
+    def job_with(labels):
+        columns = {"input_ids": None, "labels": {"from": "spam"} | labels, "mood": {"classes": ["up", "down"]}}
+        return {"sources": {"a": {"path": path, "columns": columns}}, "batch": {"buckets": [{"length": 4, "rows": 3}]}}
+
+    with pytest.raises(headrace.JobError, match="served as bool, which cannot hold the pad value -100"):
+        read(job_with({}), None)
+    ((batch,),) = read(job_with({"dtype": "int64"}), None)
+    assert batch["labels"][2] == batch["mood"][2] == -100
+    assert batch.mask("labels").tolist() == [True, True, False]
+
+
+def test_the_same_rows_in_other_files_leave_a_live_runs_record_alone(job, tmp_path, cache_folder):
+    job["sources"] = str(tmp_path)
+    with headrace.Loader(job) as live:
+        first = bytes_of(live.step(0))
+        (record,) = cache_folder.glob("*/runs/*/*")
+        before = record.read_bytes()
+        write_tokens(tmp_path / "rows.parquet", LENGTHS[:100])
+        write_tokens(tmp_path / "tail.parquet", LENGTHS[100:], first_row=100)
+        assert bytes_of(read(job, None)[0]) == first and record.read_bytes() == before

@@ -130,7 +130,8 @@ class Job(Section):
     curriculum: Position = Field(0, description="This many first epochs run from short rows to long.")
     loss: Loss | None = Field(
         None,
-        description="What a target is: the next token (`causal`), a label (`tokens`), or a row. Default: `rows`, unless there are lists of labels.",
+        description="What a target is: the next token (`causal`), a label (`tokens`), or a row. "
+        "Default: `rows`, unless there are lists of labels.",
     )
     normalize: Annotated[Literal["step", "source", "mean"], AnyCase] | None = Field(
         None, description="What `batch.weight` divides by. Default: `step`, or `source` where losses differ."

@@ -21,7 +21,9 @@ Result = TypeVar("Result")
 
 # A run has only a few of the threads, so one that is slow to load or to read holds up no other.
 THREADS, THREADS_PER_RUN = 256, 2
-# Frames that are built and not yet taken by the network. A reader that takes none for this long is cut off.
+# Frames are built no faster than the network takes them. One whose reader has stalled soon gives up its place.
+FRAMES_PER_RUN, PLACE_SECONDS = 32, 2
+# All frames that are built and not yet taken by the network. A reader this slow is cut off.
 SENDING_BYTES, SEND_SECONDS = 512 * 2**20, 60
 # A busy feeder ends a read early, or the client would take its passing deadline for a failure.
 READ_SECONDS = 2
@@ -51,16 +53,15 @@ class FeederService:
         self._feeder, self._counts = feeder, counts
         self._threads = ThreadPoolExecutor(THREADS, "headrace-feed")
         self._turns: weakref.WeakValueDictionary[str, asyncio.Semaphore] = weakref.WeakValueDictionary()
+        self._places: weakref.WeakValueDictionary[str, asyncio.Semaphore] = weakref.WeakValueDictionary()
         self._sending = 0
 
     async def Read(self, request: pb.ReadRequest, context: Context) -> None:
         async with answering(context, self._counts):
             with self.streams.held():
                 frames, end = self._feeder.read(request), time.monotonic() + READ_SECONDS
-                while frame := await self._in_turn(request.fingerprint, lambda: self._build(frames)):
-                    await self._send(frame, context)
-                    if time.monotonic() > end:
-                        break
+                while await self._send_next(request.fingerprint, frames, context) and time.monotonic() < end:
+                    pass
 
     async def Locate(self, request: pb.LocateRequest, context: Context) -> pb.Location:
         async with answering(context, self._counts):
@@ -80,6 +81,16 @@ class FeederService:
         self._feeder.release_idle(IDLE_SECONDS)
         self._counts.set("streams", self.streams.open)
         self._counts.set("plan_bytes", self._feeder.windows.bytes + self._feeder.runs.bytes)
+
+    async def _send_next(self, fingerprint: str, frames: Iterator[Parcel], context: Context) -> bool:
+        async with self._places.setdefault(fingerprint, asyncio.Semaphore(FRAMES_PER_RUN)):
+            if not (frame := await self._in_turn(fingerprint, lambda: self._build(frames))):
+                return False
+            sending = asyncio.ensure_future(self._send(frame, context))
+            sending.add_done_callback(lambda done: done.cancelled() or done.exception())
+            await asyncio.wait([sending], timeout=PLACE_SECONDS)
+        await sending
+        return True
 
     def _build(self, frames: Iterator[Parcel]) -> bytes | None:
         if self._sending > SENDING_BYTES:

@@ -35,5 +35,6 @@ def _about_sources(run: Run) -> Iterator[str]:
                 if kind.kind == "scalar" and kind.dtype.startswith("float") and "label" in column:
                     yield (
                         f"source {name!r}: short batches of a bucket are filled with rows whose {column!r} is the pad "
-                        "value, which a regression loss does not ignore; leave them out with `batch.mask(column)`, or set `drop_remainder`"
+                        "value, which a regression loss does not ignore; "
+                        "leave them out with `batch.mask(column)`, or set `drop_remainder`"
                     )

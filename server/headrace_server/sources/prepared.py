@@ -22,6 +22,7 @@ class Listing:
     shards: list[list[File]]  # one list, or one for each entry of a `path` that rotates
     recipe: Recipe
     tokenizer_files: list[File] = field(default_factory=list)  # those under the data roots
+    notes: list[str] = field(default_factory=list, compare=False)  # for the user: files passed over or read twice
 
     @property
     def files(self) -> list[File]:

@@ -122,12 +122,13 @@ class Cache:
     def pinned(self, job_key: str = "*") -> list[str]:
         """The fingerprints of live runs, the most recently opened first."""
         live = []
-        for path in (self.folder / "pins").glob(f"{job_key}-*"):
-            try:
-                self._lock(path, shared=False, wait=False, touch=False).close()
-            except BlockingIOError:
-                with contextlib.suppress(FileNotFoundError):  # a prune held it, to remove it
-                    live.append((path.stat().st_mtime_ns, path.name.partition("-")[2]))
+        with self.lock("probing"):  # another's probe would look like a pin
+            for path in (self.folder / "pins").glob(f"{job_key}-*"):
+                try:
+                    self._lock(path, shared=False, wait=False, touch=False).close()
+                except BlockingIOError:
+                    with contextlib.suppress(FileNotFoundError):  # a prune held it, to remove it
+                        live.append((path.stat().st_mtime_ns, path.name.partition("-")[2]))
         return [fingerprint for _, fingerprint in sorted(live, reverse=True)]
 
     def remove_unless_locked(self, path: Path) -> None:
