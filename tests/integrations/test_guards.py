@@ -79,7 +79,9 @@ def after_a_fork(job, address):
         assert (rows[-1], loader.stats.reconnects) == (row_ids(loader.step(2000)), 0)
 
 
-def test_a_forked_child_is_refused_and_its_parent_goes_on(job, address):
+def test_a_forked_child_is_refused_and_its_parent_goes_on(job, address, monkeypatch):
+    # As docs/trainers.md advises: gRPC's own fork handlers now and then abort a child before it runs.
+    monkeypatch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")
     on_processes(1, after_a_fork, job, address)
 
 
