@@ -3,9 +3,14 @@
 import json
 import random
 import re
+import tracemalloc
+from pathlib import Path
 
 import pytest
 
+import headrace
+from headrace_server.sources.tokenizing import templates
+from headrace_server.sources.tokenizing.messages import ChatError, messages_of
 from tests.sources.support import (
     GPT2,
     SMOL,
@@ -210,3 +215,109 @@ def test_a_template_that_gives_no_sound_labels_is_refused(template, complaint, c
 
 def test_a_tokenizer_with_no_template_is_refused(chats):
     assert "has no chat template" in refusal(chats, tokenizer=GPT2, columns=CHAT)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        str(turns("a", "b")[1:]),
+        str(turns("a", "b")[1]),
+        str([{"from": "gpt", "value": "it's"}]),
+        "[{'content': 'a', 'role': 'user'}\n {'content': 'b', 'role': 'assistant'}]",  # from a numpy array
+        json.dumps(turns("a", "b"))[:-3],
+    ],
+)
+def test_messages_that_are_not_json_are_not_taken_for_text(cell, tmp_path):
+    path = write_csv(tmp_path / "a.csv", [{"q": "Why?", "a": cell}])
+    assert "looks like messages but is not JSON" in refusal(
+        path, tokenizer=SMOL, columns={"input_ids": {"chat": ["q", "a"]}}
+    )
+
+
+def test_a_cell_holds_one_message_or_an_answer_that_is_code():
+    assert messages_of(["a", json.dumps(turns("a", "b")[1])]) == turns("a", "b")
+    for answer in "{'role': 'cook'}", '{"role": "cook"}', "[{'x': 1}]", "[]", "a":
+        assert messages_of(["a", answer]) == turns("a", answer)
+
+
+@pytest.mark.parametrize("prompt", ["a", "a\n", "c", turns("a"), turns("a", "b", "c")])
+def test_an_answer_that_holds_its_prompt_is_refused(prompt):
+    for system in [], [{"role": "system", "content": "Be brief."}]:
+        with pytest.raises(ChatError, match="`chat: chosen`"):
+            messages_of([prompt, [*system, *turns("a", "b", "c", "d")]])
+
+
+def test_a_chat_may_go_on_with_the_same_question():
+    assert messages_of([turns("a", "b"), turns("a", "c")]) == turns("a", "b", "a", "c")
+
+
+@pytest.mark.parametrize("ending", ["", "\n", "<think>\n"])
+def test_a_template_that_always_adds_the_heading_needs_markers(ending):
+    template = TEMPLATES["no generation prompt"] + "{{ '<|im_start|>assistant\\n' }}" + ending
+    with pytest.raises(headrace.errors.JobError, match="add_generation_prompt"):
+        templates.ChatTemplate(marked(template, "", ""), {}).trained(turns("a", "b"), None, "assistant")
+    text, spans = templates.ChatTemplate(marked(template), {}).trained(turns("a", "b"), None, "assistant")
+    assert [text[start:stop] for start, stop in spans] == ["b<|im_end|>\n"]
+
+
+def test_a_template_with_no_headings_is_not_taken_for_one_that_always_adds_them():
+    template = templates.ChatTemplate("{% for m in messages %}{{ m.content }}</s>{% endfor %}", {})
+    assert template.trained(turns("a", "b"), None, "assistant") == ("a</s>b</s>", [(5, 10)])
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ 'x' | center(50000000) }}",
+        "{{ 'x'.ljust(50000000) }}",
+        "{{ '%50000000s' % 'x' }}",
+        "{{ '%*s' | format(50000000, 'x') }}",
+        "{{ '{:50000000}'.format('x') }}",
+        "{{ ('x' * 9000) | replace('x', 'y' * 9000) }}",
+        "{{ range(9000) | join('y' * 9000) }}",
+        "{{ ('\\n' * 9000) | indent(9000, blank=true) }}",
+        "{{ ['x' * 9000] * 9000 }}",
+        "{% set n = namespace(s='x') %}{% for i in range(26) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+        "{% set n = namespace(s='x') %}{% for i in range(26) %}{% set n.s = n.s + n.s %}{% endfor %}",
+        "{% set n = namespace(s=3) %}{% for i in range(26) %}{% set n.s = n.s * n.s %}{% endfor %}",
+        "{% set s = 'x' * 9000 %}{% set t %}{% for i in range(9000) %}{{ s }}{% endfor %}{% endset %}",
+        "{% for i in range(100000) %}{% for j in range(100) %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(22) }}",
+    ],
+)
+def test_a_template_is_stopped_before_it_takes_much_memory_or_time(template):
+    tracemalloc.start()
+    try:
+        with pytest.raises(headrace.errors.JobError, match="the sandbox forbids"):
+            templates.ChatTemplate(template, {}).trained(turns("a", "b"), None, "all")
+        assert tracemalloc.get_traced_memory()[1] < 10 * 2**20
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_budget_admits_a_long_chat_and_a_template_that_works_hard():
+    source = (
+        "{% set n = namespace(s='') %}{% for m in messages %}{% for other in messages %}{% endfor %}"
+        "{% set n.s = n.s ~ m.content %}{% endfor %}{{ n.s }}"
+    )
+    assert templates.ChatTemplate(source, {}).trained(turns(*["x" * 4000] * 500), None, "all")[0] == "x" * 2_000_000
+
+
+def test_a_chat_past_the_size_limit_is_rendered_once(monkeypatch):
+    template, renders = templates.ChatTemplate(marked(TEMPLATES["turns with heads"], "", ""), {}), []
+    monkeypatch.setattr(templates, "MAX_TEXT_CHARACTERS", 100)
+    monkeypatch.setattr(template, "_render", lambda *given, real=template._render: renders.append(1) or real(*given))
+    with pytest.raises(ChatError, match="characters, above the limit"):
+        template.trained(turns(*"abcdefgh"), None, "assistant")
+    assert len(renders) == 1
+
+
+def test_the_manual_s_job_for_chats_runs_as_written(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs/data.md").read_text()
+    write(tmp_path / "job.yaml", manual.partition("### Chats\n\n```yaml\n")[2].partition("```")[0])
+    for name, chat in zip(["train", "held_out"], CHATS):
+        write_jsonl(tmp_path / f"data/{name}.jsonl", [{"messages": chat}])
+    monkeypatch.chdir(tmp_path)
+    with headrace.Loader("job.yaml") as loader:
+        for steps, chat in zip([loader, loader.eval("held_out")], CHATS):
+            assert next(iter(steps))[0]["labels"].tolist() == [expected_row(chat, smol_with_markers())["labels"]]

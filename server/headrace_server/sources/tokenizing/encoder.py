@@ -10,17 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.errors import StaleRunError
+from headrace.protocol import IGNORED_LABEL
 from headrace_server.arrays import Array, expand_ranges, offsets_of
 from headrace_server.sources.recipe import ChatRecipe, TextRecipe, Vocabulary
 from headrace_server.sources.rows import ColumnError, RowError
-from headrace_server.sources.rules import IGNORED_LABEL
 from headrace_server.sources.tokenizing.finding import load_tokenizer, needs
-from headrace_server.sources.tokenizing.messages import ChatError, messages_of, tools_of
+from headrace_server.sources.tokenizing.messages import MAX_TEXT_CHARACTERS, ChatError, messages_of, too_long, tools_of
 from headrace_server.storage.cache import Cache
 from headrace_server.storage.columns import Column, ColumnType
 
-# A tokenizer needs about a hundred bytes for each character that it is working on.
-MAX_TEXT_CHARACTERS = 2**25
 MOST_LOADED = 4
 TOKENS = ColumnType("list", "int64")
 
@@ -94,7 +92,6 @@ class Encoder:
                 spans.append(own)
         if faults:
             raise RowError(list(faults), next(iter(faults.values())))
-        _check_sizes(texts)
         # The template has put in all the special tokens that a chat needs.
         encodings = _encode(self._tokenizer.encode_batch, texts, False)
         lengths = np.fromiter(map(len, encodings), np.int64, len(encodings))
@@ -110,7 +107,10 @@ class Encoder:
         """Encodes the long rows again, cut as `transformers` cuts them: the longer text first, and no special token."""
         limit = (recipe.truncate or 0) - recipe.eos
         if limit <= (added := self._tokenizer.num_special_tokens_to_add(pair)):
-            raise ColumnError(f"has {added + recipe.eos} special tokens, which leave no room; raise `max_length`")
+            raise ColumnError(
+                f"has {added + recipe.eos} special tokens, which leave no room in {recipe.truncate}; "
+                "raise `max_length`, or the batch's limit"
+            )
         if long := [row for row, encoding in enumerate(encodings) if len(encoding) > limit]:
             cutter = tokenizer_of(self._cache, self._vocabulary.digest, limit)
             for row, encoding in zip(long, cutter.encode_batch_fast([inputs[row] for row in long])):
@@ -137,8 +137,7 @@ def _encode(method: Any, inputs: Sequence[Any], special_tokens: bool) -> list[An
 def _check_sizes(texts: list[str]) -> None:
     if max(map(len, texts)) > MAX_TEXT_CHARACTERS:
         long = [row for row, text in enumerate(texts) if len(text) > MAX_TEXT_CHARACTERS]
-        size = len(texts[long[0]])
-        raise RowError(long, f"has {size:,} characters, above the limit of {MAX_TEXT_CHARACTERS:,}; split the row")
+        raise RowError(long, too_long(texts[long[0]]))
 
 
 def _flat(encodings: list[Any], attribute: str, lengths: Array) -> Array:

@@ -1,6 +1,6 @@
 """Finds a tokenizer, on the hub or under the data roots, and copies it into the cache, where every worker sees it.
 
-A name on the hub is looked up once. After that it means the same files, with no network, until they are pruned.
+Once the hub has answered for all its files, a name means those files, with no network, until they are pruned.
 """
 
 import importlib
@@ -64,8 +64,11 @@ def find_vocabulary(source: Source, roots: Roots, cache: Cache) -> tuple[Vocabul
     key = key_of(READER_VERSION, name if on_hub else files)
     vocabulary = cache.load("vocabularies", key, Vocabulary)
     if vocabulary is None or not cache.path("tokenizers", vocabulary.digest).exists():
-        read = _download(*on_hub.groups()) if on_hub else {own: f.read(MAX_TOKENIZER_BYTES) for own, f in files.items()}
-        cache.save("vocabularies", key, vocabulary := _study(name, read, cache))
+        own = {each: file.read(MAX_TOKENIZER_BYTES) for each, file in files.items()}
+        read, is_certain = _download(*on_hub.groups()) if on_hub else (own, True)
+        vocabulary = _study(name, read, cache)
+        if is_certain:
+            cache.save("vocabularies", key, vocabulary)
     if not source.chat_template:
         return vocabulary, list(files.values())
     if not (template := roots.look_up(source.chat_template)):
@@ -85,24 +88,26 @@ def _files_at(path: str, roots: Roots) -> dict[str, File]:
     return files | ({TOKENIZER: given} if given else {})
 
 
-def _download(name: str, revision: str | None) -> dict[str, bytes]:
-    hub, found = needs("huggingface_hub"), {}
+def _download(name: str, revision: str | None) -> tuple[dict[str, bytes], bool]:
+    """Also says whether the files that it lacks are known not to exist."""
+    hub, found, is_certain = needs("huggingface_hub"), {}, True
     for file in FILES:
         try:
             found[file] = Path(hub.hf_hub_download(name, file, revision=revision)).read_bytes()
         except Exception as error:
-            # A file that is missing because the network failed would change the tokens without a word.
             statuses = [getattr(getattr(each, "response", None), "status_code", 0) for each in (error, error.__cause__)]
-            absent = (
-                404 in statuses or 403 in statuses or hub.constants.HF_HUB_OFFLINE or _is_absent(name, file, revision)
-            )
-            if file == TOKENIZER or not absent:
+            if file != TOKENIZER and (404 in statuses or _is_absent(name, file, revision)):
+                continue
+            # Offline, or behind a mirror, a file that does not exist looks like one that cannot be had. Most models
+            # lack some of the others, but without its settings a tokenizer would get the wrong special tokens.
+            if file in (TOKENIZER, SETTINGS) or not (403 in statuses or hub.constants.HF_HUB_OFFLINE):
                 reason = " ".join(str(error.__cause__ or error).split())[:300]
                 raise DataError(
-                    f"the tokenizer {name!r} is no folder, and its {file} cannot be had from the hub ({reason}); "
-                    "check the name, the network and HF_TOKEN, or name a folder written by `save_pretrained`"
+                    f"the tokenizer {name!r} is no folder, and its {file} cannot be had from the hub ({reason}); check "
+                    "the name, the network, HF_TOKEN and HF_HUB_OFFLINE, or name a folder written by `save_pretrained`"
                 ) from None
-    return found
+            is_certain = False
+    return found, is_certain
 
 
 def _is_absent(name: str, file: str, revision: str | None) -> bool:

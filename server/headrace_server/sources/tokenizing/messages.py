@@ -1,5 +1,6 @@
 """Chats as people store them, made into the messages that templates expect."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,11 @@ MAX_MESSAGES = 2_000
 # ShareGPT's names, and Gemini's.
 ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 ROLES_OF_TEXTS = ("system", "user", "assistant")
+# A tokenizer needs about a hundred bytes for each character that it is working on.
+MAX_TEXT_CHARACTERS = 2**25
+
+_OPENS_AN_OBJECT = re.compile(r"""\s*(?:array\()?[\[(]?\s*['"]?\{""")
+_KEYS = re.compile(r"""['"](role|content|tool_calls|from|value)['"]\s*:""")
 
 
 class ChatError(Exception):
@@ -22,13 +28,19 @@ class ChatError(Exception):
 
 def messages_of(parts: Sequence[Any]) -> list[Message]:
     """Joins a row's fields. Of several, one that is plain text is a turn: the last the assistant's, then the user's."""
-    messages = []
+    messages: list[Message] = []
     for part, role in zip(parts, ROLES_OF_TEXTS[-len(parts) :]):
         value = _unquoted(part) if isinstance(part, str) else part
         if isinstance(value, str) and len(parts) > 1:
             messages += [{"role": role, "content": value}] if value or role != "system" else []
         elif isinstance(value, list | dict):
-            messages += map(_message, value if isinstance(value, list) else [value])
+            own = list(map(_message, value if isinstance(value, list) else [value]))
+            if messages and _repeats(messages, own):
+                raise ChatError(
+                    "has its prompt twice, as a later field of `chat` holds the whole chat; "
+                    "name that field alone, as in `chat: chosen`"
+                )
+            messages += own
         elif value is not None or role != "system":
             raise ChatError(
                 f"holds {brief(value)}, and `chat` needs a list of messages, each with `role` and `content`"
@@ -49,12 +61,39 @@ def tools_of(value: Any) -> list[Any] | None:
     return tools or None
 
 
+def too_long(text: str) -> str:
+    return f"has {len(text):,} characters, above the limit of {MAX_TEXT_CHARACTERS:,}; split the row"
+
+
+def _repeats(earlier: list[Message], later: list[Message]) -> bool:
+    """Whether the later messages begin the chat again, as the answers of many preference sets do."""
+    before, after = (
+        [(message["role"], str(message["content"]).strip()) for message in own if message["role"] != "system"]
+        for own in (earlier, later)
+    )
+    if not before or not after:
+        return earlier == later[: len(earlier)]
+    return before == after[: len(before)] or (before[-1][0] == after[0][0] == "user" and before[-1] in after)
+
+
 def _unquoted(text: str) -> Any:
-    """A table's cell holds a chat as JSON. An answer may be JSON too, but has no roles."""
-    value = _json(text) if text.lstrip().startswith("[") else None
-    first = value[0] if isinstance(value, list) and value else None
-    is_chat = isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
-    return value if is_chat else text
+    """A table's cell holds a chat as JSON. An answer may be JSON too, but has no messages."""
+    if not _OPENS_AN_OBJECT.match(text):
+        return text
+    value = _json(text)
+    if isinstance(value, str) and _make_a_message(set(_KEYS.findall(text))):
+        raise ChatError(
+            f"holds {brief(text)}, which looks like messages but is not JSON; "
+            "write the cell with `json.dumps`, or save the table as JSON Lines or Parquet"
+        )
+    if isinstance(value, list):
+        first = _json(value[0]) if isinstance(value[0], str) else value[0]
+        return value if isinstance(first, dict) and ("role" in first or _make_a_message(set(first))) else text
+    return value if isinstance(value, dict) and _make_a_message(set(value)) else text
+
+
+def _make_a_message(keys: set[str]) -> bool:
+    return {"role", "content"} <= keys or {"role", "tool_calls"} <= keys or {"from", "value"} <= keys
 
 
 def _json(text: str) -> Any:

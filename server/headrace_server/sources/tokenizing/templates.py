@@ -11,31 +11,38 @@ import itertools
 import json
 import re
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2.ext
 import jinja2.parser
 from jinja2 import nodes
 from jinja2.exceptions import SecurityError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from headrace.errors import JobError
-from headrace_server.sources.tokenizing.messages import ChatError, Message
+from headrace_server.sources.tokenizing.messages import MAX_TEXT_CHARACTERS, ChatError, Message, too_long
+from headrace_server.sources.tokenizing.sandbox import Budget, Sandbox
 
 Span = tuple[int, int]
 
 # Templates that print the date get this one. Today's would change the data between a run and its resumption.
 FIXED_DATE = datetime.datetime(2025, 1, 1)
-MOST_REPEATED = 2**20
 
 # Unicode keeps these characters out of text, for just such use.
 _OPEN, _CLOSE, _STAND_IN = "\ufdd0\ufdd1\ufdd2", "\ufdd0\ufdd1\ufdd3", "\ufdd0\ufdd1\ufdd4"
 _MARKS = re.compile(f"{_OPEN}|{_CLOSE}")
 _WORDS = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\w+|.", re.DOTALL)
+_QUESTION = {"role": "user", "content": "Hello"}
 _UNCLEAR = (
     "has an assistant's turn that cannot be found in what the chat template writes; "
     "name a `chat_template` with {% generation %} markers, or set `train_on: all`"
 )
+
+
+class _Chat(NamedTuple):
+    """What all renders of one chat share."""
+
+    tools: Any = None
+    budget: Budget = Budget()  # each render spends a copy
 
 
 class _Generation(jinja2.ext.Extension):
@@ -48,19 +55,6 @@ class _Generation(jinja2.ext.Extension):
 
     def marked(self, caller: Callable[[], str]) -> str:
         return _OPEN + caller() + _CLOSE
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """Jinja's sandbox keeps a template from Python. This also keeps one short expression from filling memory."""
-
-    intercepted_binops = frozenset(["*", "**"])
-
-    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        sizes = [len(each) if isinstance(each, str | list | tuple) else abs(each) for each in (left, right)]
-        repeats = not isinstance(left, int | float) or not isinstance(right, int | float)
-        if (repeats and sizes[0] * sizes[1] > MOST_REPEATED) or (operator == "**" and max(sizes) > 64):
-            raise SecurityError(f"`{operator}` would give too large a result")
-        return super().call_binop(context, operator, left, right)
 
 
 def _refuse(message: str) -> NoReturn:
@@ -81,58 +75,76 @@ def template_of(source: str, special_tokens: tuple[tuple[str, str], ...]) -> "Ch
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
-        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
+        sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
         sandbox.filters["tojson"] = _to_json
         sandbox.globals |= {"raise_exception": _refuse, "strftime_now": FIXED_DATE.strftime, **special_tokens}
         try:
-            self._template = sandbox.from_string(source)
+            self._metered = sandbox.metered(source)
         except (jinja2.TemplateSyntaxError, RecursionError) as error:
             line = getattr(error, "lineno", 1)
             raise JobError(f"the chat template is not valid Jinja at line {line} ({error}); repair it") from None
         self._has_markers = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source))
-        question = [{"role": "user", "content": "Hello"}]
+        asked = self._try([_QUESTION], _Chat())
         # Without a prompt, what heads the assistant's turn would pass for part of it.
-        self._prompts = self._try(question, None, prompt=True) != self._try(question, None)
+        self._prompts = self._try([_QUESTION], _Chat(), prompt=True) != asked
+        self._always_prompts = not self._prompts and not self._has_markers and self._ends_with_heading(asked or "")
 
     def trained(self, messages: list[Message], tools: Any, train_on: str) -> tuple[str, list[Span]]:
         """The chat's text, and the spans of it to train on."""
-        marked = self._render(messages, tools)
+        chat = _Chat(tools, Budget.for_chat(len(messages), len(repr((messages, tools)))))
+        marked = self._render(messages, chat)
         text = _MARKS.sub("", marked) if self._has_markers else marked
+        if len(text) > MAX_TEXT_CHARACTERS:  # before it is rendered again for each turn
+            raise ChatError(too_long(text))
         if train_on == "all":
             return text, [(0, len(text))]
+        if self._always_prompts:
+            raise JobError(
+                "the chat template ends every chat with the assistant's heading, which would be trained on; name a "
+                "`chat_template` that has the heading within {% if add_generation_prompt %}"
+            )
         turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
         # A weight of 0 is how OpenAI's format leaves a turn out.
         chosen = [at for at in turns if messages[at].get("weight", 1) != 0][-1 if train_on == "last" else 0 :]
         if not chosen:
             raise ChatError("has no turn of the assistant to train on; remove the row, or set `train_on: all`")
         if not self._has_markers:
-            return text, [self._turn(messages, at, tools, text) for at in chosen]
+            return text, [self._turn(messages, at, chat, text) for at in chosen]
         bounds = [mark.start() - len(_OPEN) * number for number, mark in enumerate(_MARKS.finditer(marked))]
         spans = list(zip(bounds[::2], bounds[1::2]))
         if len(chosen) == len(turns):
             return text, spans
         counts = {
-            stop: self._render(messages[:stop], tools).count(_OPEN) for at in chosen for stop in (at, at + 1) if stop
+            stop: self._render(messages[:stop], chat).count(_OPEN) for at in chosen for stop in (at, at + 1) if stop
         }
         return text, [span for at in chosen for span in spans[counts.get(at, 0) : counts[at + 1]]]
 
-    def _turn(self, messages: list[Message], at: int, tools: Any, text: str) -> Span:
-        asking = self._try(messages[:at], tools, prompt=True) if at and self._prompts else None
-        through = text if at == len(messages) - 1 else self._try(messages[: at + 1], tools)
+    def _ends_with_heading(self, asked: str) -> bool:
+        """Whether a question ends ready for its answer, and an answer ends alike, but only if nothing follows it."""
+        answered = [_QUESTION, {"role": "assistant", "content": _STAND_IN}]
+        before, _, closing = (self._try(answered, _Chat()) or "").partition(_STAND_IN)
+        between = (self._try([*answered, _QUESTION], _Chat()) or "").partition(_STAND_IN)[2]
+        asked, closing = (each.rstrip().removesuffix("<think>").rstrip() for each in (asked, closing))
+        ends_alike = bool(asked) and _WORDS.findall(asked)[-1:] == _WORDS.findall(closing)[-1:]
+        return ends_alike and before.startswith(asked) and bool(between) and not between.startswith(closing)
+
+    def _turn(self, messages: list[Message], at: int, chat: _Chat, text: str) -> Span:
+        asking = self._try(messages[:at], chat, prompt=True) if at and self._prompts else None
+        through = text if at == len(messages) - 1 else self._try(messages[: at + 1], chat)
         start = len(asking) if asking and text.startswith(asking) else None
         stop = len(through) if through and text.startswith(through) else None
         if start is None or stop is None:
-            own_start, own_stop = self._turn_by_stand_in(messages, at, tools, text)
+            own_start, own_stop = self._turn_by_stand_in(messages, at, chat, text)
             start, stop = own_start if start is None else start, own_stop if stop is None else stop
         content = messages[at]["content"].rpartition("</think>")[2].strip()  # templates may drop old reasoning
         if start >= stop or (content not in text[start:stop] and not messages[at].get("tool_calls")):
             raise ChatError(_UNCLEAR)
         return start, stop
 
-    def _turn_by_stand_in(self, messages: list[Message], at: int, tools: Any, text: str) -> Span:
+    def _turn_by_stand_in(self, messages: list[Message], at: int, chat: _Chat, text: str) -> Span:
         opening = [*messages[:at], {"role": "assistant", "content": _STAND_IN}]
-        before, found, after = self._render([*opening, *messages[at + 1 :]], tools).partition(_STAND_IN)
-        closing = self._render(opening, tools).partition(_STAND_IN)[2]
+        before, found, after = self._render([*opening, *messages[at + 1 :]], chat).partition(_STAND_IN)
+        closing = self._render(opening, chat).partition(_STAND_IN)[2]
         # What ends the turn is what follows it both at the end of a chat and in the middle of one.
         pairs = zip(_WORDS.findall(closing), (word[0] for word in _WORDS.finditer(after)))
         ending = sum(len(word) for word, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
@@ -140,17 +152,19 @@ class ChatTemplate:
             raise ChatError(_UNCLEAR)
         return len(before), len(text) - len(after) + ending
 
-    def _render(self, messages: list[Message], tools: Any, prompt: bool = False) -> str:
+    def _render(self, messages: list[Message], chat: _Chat, prompt: bool = False) -> str:
         try:
-            return self._template.render(messages=messages, tools=tools, documents=None, add_generation_prompt=prompt)
+            return self._metered(
+                chat.budget, messages=messages, tools=chat.tools, documents=None, add_generation_prompt=prompt
+            )
         except SecurityError as error:
             raise JobError(f"the chat template does what the sandbox forbids ({error}); use another") from None
         except Exception as error:  # a template is a program, and may raise anything
             raise ChatError(f"is refused by the chat template ({str(error)[:300]}); correct its messages") from None
 
-    def _try(self, messages: list[Message], tools: Any, prompt: bool = False) -> str | None:
+    def _try(self, messages: list[Message], chat: _Chat, prompt: bool = False) -> str | None:
         """Some templates refuse a chat that is cut short."""
         try:
-            return self._render(messages, tools, prompt)
+            return self._render(messages, chat, prompt)
         except ChatError:
             return None
