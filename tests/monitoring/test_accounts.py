@@ -256,3 +256,12 @@ def test_the_cache_is_walked_rarely_and_the_less_the_longer_it_takes(tmp_path, m
         gauge.expect_change()
         gauge.measure()
     assert walks.count(cache.folder) == 1
+
+
+def test_a_run_that_was_only_opened_is_not_listed_once_it_is_closed(stage):
+    (trainer,) = stage.world(1)
+    assert stage.job()["state"] == "running"
+    stage.report(trainer, step=40, received=[], leaving=True)
+    assert stage.monitor.jobs()["jobs"] == []
+    stage.report(stage.join(trainer.run), tokens=10, leaving=True)
+    assert stage.job()["state"] == "stopped"

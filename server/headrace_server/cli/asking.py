@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from headrace.channels import Endpoint, read_token
+from headrace.errors import AccessError
 from headrace.job import Job
 from headrace.job.values import MAX_RANKS
 from headrace.progress import ProgressBar
@@ -39,7 +40,10 @@ def ask_server(server: str, token_file: str | None, request: pb.InspectRequest) 
 
     request.protocol = PROTOCOL
     endpoint = Endpoint.of(server, read_token(token_file) if token_file else None)
-    answer: dict[str, Any] = ask(endpoint, request, ProgressBar(shown=True))
+    try:
+        answer: dict[str, Any] = ask(endpoint, request, ProgressBar(shown=True))
+    except AccessError as error:  # the server words its remedy for a loader
+        raise AccessError(str(error).replace("as `token`", "with --token-file")) from None
     return answer
 
 

@@ -2,16 +2,15 @@
 
 import dataclasses
 import datetime
-import json
 import re
 from collections.abc import Callable
 from typing import Any
 
 import click
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
+from headrace_server.cli.asking import json_option
+from headrace_server.cli.printing import console, escaped, print_json, table
+from headrace_server.monitoring.figures import counted, size
 from headrace_server.storage.cache import Cache
 from headrace_server.storage.pruning import DataSet, holdings
 from headrace_server.storage.pruning import prune as prune_cache
@@ -25,6 +24,8 @@ BYTES = {"b": 1} | {
 
 
 def _amount(units: dict[str, int], example: str) -> Callable[[click.Context, click.Parameter, str | None], int | None]:
+    """pydantic's ByteSize would read `1,5GB` as one byte and `500` as bytes, and a prune would then take all."""
+
     def parse(context: click.Context, parameter: click.Parameter, given: str | None) -> int | None:
         if given is None:
             return None
@@ -39,12 +40,11 @@ def _amount(units: dict[str, int], example: str) -> Callable[[click.Context, cli
 _folder = click.option(
     "--cache", "folder", metavar="DIR", help="The cache. Default: HEADRACE_CACHE, or ~/.cache/headrace."
 )
-_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 @click.group(invoke_without_command=True)
 @_folder
-@_json
+@json_option
 @click.pass_context
 def cache(context: click.Context, folder: str | None, as_json: bool) -> None:
     """List the prepared data sets in the cache, or prune them."""
@@ -56,12 +56,14 @@ def cache(context: click.Context, folder: str | None, as_json: bool) -> None:
         _print_json(own, held)
         return
     _print_table(held.data_sets)
-    click.echo(f"{own.root} holds {_counted(held.data_sets)} in {_size(held.bytes)}.")
+    click.echo(f"{escaped(str(own.root))} holds {counted(len(held.data_sets), 'data set')} in {size(held.bytes)}.")
+    if len({each.first_file for each in held.data_sets}) < len(held.data_sets):
+        click.echo("Those with the same first file differ in their files, or in settings such as columns or tokenizer.")
 
 
 @cache.command()
 @_folder
-@_json
+@json_option
 @click.option(
     "--older-than", metavar="AGE", callback=_amount(SECONDS, "12h or 30d"), help="Spare what was opened since."
 )
@@ -88,34 +90,21 @@ def prune(
         return
     _print_table(pruned.removed)
     verb, stay = ("Would remove", "would stay") if dry_run else ("Removed", "stay")
-    click.echo(f"{verb} {_counted(pruned.removed)} and {_size(pruned.freed_bytes)}; {_size(pruned.kept_bytes)} {stay}.")
+    removed = counted(len(pruned.removed), "data set")
+    click.echo(f"{verb} {removed} and {size(pruned.freed_bytes)}; {size(pruned.kept_bytes)} {stay}.")
     if max_size is not None and any(each.in_use for each in holdings(own).data_sets) and pruned.kept_bytes > max_size:
         click.echo("That is above --max-size, as live runs keep their data.", err=True)
 
 
 def _print_json(own: Cache, record: Any) -> None:
-    click.echo(json.dumps({"cache": str(own.root), **dataclasses.asdict(record)}, indent=2))
+    print_json({"cache": str(own.root), **dataclasses.asdict(record)})
 
 
 def _print_table(data_sets: list[DataSet]) -> None:
-    table = Table(box=None, pad_edge=False)
-    table.add_column("first file", overflow="fold")
-    for heading in "files", "rows", "size", "last opened":
-        table.add_column(heading, justify="right", no_wrap=True)
-    for each in data_sets:
-        # A file's name must steer neither the table nor the terminal.
-        name = Text("".join(mark if mark.isprintable() else ascii(mark)[1:-1] for mark in each.first_file))
-        when = "in use" if each.in_use else f"{datetime.datetime.fromtimestamp(each.last_used):%Y-%m-%d %H:%M}"
-        table.add_row(name, f"{each.files:,}", f"{each.rows:,}", _size(each.bytes), when)
     if data_sets:
-        console = Console()
-        (console if console.is_terminal else Console(width=10_000)).print(table)
+        console().print(table(["key", "first file", ">files", ">rows", ">size", ">last opened"], map(_row, data_sets)))
 
 
-def _counted(data_sets: list[DataSet]) -> str:
-    return f"{len(data_sets):,} data set{'s' * (len(data_sets) != 1)}"
-
-
-def _size(count: int) -> str:
-    power = min(4, (len(str(count)) - 1) // 3)
-    return f"{count / 1000**power:.1f} {' kMGT'[power]}B" if power else f"{count} B"
+def _row(each: DataSet) -> tuple[str, ...]:
+    when = "in use" if each.in_use else f"{datetime.datetime.fromtimestamp(each.last_used):%Y-%m-%d %H:%M}"
+    return each.key[:8], each.first_file, f"{each.files:,}", f"{each.rows:,}", size(each.bytes), when

@@ -30,7 +30,9 @@ def main() -> None:
     try:
         headrace(prog_name="headrace")
     except HeadraceError as error:
+        from headrace_server.cli.printing import escaped
+
         # A message may quote a file's name or content, and that must not steer the terminal.
-        text = "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in str(error))
+        text = "\n".join(map(escaped, str(error).split("\n")))
         click.echo(f"headrace: {text}", err=True)
         sys.exit(1)

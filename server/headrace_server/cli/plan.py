@@ -83,8 +83,9 @@ def _parts(plan: Plan) -> Iterator[RenderableType]:
         yield table(["in each pass over", ">rows", "are"], changed)
     if proposal := plan["proposal"]:
         yield plain(
-            f"These buckets give {percent(proposal['useful_compute'])} useful compute, "
-            "less the short batches that end an epoch. They replace the job's `batch`:"
+            f"These buckets give at most {percent(proposal['useful_compute'])} useful compute. That leaves out the "
+            "short batches and dummies with which each bucket ends an epoch, so one with few rows may cost more than "
+            "it saves. Plan again with them for the exact figure. They replace the job's `batch`:"
         )
         lines = [
             f"    - {{length: {bucket['length']}, rows: {bucket['rows']}}}  # {percent(share)} of the rows"
@@ -101,6 +102,8 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "steps per epoch", _epochs(plan["steps_per_epoch"])
     yield "tokens", f"{plan['tokens']:,} ({short(plan['tokens'] / steps)} a step)"
     yield "rows", f"{plan['rows']:,} ({short(plan['rows'] / steps)} a step)"
+    if ramp := plan.get("ramp"):
+        yield "ramp", f"{ramp['of']} from {ramp['first']:,} to {ramp['last']:,}"
     yield "targets", f"{plan['targets']:,}"
     random = percent(plan["random_useful_compute"])
     yield "useful compute", f"{percent(plan['useful_compute'])} (random batches of as many rows: {random})"

@@ -17,6 +17,7 @@ WHY_SKIPPED = {
     "no_target": "it has no target",
     "broken": "it cannot be read, and the source has `on_error: skip`",
 }
+WITHOUT_LINES = ".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc"
 
 Answer = dict[str, Any]
 
@@ -60,7 +61,13 @@ def rows(
     if as_json:
         print_json(answer)
         return
-    console().out("\n".join(_of_row(answer) if "row" in answer else _of_step(answer)))
+    lines, found = (_of_row(answer), [answer["row"]]) if "row" in answer else (_of_step(answer), answer["rows"])
+    if any(not each["file"].lower().endswith(WITHOUT_LINES) for each in found if "file" in each):
+        lines += [
+            "",
+            "A row's number in its file is no line number: it counts from 0, without blank lines or a header.",
+        ]
+    console().out("\n".join(lines))
 
 
 def _of_step(answer: Answer) -> list[str]:

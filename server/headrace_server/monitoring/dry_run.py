@@ -73,7 +73,7 @@ def describe_run(run: Run, options: PlanOptions) -> Figures:
         epochs = epochs[: 0 if job.mix.mode == "weighted" else timeline.steps["epoch"][stop - 1] + 1]
     useful = sums.by_source["useful"].tolist()
     random_paid = sum(cost / (source["random_useful_compute"] or 1) for cost, source in zip(useful, sources) if cost)
-    largest = _largest_batch(split, *sums.largest)
+    largest, ramped = _largest_batch(split, *sums.largest), timeline.steps["ramp"]
     return {
         "name": job.name,
         "fingerprint": run.record.fingerprint,
@@ -81,6 +81,7 @@ def describe_run(run: Run, options: PlanOptions) -> Figures:
         "steps": schedule.length,
         "steps_per_epoch": epochs.tolist(),
         "described_steps": stop,
+        "ramp": job.ramp and {"of": job.ramp.of, "first": int(ramped[0]), "last": int(ramped[stop - 1])},
         **{name: sums.total(name) for name in ("rows", "tokens", "targets", "slots")},
         "batches": int(sums.rounds.sum()) * ranks,
         "padding_share": 1 - _ratio(sums.total("tokens"), sums.total("slots")),

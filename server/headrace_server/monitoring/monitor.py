@@ -73,7 +73,8 @@ class Monitor:
             for crew in crews:
                 try:
                     view = self._view(crew, note)
-                    views[crew] = view | {"findings": findings_of(view, busiest)}
+                    if not _was_only_opened(view):
+                        views[crew] = view | {"findings": findings_of(view, busiest)}
                 except Exception:  # one job must not hide the others
                     log.exception("monitoring failed")
             # The page has charts for a few jobs, those in trouble first, and a line for each of the others.
@@ -145,6 +146,11 @@ class Monitor:
         if note:
             watch.note(view)
         return view
+
+
+def _was_only_opened(view: View) -> bool:
+    """As a loader is for its length or its state. One that came back may have had steps from an earlier server."""
+    return view["state"] == "stopped" and not (view["received"]["batches"] or view["received"]["reconnects"])
 
 
 def _repeat(work: "weakref.WeakMethod[Callable[[], None]]") -> None:

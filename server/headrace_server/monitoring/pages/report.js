@@ -155,7 +155,7 @@ function proposalCard({ buckets, shares, useful_compute: useful }) {
   const lines = buckets.map(
     ({ length, rows }, at) => `    - {length: ${length}, rows: ${rows}}  # ${percent(shares[at])} of the rows`,
   );
-  const detail = `They give ${percent(useful)} useful compute, less the short batches that end an epoch.`;
+  const detail = `At most ${percent(useful)} useful compute: this leaves out the short batches and dummies that end an epoch.`;
   return el(
     "section.card",
     el("div.head", el("h2", "Proposed buckets"), el("span.faint", detail)),
