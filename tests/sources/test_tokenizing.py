@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,7 +12,7 @@ import headrace
 from headrace.job import Source
 from headrace_server.sources.contents import list_source
 from headrace_server.sources.files import Roots
-from headrace_server.sources.tokenizing import decoder_of
+from headrace_server.sources.tokenizing import decoder_of, find_vocabulary, finding
 from headrace_server.storage.cache import Cache
 from tests.sources.support import (
     BERT,
@@ -24,6 +25,7 @@ from tests.sources.support import (
     job_of,
     reference,
     refusal,
+    rows_in,
     sentences,
     served,
     served_by_id,
@@ -190,3 +192,58 @@ print(sorted({{"huggingface_hub", "tokenizers", "transformers", "torch", "pandas
 def test_ids_decode_without_ignored_labels(texts):
     recipe = list_source(Source(path=texts, tokenizer=GPT2), Roots(), Cache()).recipe
     assert decoder_of(Cache(), recipe)([-100, *reference(GPT2).encode("a mill"), 50256]) == "a mill<|endoftext|>"
+
+
+@pytest.mark.parametrize(
+    "batch", [{"max_tokens": 16}, {"buckets": [{"length": 8, "rows": 8}, {"length": 16, "rows": 8}]}]
+)
+def test_the_closing_token_stays_when_the_batch_sets_the_limit(batch, texts):
+    job = job_of(texts, tokenizer=BERT, columns=TEXT, too_long="truncate") | {"batch": batch}
+    expected = dict(enumerate(reference(BERT)(FIRST, truncation=True, max_length=16)["input_ids"]))
+    with headrace.Loader(job | {"eval": {"same": job["sources"]["data"]}}) as loader:
+        for steps in loader, loader.eval("same"):
+            assert {
+                row: own["input_ids"] for step in steps for each in step for row, own in rows_in(each).items()
+            } == expected
+
+
+def test_a_tokenizer_that_closes_nothing_shares_its_blocks_between_limits(texts):
+    source = Source(path=texts, tokenizer=GPT2, columns=TEXT, too_long="truncate")
+    assert list_source(source, Roots(), Cache(), 16) == list_source(source, Roots(), Cache(), 32)
+
+
+def test_a_sum_of_lengths_is_cut_only_by_limits_that_keep_the_closing_tokens(texts):
+    source = {"tokenizer": BERT, "length": {"sum": ["input_ids", "other"]}, "max_length": 16, "too_long": "truncate"}
+    for limit in None, 9:
+        columns = {"input_ids": {"text": "a", "max_length": limit}, "other": {"text": "b", "max_length": 8}}
+        assert "a `max_length`, at most 16 together" in refusal(texts, columns=columns, **source)
+    columns["input_ids"]["max_length"] = 8
+    expected = reference(BERT)(SECOND, truncation=True, max_length=8)["input_ids"]
+    assert column("other", texts, columns=columns, **source) == expected
+
+
+@pytest.mark.parametrize("status", [None, 403], ids=["offline", "forbidden"])
+def test_a_file_that_is_out_of_reach_is_not_remembered_as_absent(status, tmp_path, monkeypatch):
+    import huggingface_hub as hub
+
+    files = {name: hub.hf_hub_download(SMOL, name) for name in (finding.TOKENIZER, finding.SETTINGS)}
+    reachable = {finding.TOKENIZER: files[finding.TOKENIZER]}
+
+    def download(_, file, revision):
+        if file in reachable:
+            return reachable[file]
+        error = OSError("out of reach")
+        error.response = SimpleNamespace(status_code=status)
+        raise error
+
+    def find():
+        return find_vocabulary(Source(path="a.txt", tokenizer="some/model"), Roots(), Cache(tmp_path / "own"))[0]
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", status is None)
+    with pytest.raises(headrace.errors.DataError, match=r"tokenizer_config\.json cannot be had"):
+        find()
+    reachable |= files
+    assert find().eos_id == 2
+    reachable[finding.TEMPLATE] = write(tmp_path / "chat.jinja", "newly in reach")
+    assert find().templates == {"default": "newly in reach"}

@@ -3,12 +3,13 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO
 
 from headrace.errors import AccessError, CacheError, DataError, JobError, LimitError, StaleRunError, StateError
-from headrace.job import Job, Source
+from headrace.job import Batching, Job, Source
+from headrace.job.rules import widest_row
 from headrace_server.feeding.feeder import Feeder, checked_fingerprint
 from headrace_server.runs.record import RunRecord
 from headrace_server.runs.run import Run
@@ -129,13 +130,17 @@ class Opener:
                 work.on_pulse = lambda: None
 
     def _list_all(self, wish: Wish) -> Listings:
-        return self._list(wish.job.sources, "source"), self._list(wish.job.eval, "evaluation set")
+        job = wish.job
+        sources = self._list(job.sources, "source", job.smallest_batch_of)
+        return sources, self._list(job.eval, "evaluation set", job.eval_batch_of)
 
-    def _list(self, sources: Mapping[str, Source], kind: str) -> dict[str, Listing]:
+    def _list(
+        self, sources: Mapping[str, Source], kind: str, batch_of: Callable[[Source], Batching]
+    ) -> dict[str, Listing]:
         listings = {}
         for name, source in sources.items():
             with about(kind, name):
-                listings[name] = list_source(source, self.roots, self.cache)
+                listings[name] = list_source(source, self.roots, self.cache, widest_row(batch_of(source)))
         return listings
 
     def _pinned(self, wish: Wish, job_key: str, work: Work) -> RunRecord | None:

@@ -24,12 +24,12 @@ from headrace_server.work import Work
 SCANNED_AHEAD_BYTES = 512 * 2**20
 
 
-def list_source(source: Source, roots: Roots, cache: Cache) -> Listing:
+def list_source(source: Source, roots: Roots, cache: Cache, widest: int | None = None) -> Listing:
     shards = [roots.find([path]) for path in source.path] if source.rotate else [roots.find(source.path)]
     if source.aligned:
         shards = [grouped(files, source.aligned, roots) for files in shards]
     vocabulary, tokenizer_files = find_vocabulary(source, roots, cache)
-    recipe = Recipe.of(source, vocabulary, find_transform(source.transform) if source.transform else None)
+    recipe = Recipe.of(source, vocabulary, find_transform(source.transform) if source.transform else None, widest)
     listing = Listing(shards, recipe, tokenizer_files)
     for file in listing.files:
         format_of(file, recipe.reading)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from headrace.errors import JobError
 from headrace.job import Column, Source
+from headrace.job.sources import LengthSum
 from headrace_server.storage.cache import key_of
 
 # Raise this when the same file and settings would give other blocks than before.
@@ -89,10 +90,19 @@ class Recipe:
     version: int = READER_VERSION
 
     @classmethod
-    def of(cls, source: Source, vocabulary: Vocabulary | None = None, transform: Transform | None = None) -> "Recipe":
+    def of(
+        cls,
+        source: Source,
+        vocabulary: Vocabulary | None = None,
+        transform: Transform | None = None,
+        widest: int | None = None,
+    ) -> "Recipe":
+        """`widest` is the longest row that fits the job's batches."""
         stated = source.columns or {}
         made = {each for name, column in stated.items() for each in _made_beside(name, column, stated, vocabulary)}
-        columns = {name: _column(name, source, own, vocabulary) for name, own in stated.items() if name not in made}
+        columns = {
+            name: _column(name, source, own, vocabulary, widest) for name, own in stated.items() if name not in made
+        }
         reading = Reading(
             source.format,
             _encoding(source.encoding or "utf-8"),
@@ -156,7 +166,9 @@ def _made_beside(name: str, column: Column, stated: Mapping[str, Column], vocabu
     return [each for each in names if each in stated and not stated[each].stated("from_", "text", "chat")]
 
 
-def _column(name: str, source: Source, column: Column, vocabulary: Vocabulary | None) -> ColumnRecipe:
+def _column(
+    name: str, source: Source, column: Column, vocabulary: Vocabulary | None, widest: int | None
+) -> ColumnRecipe:
     if not column.is_tokenized or vocabulary is None:
         return ColumnRecipe([column.from_ or name], column.dtype, column.classes)
     if column.chat:
@@ -169,16 +181,32 @@ def _column(name: str, source: Source, column: Column, vocabulary: Vocabulary | 
     if column.eos and vocabulary.eos_id is None:
         raise JobError(f"the tokenizer {source.tokenizer} names no end-of-sequence token; remove `eos` from {name!r}")
     # The index cuts a row's end off. That would take the closing token, so such tokenizers cut for themselves.
-    limits = [column.max_length, source.max_length if source.length in (None, name) else None]
     cuts = source.too_long == "truncate" and vocabulary.closes and column.special_tokens
     text = TextRecipe(
         column.prefix,
         column.special_tokens,
         eos=column.eos and not (column.special_tokens and vocabulary.ends_with_eos),
         label_last=column.train_on == "last",
-        truncate=min(filter(None, limits), default=None) if cuts else None,
+        truncate=_cut_at(name, source, column, source.max_length or widest) if cuts else None,
     )
     return ColumnRecipe(column.text or [], column.dtype, text=text)
+
+
+def _cut_at(name: str, source: Source, column: Column, row_limit: int | None) -> int | None:
+    """The length to which a tokenizer must cut a column, so that the index has nothing left to cut."""
+    stated = source.columns or {}
+    measured = source.length.sum if isinstance(source.length, LengthSum) else [source.length or name]
+    alike = {name, name.removesuffix("input_ids") + "labels"} if column.makes_labels else {name}
+    limits = [stated[each].max_length for each in alike if each in stated]
+    if row_limit and not source.chunk and alike & set(measured):
+        shares = [stated[each].max_length if each in stated else None for each in measured]
+        if len(measured) > 1 and sum(share or row_limit for share in shares) > row_limit:
+            raise JobError(
+                f"cutting rows by a sum of lengths would take the closing token from {name!r}; give each of "
+                f"{measured} a `max_length`, at most {row_limit} together, or set `too_long: skip`"
+            )
+        limits.append(row_limit)
+    return min(filter(None, limits), default=None)
 
 
 def _encoding(name: str) -> str:
