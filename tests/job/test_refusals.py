@@ -66,7 +66,7 @@ REFUSALS = {
     "mix: weighted, epochs: 2": "give the run's length as `steps` or `tokens`",
     f"{WEIGHTED}, curriculum: 1": "remove `curriculum`",
     "steps: 9, mix: {mode: weighted, fillup: true}": "remove `mix.fillup`",
-    f"{WEIGHTED}, ramp: {{of: accumulate}}": "`unit: steps` or `unit: tokens`",
+    f"{WEIGHTED}, ramp: {{of: accumulate, start: 1, end: 2}}": "`unit: steps` or `unit: tokens`",
     f"{WEIGHTED}, sources: {{a: {{path: x, rounds: 3}}}}": "remove sources.a.rounds",
     f"{WEIGHTED}, sources: {{a: {{path: x, weight: {{0: 1, 5: 0}}}}}}": "every source has weight 0 from 5 on",
     f"{WEIGHTED}, sources: {{a: {{path: x, weight: -1}}}}": "sources.a.weight",

@@ -121,9 +121,9 @@ class Cache:
 
     def pinned(self, job_key: str = "*") -> list[str]:
         """The fingerprints of live runs, the most recently opened first."""
-        live = []
-        with self.lock("probing"):  # another's probe would look like a pin
-            for path in (self.folder / "pins").glob(f"{job_key}-*"):
+        live, paths = [], list((self.folder / "pins").glob(f"{job_key}-*"))
+        with self.lock("probing") if paths else contextlib.nullcontext():  # another's probe would look like a pin
+            for path in paths:
                 try:
                     self._lock(path, shared=False, wait=False, touch=False).close()
                 except BlockingIOError:
