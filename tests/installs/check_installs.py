@@ -47,7 +47,7 @@ def test_a_server_from_git_feeds_a_trainer_from_a_wheel_with_the_oldest_librarie
     run("git", "clone", REPOSITORY, tmp_path / "clone", cwd=tmp_path)
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", tmp_path / "clone", cwd=tmp_path)
     (wheel,) = tmp_path.glob("headrace-*.whl")
-    serving = environment(tmp_path / "server", f"headrace[server,text] @ git+file://{tmp_path / 'clone'}")
+    serving = environment(tmp_path / "server", f"headrace[server,text] @ git+file://localhost{tmp_path / 'clone'}")
     training = environment(tmp_path / "trainer", f"{wheel}[torch]", "torch==2.13.0", *OLDEST)
     assert "torch" not in packages(serving) and "ray" not in packages(training)
 

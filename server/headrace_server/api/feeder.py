@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import grpc
 
@@ -70,7 +70,7 @@ class FeederService:
 
     def handlers(self) -> grpc.GenericRpcHandler:
         """Not the generated ones, as Read sends frames that are serialised already."""
-        read = grpc.unary_stream_rpc_method_handler(self.Read, pb.ReadRequest.FromString)
+        read: Any = grpc.unary_stream_rpc_method_handler(self.Read, pb.ReadRequest.FromString)
         locate = grpc.unary_unary_rpc_method_handler(
             self.Locate, pb.LocateRequest.FromString, pb.Location.SerializeToString
         )

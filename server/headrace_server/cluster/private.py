@@ -46,7 +46,7 @@ def private_ray(**options: Any) -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="ray-", dir=parent, ignore_cleanup_errors=True) as folder:
         # A head node asks three metadata addresses which cloud it is on, unless it finds this file in HOME.
         (Path(folder) / "ray_bootstrap_config.yaml").write_text("{}")
-        defaults = {
+        defaults: dict[str, Any] = {
             "include_dashboard": False,
             "object_store_memory": OBJECT_STORE_BYTES,
             "logging_level": logging.ERROR,

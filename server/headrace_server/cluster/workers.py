@@ -26,7 +26,7 @@ def _run(witness: Witness, function: Callable[[Item], Result], item: Item) -> Re
 class RayWorkers:
     def __init__(self, witness: Witness) -> None:
         self._witness = witness
-        self._task = ray.remote(num_cpus=1, max_retries=RETRIES, scheduling_strategy="SPREAD")(_run)
+        self._task: Any = ray.remote(num_cpus=1, max_retries=RETRIES, scheduling_strategy="SPREAD")(_run)
 
     def width(self) -> int:
         """One more than there are CPUs, so that none idles between tasks and an autoscaler sees demand."""
@@ -36,7 +36,7 @@ class RayWorkers:
     def submit(self, function: Callable[[Item], Result], item: Item) -> Future[Result]:
         self._witness.renew()
         result: Future[Result] = Future()
-        reference: Any = self._task.remote(self._witness, function, item)  # type: ignore[arg-type]
+        reference: Any = self._task.remote(self._witness, function, item)
 
         def finish(done: Future[Any], _kept: Any = reference) -> None:
             outcome = done.exception() or done.result()
