@@ -38,7 +38,19 @@ class Model(HeadraceModule):
 class OwnSchedule(Model):
     def configure_optimizers(self):
         optimizer, steps = optimizer_for(self), self.trainer.estimated_stepping_batches
-        return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)]
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+class ScheduleByEpoch(Model):
+    def configure_optimizers(self):
+        optimizer = optimizer_for(self)
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+
+class TwoOptimizers(Model):
+    def configure_optimizers(self):
+        return [optimizer_for(self.network.model), optimizer_for(self.network.lm_head)]
 
 
 class Automatic(lightning.LightningModule):
@@ -119,6 +131,9 @@ def other_uses(job, folder):
     plain, model = {key: value for key, value in job.items() if key not in ("lr", "eval")}, OwnSchedule()
     fit(plain, folder, model, max_epochs=3)
     assert model.rates == pytest.approx([RATE * (1 - step / 9) for step in range(9)])
+    fit(plain, folder, by_epoch := ScheduleByEpoch())
+    assert by_epoch.rates == pytest.approx([RATE] * 4 + [RATE / 2] * 3 + [RATE / 4] * 2)
+    assert fit(job, folder, TwoOptimizers())[1][0] == list(range(9))
     assert fit(plain | {"epochs": "endless"}, folder, max_steps=11, precision="bf16-mixed")[1][0] == list(range(11))
     data = HeadraceDataModule(job | {"eval": dict.fromkeys("abc", job["eval"]["valid"])}, test_sets=["c"])
     trainer = trainer_for(folder)
@@ -134,6 +149,7 @@ def misuse(job, folder):
     for settings, message in [
         ({"max_epochs": 5}, "max_epochs is 5"),
         ({"max_steps": 10}, "max_steps is 10, but the job has 9 steps"),
+        ({"model": TwoOptimizers(), "max_steps": 6}, "once for each of the 2 optimizers"),
         ({"model": OwnSchedule()}, "the job has `lr`"),
         ({"model": Automatic()}, "derive the module from HeadraceModule"),
     ]:

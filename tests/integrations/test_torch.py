@@ -87,6 +87,25 @@ def test_resuming_takes_the_newest_whole_checkpoint_and_the_other_objects(refere
         assert (checkpoints.resume().name, loader.position, extra.bias.item()) == ("step-7", 7, 7)
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_an_unused_head_and_a_second_optimizer_resume_as_they_were(reference, tmp_path):
+    def parts():
+        heads = torch.nn.ModuleList(torch.nn.Linear(2, 1) for _ in range(3))
+        return heads, torch.optim.AdamW(heads[:2].parameters()), torch.optim.AdamW(heads[2].parameters())
+
+    (heads, first, second), (fresh, *restored) = parts(), parts()
+    (heads[0](torch.ones(2)) + heads[2](torch.ones(2))).backward()
+    first.step(), second.step()
+    with headrace.Loader(reference.job) as loader:
+        Checkpoints(tmp_path, loader, heads, first, second=second).save()
+        Checkpoints(tmp_path, loader, fresh, restored[0], second=restored[1]).resume()
+        for ours, theirs in zip(restored, (first, second)):
+            assert len(ours.state) == 2
+            torch.testing.assert_close(ours.state_dict()["state"], theirs.state_dict()["state"])
+        with pytest.raises(headrace.StateError, match=r"no state for \['third'\]"):
+            Checkpoints(tmp_path, loader, fresh, restored[0], third=second).resume()
+
+
 def rows_by_group(job):
     distributed.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))

@@ -165,6 +165,8 @@ def misuse(job, folder):
         trainer_for(job | {"epochs": "endless", "lr": {}}, folder).train()
     with pytest.raises(headrace.UsageError, match="reads for 2 data-parallel ranks, and the trainer has 1"):
         trainer_for(headrace.Loader(job, rank=0, world_size=2), folder)
+    with pytest.raises(headrace.UsageError, match=r"pass `loader.eval\(name\)`"):
+        HeadraceTrainer(model=tiny_model(), train_dataset=headrace.Loader(job), eval_dataset=headrace.Loader(job))
     moved = headrace.Loader(job)
     moved.seek(2)
     with pytest.raises(headrace.UsageError, match="the loader is at step 2"):

@@ -7,6 +7,7 @@ for step in loader:
     checkpoints.save()
 """
 
+import io
 import os
 import re
 from pathlib import Path
@@ -14,8 +15,15 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+)
+from torch.utils._pytree import tree_leaves
 
+from headrace.errors import StateError, UsageError
 from headrace.loader import Loader
 
 __all__ = ["Checkpoints", "TrainingState"]
@@ -42,15 +50,17 @@ class TrainingState:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._loader.load_state_dict(state["loader"])
-        set_state_dict(
-            self._model, self._optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
-        )
+        set_model_state_dict(self._model, state["model"])
+        # A parameter that has had no gradient yet, such as the head of a rare source, has no state.
+        lenient = StateDictOptions(strict=False)
+        set_optimizer_state_dict(self._model, self._optimizer, state["optimizer"], options=lenient)
 
 
 class Checkpoints:
     """The folders `step-N` under one folder, which all ranks share. Every rank makes the same calls.
 
-    `others` are further objects with `state_dict` and `load_state_dict`, such as a gradient scaler.
+    `others` are further objects with `state_dict` and `load_state_dict`, such as a gradient scaler. They are
+    saved whole, from one rank.
     """
 
     def __init__(
@@ -62,13 +72,14 @@ class Checkpoints:
         **others: Any,
     ) -> None:
         self.folder = Path(folder)
-        self._loader = loader
-        self._contents = {"training": TrainingState(loader, model, optimizer), "others": _Others(others)}
+        self._loader, self._optimizer, self._others = loader, optimizer, others
+        self._training = TrainingState(loader, model, optimizer)
 
     def save(self) -> Path:
         """Call it between steps, after the optimizer's update."""
         path = self.folder / f"step-{self._loader.position}"
-        dcp.save(dict(self._contents), checkpoint_id=path)  # type: ignore[attr-defined]
+        contents = {"training": self._training, "others": self._others_as_bytes()}
+        dcp.save(contents, checkpoint_id=path)  # type: ignore[attr-defined]
         return path
 
     def latest(self) -> Path | None:
@@ -79,18 +90,35 @@ class Checkpoints:
 
     def resume(self) -> Path | None:
         """Loads the latest checkpoint and returns its path. With none, it changes nothing."""
-        if path := self.latest():
-            dcp.load(dict(self._contents), checkpoint_id=path)  # type: ignore[attr-defined]
+        if not (path := self.latest()):
+            return None
+        # torch then makes a state for every parameter, and we keep those that were saved.
+        self._optimizer.zero_grad()
+        self._optimizer.state.clear()
+        training = self._training.state_dict()
+        saved = dcp.FileSystemReader(path).read_metadata().state_dict_metadata  # type: ignore[attr-defined]
+        training["optimizer"]["state"] = {
+            name: state
+            for name, state in training["optimizer"]["state"].items()
+            if any(f"training.optimizer.state.{name}.{key}" in saved for key in state)
+        }
+        contents: dict[str, Any] = {"training": training, "others": b""}
+        dcp.load(contents, checkpoint_id=path)  # type: ignore[attr-defined]
+        others = torch.load(io.BytesIO(contents["others"]), map_location="cpu", weights_only=False)
+        if missing := sorted(self._others.keys() - others.keys()):
+            raise StateError(f"{path} holds no state for {missing}; it has {sorted(others)}, so pass only those")
+        self._training.load_state_dict(contents["training"])
+        for name, each in self._others.items():
+            each.load_state_dict(others[name])
         return path
 
-
-class _Others:
-    def __init__(self, objects: dict[str, Any]) -> None:
-        self._objects = objects
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: each.state_dict() for name, each in self._objects.items()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, each in self._objects.items():
-            each.load_state_dict(state.get(name, {}))
+    def _others_as_bytes(self) -> bytes:
+        """As one value, since torch would load only the keys that a fresh object happens to have."""
+        states = {name: each.state_dict() for name, each in self._others.items()}
+        for name, state in states.items():
+            if any(hasattr(leaf, "full_tensor") for leaf in tree_leaves(state)):
+                raise UsageError(
+                    f"`{name}` is sharded, and would be saved from one rank; pass it to your own `dcp.save`"
+                )
+        torch.save(states, buffer := io.BytesIO())
+        return buffer.getvalue()

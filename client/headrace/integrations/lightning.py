@@ -11,6 +11,7 @@ Lightning fixes its accumulation for a whole epoch, so the module optimises by h
 
 import contextlib
 import copy
+import math
 from collections.abc import Generator, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from headrace import optim
 from headrace.batch import Batch, Step
 from headrace.errors import StateError, UsageError
-from headrace.integrations.common import check_epochs, check_world, schedules_rate, steps_to_run
+from headrace.integrations.common import check_epochs, check_world, epoch_around, schedules_rate, steps_to_run
 from headrace.job import Job, JobLike
 from headrace.loader import Evaluation, Loader
 
@@ -46,7 +47,7 @@ class HeadraceModule(LightningModule):
         steps, strategy = self.trainer.train_dataloader, self.trainer.strategy
         if not isinstance(steps, _Steps):
             raise UsageError("a HeadraceModule is fitted on a HeadraceDataModule; pass one to `fit`")
-        schedulers = steps.schedulers()
+        schedulers = steps.schedulers_after(step)
         unsynchronised = getattr(strategy, "block_backward_sync", contextlib.nullcontext)
         losses = []
         for number, batch in enumerate(step, 1):
@@ -156,7 +157,8 @@ class _Steps:
 
     def __init__(self, loader: Loader, trainer: Trainer) -> None:
         self._loader, self._trainer = loader, trainer
-        self._schedulers: list[Any] | None = None
+        self._schedulers: tuple[list[Any], list[Any]] | None = None
+        self._epoch_stop: float = 0
 
     def __len__(self) -> int:
         return steps_to_run(self._loader, self._trainer.max_steps)
@@ -173,17 +175,30 @@ class _Steps:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
 
-    def schedulers(self) -> list[Any]:
-        """Those to step after each update: the module's own, or else the job's."""
-        if self._schedulers is None:
-            own = [config.scheduler for config in self._trainer.lr_scheduler_configs if not config.reduce_on_plateau]
-            if not schedules_rate(self._loader.job):
-                self._schedulers = own
-            elif all(isinstance(each.scheduler, optim.Scheduler) for each in self._trainer.lr_scheduler_configs):
-                self._schedulers = own or [optim.scheduler(each, self._loader) for each in self._trainer.optimizers]
-            else:
+    def schedulers_after(self, step: Step) -> list[Any]:
+        """Those to advance after this update. An interval of "epoch" means the job's epochs."""
+        by_step, by_epoch = self._schedulers = self._schedulers or self._find_schedulers()
+        if by_epoch and step.index >= self._epoch_stop:
+            self._epoch_stop = epoch_around(self._loader, step.index)[2] or math.inf
+        return by_step + by_epoch if step.index + 1 == self._epoch_stop else by_step
+
+    def _find_schedulers(self) -> tuple[list[Any], list[Any]]:
+        trainer, configs = self._trainer, self._trainer.lr_scheduler_configs
+        if len(trainer.optimizers) > 1 and trainer.max_steps > 0:
+            raise UsageError(
+                f"Lightning counts `max_steps` once for each of the {len(trainer.optimizers)} optimizers, and would "
+                "stop early; set `steps` in the job instead"
+            )
+        if schedules_rate(self._loader.job):
+            if not all(isinstance(config.scheduler, optim.Scheduler) for config in configs):
                 raise UsageError("the job has `lr`, and `configure_optimizers` returns a scheduler; keep one of them")
-        return self._schedulers
+            own = [config.scheduler for config in configs]
+            return own or [optim.scheduler(each, self._loader) for each in trainer.optimizers], []
+        timed = [each for each in configs if not isinstance(each.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)]
+        if any(config.frequency != 1 for config in timed):
+            raise UsageError("a scheduler has a `frequency` other than 1; put that into the scheduler's own settings")
+        by_step = [config.scheduler for config in timed if config.interval == "step"]
+        return by_step, [config.scheduler for config in timed if config.interval != "step"]
 
 
 class _Position(Callback):

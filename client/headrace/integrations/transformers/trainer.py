@@ -40,6 +40,11 @@ class HeadraceTrainer(Trainer):
             raise VersionError("this transformers has no `Trainer.get_resumed_dataloader`; upgrade it to 5.27 or later")
         if not isinstance(train_dataset, Loader):
             raise UsageError(f"train_dataset is a {type(train_dataset).__name__}; pass a headrace.Loader")
+        given = eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
+        if any(isinstance(each, Loader) for each in given):
+            raise UsageError(
+                "eval_dataset is a Loader; pass `loader.eval(name)`, or leave it out for all the job's sets"
+            )
         self.loader = train_dataset
         if eval_dataset is None and (sets := {name: self.loader.eval(name) for name in self.loader.job.eval}):
             eval_dataset = sets if len(sets) > 1 else next(iter(sets.values()))
