@@ -45,9 +45,14 @@ class Rows:
         return slice(int(self.bounds[number]), int(self.bounds[number + 1]))
 
 
+def _numpy_type(number: pa.DataType) -> str:
+    """Not `to_pandas_dtype`, which in older pyarrow needs pandas."""
+    return f"float{number.bit_width}" if pa.types.is_floating(number) else str(number)
+
+
 def _flat(array: pa.Array) -> Array:
     # Not `to_numpy`, which imports pandas if it is installed.
-    return np.frombuffer(array.buffers()[1] or b"", array.type.to_pandas_dtype(), len(array))
+    return np.frombuffer(array.buffers()[1] or b"", _numpy_type(array.type), len(array))
 
 
 class Frame:

@@ -19,6 +19,7 @@ class Patience:
     def __init__(self, address: str | None, timeout: float | None, at_first: float | None = None) -> None:
         self._address, self._timeout = address, timeout or DEFAULT_TIMEOUT
         self._last: pb.Progress | None = None
+        self._pause = FIRST_PAUSE
         self._restart(timeout or at_first or DEFAULT_TIMEOUT)
         self.failed("it gave no answer")
 

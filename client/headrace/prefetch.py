@@ -3,6 +3,7 @@
 A read is drained at once and the next begins only when there is room, so a trainer that pauses holds nothing open.
 """
 
+import os
 import threading
 from collections import deque
 
@@ -31,6 +32,7 @@ class Prefetcher:
         self._error: BaseException | None = None
         self._changed = threading.Condition()
         self._stop = Stop()
+        self._process = os.getpid()
         self._closed = self._awaited = False
         self._thread = threading.Thread(target=self._fetch, args=[first], name="headrace-prefetch", daemon=True)
         self._thread.start()
@@ -53,6 +55,8 @@ class Prefetcher:
             return frame
 
     def close(self) -> None:
+        if os.getpid() != self._process:  # a forked child has no thread, and its copies of the locks may be held
+            return
         self._stop.set()
         with self._changed:
             self._closed = True

@@ -25,6 +25,7 @@ def _about_sources(run: Run) -> Iterator[str]:
                 "there; to train on those, start each row with a special token, or use the padded layout"
             )
     for name, source in (run.record.sources | run.record.eval).items():
+        yield from (f"source {name!r}: {note}" for note in source.listing.notes)
         if left_out := source.contents.left_out:
             yield f"source {name!r}: the columns {left_out} cannot be served; name the others in `columns`"
         if fault := source.contents.first_fault:
