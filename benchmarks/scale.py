@@ -106,7 +106,7 @@ async def read_as_ranks(server: Server, job: str, ranks: int) -> tuple[float, in
 
 
 def ranks(folder: Path):
-    write_short_rows(folder / "data", 100)
+    write_short_rows(folder / "data", 104)  # two windows an epoch
     job = headrace.Job(sources="data", batch={"max_tokens": SLOTS}, epochs=2).to_json()
     with Server(folder, "--feeders", 1) as server:
         alone, expected = asyncio.run(read_as_ranks(server, job, 1))

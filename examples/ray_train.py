@@ -5,8 +5,6 @@
 On a cluster, leave out `private_ray`, and give the Loader the address of a `headrace serve`.
 """
 
-import os
-import socket
 import tempfile
 from pathlib import Path
 
@@ -49,14 +47,7 @@ def train(config):
 
 
 output, gpus = toy.parser().parse_args().output, torch.cuda.device_count()
-# Ray Train asks a dashboard about its own actors every second. A private Ray has none, so it would try any Ray on this
-# machine, or port 8265. It gets a port that we hold and never answer on, and its complaints stay in Ray's logs.
-unanswered = socket.socket()
-unanswered.bind(("127.0.0.1", 0))
-os.environ["RAY_API_SERVER_ADDRESS"] = f"http://127.0.0.1:{unanswered.getsockname()[1]}"
-os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"]))
-
-with unanswered, private_ray(num_cpus=max(gpus, 2), num_gpus=gpus, log_to_driver=False):
+with private_ray(num_cpus=max(gpus, 2), num_gpus=gpus, log_to_driver=False):
     from ray.train import FailureConfig, RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
 

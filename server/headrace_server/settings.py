@@ -54,7 +54,7 @@ class Settings:
     ray_address: str | None = None
     feeders: int | None = None
     feeder_ports: range | None = None
-    feeder_memory: int = 512
+    feeder_memory: int = 256
     token_file: Path | None = None
     status_token_file: Path | None = None
     public_status: bool = False

@@ -7,6 +7,7 @@ import contextlib
 import logging
 import os
 import secrets
+import socket
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -43,7 +44,7 @@ def private_ray(**options: Any) -> Iterator[None]:
 
     parent = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) <= LONGEST_TEMP_PARENT else "/tmp"
     before, home, started = set(psutil.Process().children(recursive=True)), str(Path.home()), set()
-    with tempfile.TemporaryDirectory(prefix="ray-", dir=parent, ignore_cleanup_errors=True) as folder:
+    with tempfile.TemporaryDirectory(prefix="ray-", dir=parent, ignore_cleanup_errors=True) as folder, _no_dashboard():
         # A head node asks three metadata addresses which cloud it is on, unless it finds this file in HOME.
         (Path(folder) / "ray_bootstrap_config.yaml").write_text("{}")
         defaults: dict[str, Any] = {
@@ -62,6 +63,17 @@ def private_ray(**options: Any) -> Iterator[None]:
         finally:
             os.environ["HOME"] = home
             _end(started or set(psutil.Process().children()) - before)
+
+
+@contextlib.contextmanager
+def _no_dashboard() -> Iterator[None]:
+    """Ray's libraries would look for any dashboard on this machine. They get a port that is held and never answered."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        os.environ["RAY_API_SERVER_ADDRESS"] = f"http://127.0.0.1:{held.getsockname()[1]}"
+        direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+        os.environ["no_proxy"] = ",".join(filter(None, [direct, "127.0.0.1"]))
+        yield
 
 
 def _end(started: set[psutil.Process]) -> None:

@@ -20,7 +20,7 @@ from headrace_server.sources.files import Roots
 from headrace_server.storage.cache import Cache
 from headrace_server.work import Work
 
-DEFAULT_MEMORY = 512 * 2**20
+DEFAULT_MEMORY = 256 * 2**20
 MAX_READ_BYTES = 64 * 2**20
 
 

@@ -12,6 +12,9 @@ Value = TypeVar("Value")
 
 # The newest entries stay even past the budget: one window of a huge run may be larger than all of it.
 ALWAYS_KEPT = 2
+# So does one that was used within this many times what it took to make, up to this many budgets. A mix of many sources
+# in a large world needs a window of each at once, and would otherwise cut them all again for every frame.
+WORTH_KEEPING, OVERDRAFT = 30, 8
 
 
 @dataclass
@@ -19,6 +22,7 @@ class _Entry:
     value: Future[Any] = field(default_factory=Future)
     size: int = 0
     used: float = 0
+    cost: float = 0  # seconds
 
 
 class Memory:
@@ -38,7 +42,8 @@ class Memory:
             self._entries.move_to_end(key)
         if known is None:
             try:
-                made = make()
+                began, made = time.thread_time(), make()
+                entry.cost = time.thread_time() - began
                 self._admit(key, entry, size_of(made))
                 entry.value.set_result(made)
             except BaseException as error:
@@ -62,6 +67,10 @@ class Memory:
                 entry.size = size
                 self.bytes += size
             while self.bytes > self.budget and len(self._entries) > ALWAYS_KEPT:
+                oldest = next(iter(self._entries.values()))
+                in_use = time.monotonic() - oldest.used < WORTH_KEEPING * oldest.cost
+                if in_use and self.bytes <= OVERDRAFT * self.budget:
+                    break
                 self._drop_oldest()
 
     def _drop_oldest(self) -> None:
