@@ -76,13 +76,12 @@ class Service:
 
         settings, witness = self._settings, Witness.of(self._cache)
         parts.callback(witness.withdraw)
-        if settings.ray_address:
-            check_nodes(witness)
+        silent = check_nodes(witness) if settings.ray_address else []
         own = FeederSettings(
             witness, self._listening, settings.feeder_ports or [0], settings.feeder_memory * 2**20, self._roots
         )
         feeders = FeederPool(own, settings.host, settings.feeders, self._monitor)
-        feeders.start()
+        feeders.start(silent)
         return RayWorkers(witness), feeders
 
     async def _serve(self, http: HttpPort, workers: "Workers", feeders: "FeederPool") -> None:

@@ -172,11 +172,13 @@ def test_a_node_that_does_not_see_the_cache_is_named(cluster, folder):
     assert "Traceback" not in refused.stderr
 
 
-def test_a_killed_worker_node(service, cluster, job, expected):
+def test_a_killed_worker_node_and_a_restart_while_ray_still_lists_it(service, cluster, job, expected):
     head, worker = cluster.nodes
     assert any(worker.runs(feeder.pid) for feeder in await_feeders(service))
     digests, reconnects = read_through(worker.kill, job, service.address)
     assert digests == expected and reconnects
+    service.stop()
+    service.start()
     assert all(head.runs(feeder.pid) for feeder in await_feeders(service))
 
 

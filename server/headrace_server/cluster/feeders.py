@@ -9,6 +9,7 @@ import logging
 import threading
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -62,11 +63,16 @@ class FeederPool:
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._supervise, name="headrace-supervisor", daemon=True)
 
-    def start(self) -> None:
-        """Returns when all feeders listen. One that cannot start now is an error; later, it is tried again."""
+    def start(self, silent: Sequence[Node]) -> None:
+        """Waits a while for all feeders to listen. One that fails by itself now is an error; later, it is replaced."""
+        for node in silent:
+            log.warning("the node %s gave no answer, and gets no feeder for now", node)
+            self._suspects[node.id] = time.monotonic() + SUSPECT_SECONDS
         self._balance()
-        while any(member.address is None for member in self._members):
-            self._listen(0.05)
+        end = time.monotonic() + START_SECONDS / 2
+        while any(member.address is None for member in self._members) and time.monotonic() < end:
+            if self._listen(0.05):
+                self._balance()
             if self._failure:
                 raise self._failure
         self._thread.start()
@@ -115,7 +121,10 @@ class FeederPool:
         except ray.exceptions.RayError as error:
             if member.address is None:
                 self._suspects[member.node.id] = time.monotonic() + SUSPECT_SECONDS
-            self._remove(member, "died", str(getattr(error, "cause", None) or error).strip().partition("\n")[0])
+            cause = str(getattr(error, "cause", None) or error).strip().partition("\n")[0]
+            if isinstance(error, ray.exceptions.RayTaskError):
+                self._failure = UnavailableError(f"a feeder cannot start on {member.node}: {cause}")
+            self._remove(member, "died", cause)
             return
         if member.address:
             with harmless():
@@ -139,8 +148,6 @@ class FeederPool:
             member.node,
             cause,
         )
-        if member.address is None:
-            self._failure = UnavailableError(f"a feeder cannot start on {member.node}: {cause}")
         with harmless():
             self._observer.feeder_ended(member.name, reason)
 

@@ -12,7 +12,13 @@ from headrace.errors import CacheError, HeadraceError, UnavailableError, Version
 from headrace.version import VERSION
 from headrace_server.storage.cache import Cache
 
-CHECK_SECONDS = 120
+CHECK_SECONDS = 20
+LOST_NODE = (
+    ray.exceptions.TaskUnschedulableError,
+    ray.exceptions.ActorUnschedulableError,
+    ray.exceptions.NodeDiedError,
+    ray.exceptions.WorkerCrashedError,
+)
 
 
 @dataclass(frozen=True)
@@ -83,14 +89,22 @@ def _examine(witness: Witness) -> HeadraceError | None:
     return None
 
 
-def check_nodes(witness: Witness) -> None:
+def check_nodes(witness: Witness) -> list[Node]:
+    """Returns the nodes that gave no answer. That is no fault, as Ray lists a dead one for up to a minute."""
     examine = ray.remote(num_cpus=0)(_examine)
     checks = {examine.options(scheduling_strategy=node.only_there).remote(witness): node for node in live_nodes()}
-    for check, node in checks.items():
+    answered, _ = ray.wait(list(checks), num_returns=len(checks), timeout=CHECK_SECONDS)
+    for check in answered:
         try:
-            fault = ray.get(check, timeout=CHECK_SECONDS)
+            fault = ray.get(check)
+        except LOST_NODE:
+            continue
         except ray.exceptions.RayError as error:
             cause = str(error).strip().splitlines()[-1]
-            fault = UnavailableError(f"the node {node} cannot run a task ({cause}); install `headrace[server]` there")
+            fault = UnavailableError(
+                f"the node {checks[check]} cannot run a task ({cause}); install `headrace[server]` there"
+            )
         if fault:
             raise fault
+        del checks[check]
+    return list(checks.values())
