@@ -7,7 +7,10 @@ import pytest
 
 import headrace
 from headrace.errors import AccessError, DataError, JobError
+from headrace.job import Source
+from headrace_server.sources.contents import list_source
 from headrace_server.sources.files import Roots
+from headrace_server.storage.cache import Cache
 from tests.sources.support import (
     column,
     compressed,
@@ -146,3 +149,54 @@ def test_what_s3_refuses_or_lacks_is_explained(put, monkeypatch):
     assert "no data file was found at s3://refusals/b.jsonl" in refusal("s3://refusals/b.jsonl")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "mistyped")
     assert "the server's credentials and endpoint" in refusal(url)
+
+
+def test_a_loop_of_links_does_not_hide_a_link_out_of_the_roots(tmp_path):
+    write(tmp_path / "outside" / "secret.txt", "x")
+    root = write(tmp_path / "data" / "a.txt", "x").parent
+    for name, target in {"loop": "loop", "out": "../outside", "both": "loop/../out"}.items():
+        (root / name).symlink_to(target)
+    for path in "loop/../out/secret.txt", "loop/../out", "loop/../out/*", "both/secret.txt", "loop/../both/absent":
+        with pytest.raises(AccessError):
+            Roots([root]).find([path])
+        with pytest.raises(AccessError):
+            Roots([root]).check(f"{root}/{path}")
+
+
+def listed_with_notes(path, **source):
+    listing = list_source(Source(path=path, **source), Roots(), Cache())
+    return [file.name.rpartition("/")[2] for file in listing.files], " ".join(listing.notes)
+
+
+def test_data_with_the_name_of_clutter_is_read_or_noted(tmp_path):
+    for name in "changelog/a.txt", "notice.txt", "policy.txt", "b.md", "README.md", "_c.txt.gz", "._policy.txt":
+        write(tmp_path / name, "x")
+    assert listed_with_notes(tmp_path / "**/*.txt") == (["a.txt", "notice.txt", "policy.txt"], "")
+    assert listed_with_notes(tmp_path / "*.md", format="text") == (["b.md"], "")
+    files, notes = listed_with_notes(tmp_path)
+    assert files == ["a.txt", "policy.txt"]
+    assert f"names: {tmp_path}/_c.txt.gz, {tmp_path}/b.md, {tmp_path}/notice.txt;" in notes
+    assert "notice" not in listed_with_notes([tmp_path, tmp_path / "notice.txt"])[1]
+
+
+def test_rows_that_are_reached_twice_are_noted(tmp_path):
+    path = write(tmp_path / "v1" / "a.txt", "x")
+    (tmp_path / "latest").symlink_to("v1")
+    assert f"{tmp_path}/latest/a.txt and {path} seem to hold the same rows" in listed_with_notes(tmp_path)[1]
+    assert listed_with_notes(path.parent)[1] == ""
+    write(tmp_path / "v1" / "a.txt.gz", "x")
+    assert f"{path} and {path}.gz seem" in listed_with_notes(path.parent)[1]
+
+
+def test_many_double_stars_walk_each_folder_once_for_each(tmp_path, monkeypatch):
+    write(tmp_path / ("a/" * 16) / "x.txt", "x")
+    listings, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda folder: listings.append(folder) or scandir(folder))
+    for pattern in "/**" * 1200, "/**/*" * 8:
+        assert names(Roots([tmp_path]), tmp_path, f"{pattern}/*.txt") == ["a/" * 16 + "x.txt"]
+    assert len(listings) < 400
+
+
+def test_a_relative_path_that_finds_nothing_is_told_where_it_starts(tmp_path):
+    with pytest.raises(DataError, match=f"is relative and so starts at {tmp_path} on the server"):
+        Roots([tmp_path]).find(["data/a.csv"])

@@ -8,8 +8,9 @@ from headrace.errors import DataError
 from headrace.job import Source
 from headrace_server.sources.aligned import grouped
 from headrace_server.sources.assembly import broken_block
+from headrace_server.sources.clutter import notes_on_clutter, notes_on_twins
 from headrace_server.sources.files import File, Roots
-from headrace_server.sources.formats import format_of
+from headrace_server.sources.formats import COMPRESSED, FORMATS, format_of
 from headrace_server.sources.pieces import PieceTask, prepare_piece, split_file
 from headrace_server.sources.prepared import Contents, Listing
 from headrace_server.sources.recipe import Recipe
@@ -25,12 +26,16 @@ SCANNED_AHEAD_BYTES = 512 * 2**20
 
 
 def list_source(source: Source, roots: Roots, cache: Cache, widest: int | None = None) -> Listing:
-    shards = [roots.find([path]) for path in source.path] if source.rotate else [roots.find(source.path)]
+    clutter: set[str] = set()
+    entries = [[path] for path in source.path] if source.rotate else [source.path]
+    shards = [roots.find(paths, clutter) for paths in entries]
     if source.aligned:
         shards = [grouped(files, source.aligned, roots) for files in shards]
     vocabulary, tokenizer_files = find_vocabulary(source, roots, cache)
     recipe = Recipe.of(source, vocabulary, find_transform(source.transform) if source.transform else None, widest)
-    listing = Listing(shards, recipe, tokenizer_files)
+    locations = {file.name: file.location for files in shards for file in files}
+    notes = notes_on_clutter(clutter - locations.keys(), FORMATS, COMPRESSED)
+    listing = Listing(shards, recipe, tokenizer_files, notes + notes_on_twins(locations.items(), COMPRESSED))
     for file in listing.files:
         format_of(file, recipe.reading)
     return listing
@@ -44,7 +49,7 @@ def check_access(listing: Listing, roots: Roots) -> None:
 
 
 def prepare_contents(cache: Cache, name: str, listing: Listing, work: Work) -> Contents:
-    key = key_of(listing)
+    key = key_of(replace(listing, notes=[]))
     if (found := cache.load("contents", key, Contents)) and all_present(cache, found.blocks):
         cache.touch("contents", key)
         return found

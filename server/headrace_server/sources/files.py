@@ -17,6 +17,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from headrace.errors import AccessError, DataError, JobError, LimitError
+from headrace_server.sources.clutter import is_clutter, is_hidden
 from headrace_server.sources.stores import OBJECT_SCHEMES, Entry, is_url, store_of
 
 MAX_FILES = 1_000_000
@@ -24,11 +25,6 @@ MAX_STATE_BYTES = 64 * 2**20
 PARALLEL_REQUESTS = 32
 
 _URL = re.compile(r"(\w+)://([\w.-]+)(?:/(.*))?", re.DOTALL)
-_CLUTTER = re.compile(
-    r"[._].*|~\$.*|.*(~|\.crc|\.md|\.lock|_\$folder\$)|(readme|licen[sc]e|notice|changelog)(\.(txt|rst|html))?"
-    r"|thumbs\.db|desktop\.ini|dataset_infos?\.json",
-    re.IGNORECASE | re.DOTALL,
-)
 
 
 @dataclass(frozen=True)
@@ -69,7 +65,7 @@ class Roots:
         self.base = here if not folders or self._holds(str(here)) else folders[0]
 
     def check(self, location: str) -> None:
-        self._admit(location, store_of(location).resolve(location))
+        self._admitted(location, location)
 
     def look_up(self, path: str) -> File | None:
         """The file of just this name, if there is one."""
@@ -81,17 +77,20 @@ class Roots:
             return self._entry(self._absolute(path)) is not None
         return False
 
-    def find(self, paths: Sequence[str]) -> list[File]:
-        """The files that these paths name, each once, in sorted order."""
+    def find(self, paths: Sequence[str], clutter: set[str] | None = None) -> list[File]:
+        """The files that these paths name, each once, in sorted order. Those passed over are added to `clutter`."""
+        clutter = set() if clutter is None else clutter
         found: dict[str, str] = {}
         for path in paths:
             whole, files = self._absolute(path), 0
-            for files, (name, location) in enumerate(self._matches(whole), 1):  # noqa: B007
+            for files, (name, location) in enumerate(self._matches(whole, clutter), 1):  # noqa: B007
                 found[name if is_url(name) else os.path.normpath(name)] = location
                 if len(found) > MAX_FILES:
                     raise LimitError(f"{path} names more than the limit of {MAX_FILES:,} files; join the small ones")
             if not files:
-                raise DataError(f"no data file was found at {whole}; check the path")
+                start = f", which is relative and so starts at {self.base}" * _is_relative(path)
+                server = " on the server" if start and self._prefixes is not None else ""
+                raise DataError(f"no data file was found at {whole}; check the path{start}{server}")
         names = sorted(found)
         if not any(map(is_url, names)):
             return [_describe(name, found[name]) for name in names]
@@ -111,31 +110,50 @@ class Roots:
         if not self._holds(real):
             raise AccessError(f"{name} lies outside the server's data roots; move the data, or add a --data-root")
 
-    def _entry(self, name: str, location: str | None = None) -> Entry | None:
-        store = store_of(name)
-        self._admit(name, real := store.resolve(location or name))
-        with _explained(name):
-            return store.look_up(real)
+    def _admitted(self, name: str, location: str) -> str:
+        """The location with its links resolved."""
+        try:
+            real = store_of(name).resolve(location)
+        except OSError:
+            raise AccessError(f"{name} leads through a loop of links; write the path without it") from None
+        self._admit(name, real)
+        return real
 
-    def _matches(self, whole: str) -> Iterator[tuple[str, str]]:
+    def _entry(self, name: str, location: str | None = None) -> Entry | None:
+        real = self._admitted(name, location or name)
+        with _explained(name):
+            return store_of(name).look_up(real)
+
+    def _matches(self, whole: str, clutter: set[str]) -> Iterator[tuple[str, str]]:
         parts = whole.split("/")
         # The folder that paths are relative to is no pattern, whatever its name holds.
         fixed = len(self.base.parts) if whole.startswith(f"{self.base}/") else 0
         plain = next((at for at in range(fixed, len(parts)) if glob.has_magic(parts[at])), len(parts))
         start = "/".join(parts[:plain]) or "/"
         if entry := self._entry(start):
-            yield from self._expand(start, entry, parts[plain:], ())
+            rest = parts[plain:]
+            pattern = [part for at, part in enumerate(rest) if not (at and part == rest[at - 1] == "**")]
+            yield from self._expand(start, entry, pattern, clutter)
 
-    def _expand(self, name: str, entry: Entry, pattern: list[str], above: tuple[str, ...]) -> Iterator[tuple[str, str]]:
-        self._admit(name, entry.location)
-        if not entry.is_folder:
-            if not pattern:
-                yield name, entry.location
-        elif entry.location not in above:  # else a link back to a folder that is being walked
-            for child, found, rest in self._children(name, entry.location, pattern):
-                yield from self._expand(f"{name.rstrip('/')}/{child}", found, rest, (*above, entry.location))
+    def _expand(self, name: str, entry: Entry, pattern: list[str], clutter: set[str]) -> Iterator[tuple[str, str]]:
+        waiting: list[tuple[str, Entry, list[str], tuple[str, ...]]] = [(name, entry, pattern, ())]
+        # Several `**` reach one folder in very many ways.
+        walked: set[tuple[str, int]] = set()
+        while waiting:
+            name, entry, pattern, above = waiting.pop()
+            self._admit(name, entry.location)
+            if not entry.is_folder:
+                if not pattern:
+                    yield name, entry.location
+            elif entry.location not in above and (name, len(pattern)) not in walked:  # above: a link that leads back
+                walked.add((name, len(pattern)))
+                name, above = name.rstrip("/"), (*above, entry.location)
+                children = self._children(name, entry.location, pattern, clutter)
+                waiting += ((f"{name}/{child}", found, rest, above) for child, found, rest in children)
 
-    def _children(self, name: str, folder: str, pattern: list[str]) -> Iterator[tuple[str, Entry, list[str]]]:
+    def _children(
+        self, name: str, folder: str, pattern: list[str], clutter: set[str]
+    ) -> Iterator[tuple[str, Entry, list[str]]]:
         """What matches in one folder, each with the rest of the pattern."""
         part, *rest = pattern or ["*"]
         if not glob.has_magic(part):
@@ -147,26 +165,30 @@ class Roots:
         if part in entries:  # a name may itself hold brackets
             yield part, entries[part], rest
         elif part == "**":
-            yield from self._children(name, folder, rest)
-            below = [child for child, entry in entries.items() if entry.is_folder and not _CLUTTER.fullmatch(child)]
+            yield from self._children(name, folder, rest, clutter)
+            below = [child for child, entry in entries.items() if entry.is_folder and not is_hidden(child)]
             yield from ((child, entries[child], pattern) for child in below if rest)
         else:
-            data = entries if part.startswith((".", "_")) else self._data_in(name, entries, whole=not pattern)
-            yield from ((child, entries[child], rest) for child in data if _fits(child, part))
+            for child in entries if is_hidden(part) else self._data_in(name, entries, whole=not pattern):
+                if not _fits(child, part):
+                    continue
+                if not is_clutter(child, entries[child].is_folder, part):
+                    yield child, entries[child], rest
+                elif not rest and not entries[child].is_folder:
+                    clutter.add(f"{name}/{child}")
 
     def _data_in(self, name: str, entries: dict[str, Entry], whole: bool) -> list[str]:
-        data = [child for child in entries if not _CLUTTER.fullmatch(child)]
         if "_delta_log" in entries and whole:
             raise DataError(f"{name} is a Delta table, whose folder also holds old versions of rows; list its files")
         if "dataset_dict.json" in entries:
-            splits = sorted(child for child in data if entries[child].is_folder)
+            splits = sorted(child for child, entry in entries.items() if entry.is_folder and not is_hidden(child))
             if whole and len(splits) > 1:
                 raise DataError(f"{name} holds the splits {', '.join(splits)}; name one, as in {name}/{splits[-1]}")
             return splits
         if "dataset_info.json" in entries and "state.json" in entries:
             # From `datasets.save_to_disk`. Its `map` leaves other Arrow files beside those of the data set.
             return self._saved_files(name, entries)
-        return data
+        return list(entries)
 
     def _saved_files(self, name: str, entries: dict[str, Entry]) -> list[str]:
         self._admit(state := f"{name}/state.json", location := entries["state.json"].location)
@@ -178,6 +200,10 @@ class Roots:
         for missing in sorted(set(saved) - entries.keys()):
             raise DataError(f"{state} lists {missing}, which is missing; copy the whole folder")
         return saved
+
+
+def _is_relative(path: str) -> bool:
+    return not (is_url(path) or path.startswith(("/", "~")))
 
 
 def _fits(name: str, pattern: str) -> bool:

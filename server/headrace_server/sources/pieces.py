@@ -15,7 +15,7 @@ from headrace_server.sources.conversion import convert
 from headrace_server.sources.files import File
 from headrace_server.sources.formats import base, format_of
 from headrace_server.sources.formats.base import Piece
-from headrace_server.sources.formats.streams import READ_ERRORS
+from headrace_server.sources.formats.streams import NOT_UTF8, READ_ERRORS
 from headrace_server.sources.recipe import Recipe
 from headrace_server.sources.rows import ColumnError, RowError, Rows
 from headrace_server.sources.tokenizing import Encoder
@@ -163,6 +163,8 @@ class _Preparation:
     def _note(self, place: str, reason: str) -> None:
         fault = f"{self._file.name}, {place}: {reason}"
         if not self._recipe.skip_broken:
+            if NOT_UTF8 in reason:  # skipping would drop every row that has an accent
+                raise DataError(fault)
             raise DataError(f"{fault}. `on_error: skip` would skip and count such rows")
         self._first_fault = self._first_fault or fault
 

@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -14,6 +15,8 @@ from headrace_server.storage.cache import key_of
 READER_VERSION = 1
 # In place of a dtype: whichever numbers the values spell.
 ANY_NUMBER = "number"
+
+_MASKED = re.compile(r"(.*)input_(?:ids|values|features)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -139,8 +142,16 @@ class Recipe:
         return list(dict.fromkeys(name for column in self.columns.values() for name in column.fields))
 
     @property
+    def masks(self) -> list[str]:
+        """Fields that, if the files have them, tell whether the named columns were padded before they were stored."""
+        plain = {name: own.fields[0] for name, own in (self.columns or {}).items() if not own.is_tokenized}
+        found = (_MASKED.fullmatch(stored) or _MASKED.fullmatch(name) for name, stored in plain.items())
+        return [f"{each[1]}attention_mask" for each in found if each]
+
+    @property
     def optional(self) -> list[str]:
-        return [column.chat.tools for column in (self.columns or {}).values() if column.chat and column.chat.tools]
+        tools = [column.chat.tools for column in (self.columns or {}).values() if column.chat and column.chat.tools]
+        return [name for name in dict.fromkeys(tools + self.masks) if name not in (self.needed or ())]
 
     @property
     def fields(self) -> list[str] | None:

@@ -1,5 +1,6 @@
 """Where files live: on disk, or in object storage, which is reached with this process's own credentials."""
 
+import errno
 import functools
 import os
 import stat
@@ -45,7 +46,10 @@ def store_of(location: str) -> Store:
 
 class _Disk:
     def resolve(self, location: str) -> str:
-        return os.path.realpath(location)
+        # At a loop of links `realpath` gives up, and leaves the links after it as they are.
+        if (real := os.path.realpath(location)) != location and os.path.realpath(real) != real:
+            raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
+        return real
 
     def look_up(self, location: str) -> Entry | None:
         try:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from headrace_server.sources.conversion import arrays, cells, objects
+from headrace_server.sources.conversion import arrays, cells, masks, objects
 from headrace_server.sources.recipe import ANY_NUMBER, ColumnRecipe, Recipe
 from headrace_server.sources.rows import ColumnError, RowError, Rows, Values, listed
 from headrace_server.sources.tokenizing import Encoder
@@ -26,6 +26,7 @@ class Converted(NamedTuple):
 
 
 def convert(rows: Rows, recipe: Recipe, encoder: Encoder | None) -> Converted:
+    masks.check_masks(rows, recipe.masks)
     columns, left_out, leanings = {}, [], {}
     stated = recipe.columns or {name: ColumnRecipe([name]) for name in (*rows.fields, *recipe.settled)}
     for name, column in stated.items():
@@ -56,7 +57,7 @@ def convert(rows: Rows, recipe: Recipe, encoder: Encoder | None) -> Converted:
                     if own_name == name or (name.endswith("input_ids") and own_name not in stated):
                         columns[own_name] = arrays.as_dtype(own, column.dtype if own_name == name else None)
                 truncated[encoded.truncated] = True
-    _drop_masks(columns)
+    masks.drop_masks(columns)
     in_order = {name: columns[name] for name in (*stated, *columns) if name in columns}
     narrowed = {name: own.narrowed() for name, own in in_order.items()}
     return Converted(narrowed, left_out, int(truncated.sum()), leanings)
@@ -142,11 +143,3 @@ def _about(fields: list[str], chosen: bool = True) -> Iterator[None]:
         raise RowError(error.rows, f"{subject} {error.reason}{other_remedy}") from None
     except ColumnError as error:
         raise ColumnError(f"{subject} {error}{other_remedy}") from None
-
-
-def _drop_masks(columns: dict[str, Column]) -> None:
-    """Masks are made from lengths, so a stored one must say nothing more."""
-    for ids in [name for name in columns if name.endswith("input_ids")]:
-        name = ids.removesuffix("input_ids") + "attention_mask"
-        if (mask := columns.pop(name, None)) and mask.type.kind == "list" and not mask.values.all():
-            raise ColumnError(f"column {name!r} has zeros, so the rows are already padded; store them without padding")

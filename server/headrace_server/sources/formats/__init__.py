@@ -4,6 +4,7 @@ from headrace.errors import DataError
 from headrace_server.sources.files import File
 from headrace_server.sources.formats import arrow, delimited, json_rows, parquet, text
 from headrace_server.sources.formats.base import Format
+from headrace_server.sources.formats.streams import SAVE_AS_CSV
 from headrace_server.sources.recipe import Reading
 
 # By the endings of their files. The job's `format` is one of these too.
@@ -15,9 +16,12 @@ FORMATS: dict[str, Format] = {
     **dict.fromkeys(("txt", "text"), text),
 }
 COMPRESSED = ("gz", "gzip", "zst", "zstd", "bz2", "xz")
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
 
 
 def format_of(file: File, reading: Reading) -> Format:
+    if not reading.format and file.name.lower().endswith(WORKBOOKS):
+        raise DataError(f"{file.name} is a workbook; {SAVE_AS_CSV}, or leave it out with a glob")
     if reading.aligned or reading.format:
         return FORMATS[reading.format or "text"]
     *_, inner, ending = ["", "", *file.name.rpartition("/")[2].lower().split(".")[1:]]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
+from headrace.errors import DataError
 from headrace_server.sources.files import File
 from headrace_server.sources.formats import base
 from headrace_server.sources.formats.base import Piece, Split, check_fields
@@ -51,10 +52,10 @@ class _Reader:
     """A position is a batch's number in a file, and a byte's in a stream."""
 
     def __init__(self, file: File, stream: pa.NativeFile, recipe: Recipe, can_seek: bool, indexed: bool) -> None:
-        self._stream, self._indexed = stream, indexed
+        self._name, self._fields, self._stream, self._indexed = file.name, recipe.fields, stream, indexed
+        self.has_footer = indexed
         self._reader = pa.ipc.open_file(stream) if indexed else pa.ipc.open_stream(stream)
         schema = self._reader.schema
-        check_fields(file.name, recipe.fields, list(paths_in(schema)))
         wanted = [f"{name}." for name in (recipe.fields or schema.names) + recipe.optional]
         self._columns = [at for at, name in enumerate(schema.names) if any(w.startswith(f"{name}.") for w in wanted)]
         # A stream's batch may depend on dictionaries that came anywhere before it.
@@ -62,20 +63,32 @@ class _Reader:
 
     def batches(self, piece: Piece | None = None) -> Iterator[tuple[pa.RecordBatch, int]]:
         """Each with the position after it."""
+        unchecked = True
+        for batch, end in self._batches(piece):
+            if unchecked and batch.num_rows:  # an empty shard may have any columns, or none
+                check_fields(self._name, self._fields, list(paths_in(self._reader.schema)))
+                unchecked = False
+            yield batch.select(self._columns), end
+
+    def _batches(self, piece: Piece | None) -> Iterator[tuple[pa.RecordBatch, int]]:
         start, stop = (piece.start, piece.stop) if piece else (0, None)
         if self._indexed:
             for number in range(self._reader.num_record_batches)[start:stop]:
-                yield self._reader.get_batch(number).select(self._columns), number + 1
+                yield self._reader.get_batch(number), number + 1
         elif not self.can_seek:
-            yield from zip((batch.select(self._columns) for batch in self._reader), itertools.count(1))
+            yield from zip(self._reader, itertools.count(1))
         else:
             if start:
                 self._stream.seek(start)
             for message in pa.ipc.MessageReader.open_stream(self._stream):
                 batch = pa.ipc.read_record_batch(message, self._reader.schema)
-                yield batch.select(self._columns), (end := self._stream.tell())
+                yield batch, (end := self._stream.tell())
                 if end == stop:
                     return
+        if not self.has_footer and self._stream.read(64).strip(b"\0"):
+            raise DataError(
+                f"{self._name} goes on after its stream ends, as joined files do; keep each in its own file"
+            )
 
     def checked(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """Arrow trusts a file's offsets, and a damaged one would lead reads astray."""
@@ -90,7 +103,9 @@ def _opened(file: File, recipe: Recipe) -> Iterator[_Reader]:
             indexed = stream.read(len(FILE_MAGIC)) == FILE_MAGIC
         with decompressed(file) as stream:
             stream.read(len(FILE_MAGIC) * indexed)  # what follows the mark of a file is a stream
-            yield _Reader(file, stream, recipe, can_seek=False, indexed=False)
+            reader = _Reader(file, stream, recipe, can_seek=False, indexed=False)
+            reader.has_footer = indexed
+            yield reader
         return
     # A map, as one record batch may be larger than memory.
     with file.open() if is_url(file.location) else pa.memory_map(file.location) as stream:

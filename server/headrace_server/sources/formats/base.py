@@ -1,9 +1,9 @@
 """What a format must offer."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from headrace.errors import DataError
 from headrace_server.sources.files import File
@@ -14,6 +14,8 @@ from headrace_server.sources.rows import Rows, listed
 PIECE_BYTES = 32 * 2**20
 BATCH_BYTES = 2 * 2**20
 BATCH_ROWS = 2**14
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,26 @@ class Format(Protocol):
 
     def read(self, file: File, piece: Piece, recipe: Recipe, spooled: bytes | None) -> Iterator[Rows]:
         """The piece's rows in small batches, with at least the recipe's fields."""
+
+
+def in_groups(
+    items: Iterable[T], size_of: Callable[[T], int], most_bytes: int, most_items: int | None = None
+) -> Iterator[list[T]]:
+    """A group ends with the item that brings it to either limit."""
+    held: list[T] = []
+    size = 0
+    for item in items:
+        held.append(item)
+        if (size := size + size_of(item)) >= most_bytes or len(held) == most_items:
+            yield held
+            held, size = [], 0
+    if held:
+        yield held
+
+
+def check_is_data(file_name: str, head: bytes) -> None:
+    if head.startswith(b"version https://git-lfs"):
+        raise DataError(f"{file_name} is a Git LFS pointer, not the data; run `git lfs pull`")
 
 
 def check_fields(file_name: str, wanted: Sequence[str] | None, found: Sequence[str]) -> None:

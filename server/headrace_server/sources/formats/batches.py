@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import pyarrow as pa
 
 from headrace_server.sources.formats import base
-from headrace_server.sources.formats.base import BATCH_BYTES, BATCH_ROWS, Piece, Split
+from headrace_server.sources.formats.base import BATCH_BYTES, BATCH_ROWS, Piece, Split, in_groups
 from headrace_server.sources.rows import Rows
 
 
@@ -33,16 +33,9 @@ def numbered(batches: Iterable[pa.RecordBatch], first_row: int) -> Iterator[Rows
 
 def spool(batches: Iterable[pa.RecordBatch], first_row: int) -> Split:
     """Pieces for rows that can only be reached one after another."""
-    held: list[pa.RecordBatch] = []
-    size = 0
-    for batch in small_batches(batches):
-        held.append(batch)
-        size += _bytes_in(batch) or batch.num_rows
-        if size >= base.PIECE_BYTES:
-            yield Piece(before=first_row, spooled=True), _serialized(held)
-            held, size, first_row = [], 0, first_row + sum(each.num_rows for each in held)
-    if held:
+    for held in in_groups(small_batches(batches), lambda batch: _bytes_in(batch) or batch.num_rows, base.PIECE_BYTES):
         yield Piece(before=first_row, spooled=True), _serialized(held)
+        first_row += sum(batch.num_rows for batch in held)
 
 
 def unspool(content: bytes) -> Iterator[pa.RecordBatch]:

@@ -7,7 +7,7 @@ import codecs
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from pydantic_core import from_json
 from headrace.errors import DataError
 from headrace_server.sources.files import File
 from headrace_server.sources.formats import base
-from headrace_server.sources.formats.base import BATCH_BYTES, BATCH_ROWS, Piece, Split
+from headrace_server.sources.formats.base import BATCH_BYTES, BATCH_ROWS, Piece, Split, in_groups
 from headrace_server.sources.formats.streams import MAX_LINE_BYTES, NOT_UTF8, TextFile, lines_of
 from headrace_server.sources.recipe import Recipe
 from headrace_server.sources.rows import Rows, brief, listed
@@ -36,7 +36,7 @@ def split(file: File, recipe: Recipe) -> Split:
         yield from text.split()
         return
     before = 0
-    for elements in _in_batches(_Elements(text), base.PIECE_BYTES):
+    for elements in in_groups(_Elements(text), len, base.PIECE_BYTES):
         yield Piece(ELEMENTS, None, before, spooled=True), b"\n".join(elements)
         before += len(elements)
 
@@ -45,7 +45,7 @@ def read(file: File, piece: Piece, recipe: Recipe, spooled: bytes | None) -> Ite
     text = TextFile(file, recipe.reading)
     if piece.start == ELEMENTS or (piece == Piece() and _SPREAD_OUT.match(text.head())):
         before = piece.before
-        for batch in _in_batches(spooled.split(b"\n") if spooled else _Elements(text), BATCH_BYTES, BATCH_ROWS):
+        for batch in in_groups(spooled.split(b"\n") if spooled else _Elements(text), len, BATCH_BYTES, BATCH_ROWS):
             yield _rows(file, recipe, batch, range(before, before + len(batch)), "row")
             before += len(batch)
         return
@@ -98,18 +98,6 @@ def _why_not_json(line: bytes, error: ValueError) -> str:
         return f"it {NOT_UTF8}"
     reason = _POSITION.sub(r" at \1", str(error))
     return f"it is not valid JSON ({reason}); repair it"
-
-
-def _in_batches(elements: Iterable[bytes], most_bytes: int, most_rows: int | None = None) -> Iterator[list[bytes]]:
-    held: list[bytes] = []
-    size = 0
-    for element in elements:
-        held.append(element)
-        if (size := size + len(element)) >= most_bytes or len(held) == most_rows:
-            yield held
-            held, size = [], 0
-    if held:
-        yield held
 
 
 class _Elements:

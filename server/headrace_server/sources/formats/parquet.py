@@ -6,10 +6,9 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from headrace.errors import DataError
 from headrace_server.sources.files import File
 from headrace_server.sources.formats import base
-from headrace_server.sources.formats.base import BATCH_BYTES, BATCH_ROWS, Piece, Split, check_fields
+from headrace_server.sources.formats.base import BATCH_BYTES, BATCH_ROWS, Piece, Split, check_fields, check_is_data
 from headrace_server.sources.formats.batches import numbered, spool, unspool
 from headrace_server.sources.recipe import Recipe
 from headrace_server.sources.rows import Rows, paths_in
@@ -47,7 +46,8 @@ class _Reader:
     def __init__(self, file: File, parquet: pq.ParquetFile, recipe: Recipe) -> None:
         self.parquet = parquet
         found = list(paths_in(parquet.schema_arrow))
-        check_fields(file.name, recipe.fields, found)
+        if parquet.metadata.num_rows:  # an empty shard may have any columns, or none
+            check_fields(file.name, recipe.fields, found)
         self._fields = recipe.fields and recipe.fields + [name for name in recipe.optional if name in found]
         wanted = tuple(f"{name}." for name in self._fields or ()) or ""
         self._leaves = [at for at, leaf in enumerate(parquet.schema) if f"{leaf.path}.".startswith(wanted)]
@@ -60,6 +60,8 @@ class _Reader:
 
     def batches(self, number: int) -> Iterator[pa.RecordBatch]:
         rows, size = self.measure(number)
+        if not rows:
+            return
         batch_rows = max(1, min(BATCH_ROWS, BATCH_BYTES * rows // max(1, size)))
         yield from self.parquet.iter_batches(batch_rows, [number], self._fields, use_threads=False)
 
@@ -67,8 +69,7 @@ class _Reader:
 @contextlib.contextmanager
 def _opened(file: File, recipe: Recipe) -> Iterator[_Reader]:
     with file.open() as stream:
-        if stream.read_at(23, 0) == b"version https://git-lfs":
-            raise DataError(f"{file.name} is a Git LFS pointer, not the data; run `git lfs pull`")
+        check_is_data(file.name, stream.read_at(min(32, file.size), 0))
         buffer = READ_AHEAD_BYTES if is_url(file.location) else 2**20
         parquet = pq.ParquetFile(stream, buffer_size=buffer, pre_buffer=False, page_checksum_verification=True)
         yield _Reader(file, parquet, recipe)

@@ -6,7 +6,7 @@ import contextlib
 import io
 import lzma
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -14,7 +14,7 @@ import pyarrow as pa
 from headrace.errors import DataError, LimitError
 from headrace_server.sources.files import File
 from headrace_server.sources.formats import base
-from headrace_server.sources.formats.base import BATCH_BYTES, Dialect, Piece, Split
+from headrace_server.sources.formats.base import BATCH_BYTES, Dialect, Piece, Split, check_is_data, in_groups
 from headrace_server.sources.recipe import Reading
 from headrace_server.sources.stores import READ_AHEAD_BYTES, is_url
 
@@ -28,7 +28,8 @@ _CODECS: dict[bytes, Callable[[Any], Any]] = {
 }
 # What reading a damaged file may raise.
 READ_ERRORS = (pa.ArrowException, OSError, EOFError, lzma.LZMAError)
-NOT_UTF8 = "is not UTF-8 text; save the file as UTF-8, or name its `encoding`"
+NOT_UTF8 = "is not UTF-8 text; save the file as UTF-8, or name its encoding, as in `encoding: cp1252`"
+SAVE_AS_CSV = "save the sheet as CSV UTF-8"
 
 # Given bytes that start with a record, says where the last whole record ends.
 Cutter = Callable[[bytes], int]
@@ -107,7 +108,7 @@ class TextFile:
     def split(self, cut: Cutter = after_last_line, dialect: Dialect | None = None) -> Split:
         """Ranges of the file where its bytes are the text, and otherwise copies."""
         start = self._text_start()
-        for chunks in _in_pieces(self.chunks(cut=cut)):
+        for chunks in in_groups(self.chunks(cut=cut), lambda chunk: len(chunk.data), base.PIECE_BYTES):
             if start is None:
                 yield Piece(0, None, chunks[0].before, True, dialect), b"".join(chunk.data for chunk in chunks)
             else:
@@ -140,10 +141,13 @@ class TextFile:
                     raise DataError(f"{name} is not {self.encoding} text ({error}); correct `encoding`") from None
                 return
             first = stream.read(BATCH_BYTES)
+            if first.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+                raise DataError(f"{name} is a workbook or an archive; {SAVE_AS_CSV}, or unpack it")
             if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or first.count(0, 0, 64) > 8:
-                raise DataError(f"{name} is UTF-16 or binary; set `encoding: utf-16`, or the right `format`")
-            if first.startswith(b"version https://git-lfs"):
-                raise DataError(f"{name} is a Git LFS pointer, not the data; run `git lfs pull`")
+                tabbed = b"\t" in first[:4096] and name.lower().endswith(".txt")  # Excel's "Unicode Text"
+                other = "and `format: tsv` if it is a table" if tabbed else "or the right `format`"
+                raise DataError(f"{name} is UTF-16 or binary; set `encoding: utf-16`, {other}")
+            check_is_data(name, first)
             yield first
             yield from _blocks(stream)
 
@@ -154,19 +158,8 @@ def _blocks(stream: Any) -> Iterator[bytes]:
 
 def _has_only_returns(first: bytes) -> bool:
     """Elsewhere a lone carriage return is text, and splitting at it would shift aligned lines."""
-    return b"\n" not in first and b"\r" in first[:-1]
-
-
-def _in_pieces(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
-    held: list[Chunk] = []
-    size = 0
-    for chunk in chunks:
-        held.append(chunk)
-        if (size := size + len(chunk.data)) >= base.PIECE_BYTES:
-            yield held
-            held, size = [], 0
-    if held:
-        yield held
+    body = first.rstrip(b"\r\n")  # an editor may have added the last line end
+    return b"\n" not in body and b"\r" in body
 
 
 def lines_of(chunk: Chunk) -> list[bytes]:

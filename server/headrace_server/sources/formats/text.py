@@ -28,7 +28,10 @@ def split(file: File, recipe: Recipe) -> Split:
 
 def read(file: File, piece: Piece, recipe: Recipe, spooled: bytes | None) -> Iterator[Rows]:
     names = recipe.reading.aligned or [FIELD]
-    check_fields(file.name, recipe.fields, names)
+    try:
+        check_fields(file.name, recipe.fields, names)
+    except DataError as error:
+        raise DataError(f"{error}{'' if file.beside else ', or set `format: tsv` or `csv` if it is a table'}") from None
     batches: Iterator[Lines]
     if not file.beside:
         batches = ([lines_of(chunk)] for chunk in TextFile(file, recipe.reading).chunks(piece, spooled))
