@@ -1,5 +1,7 @@
 """Files that could be misread without a word are read rightly, or refused with the cause."""
 
+import itertools
+
 import pyarrow as pa
 import pytest
 
@@ -60,3 +62,57 @@ def test_what_a_spreadsheet_saves_gets_the_remedy_that_works(tmp_path):
         message = refusal(write(tmp_path / name, content.encode("cp1252")))
         assert "`encoding: cp1252`" in message
         assert "on_error" not in message
+
+
+@pytest.mark.parametrize("lines", list(itertools.permutations(['"Hello"', '""', 'he said "no"'])))
+def test_quotes_between_tabs_mean_the_same_in_any_order(lines, tmp_path):
+    body = "".join(f"{line}\t1\n" for line in lines)
+    assert column("t", write(tmp_path / "a.tsv", body), column_names=["t", "y"]) == list(lines)
+    assert column("t", write(tmp_path / "b.tsv", "t\ty\n" + body)) == list(lines)
+    mixed = write(tmp_path / "c.tsv", body.replace('"Hello"', '"a ""b"""'))
+    assert "set `quotes: true` or `quotes: false`" in refusal(mixed, column_names=["t", "y"])
+
+
+@pytest.mark.parametrize("title", ["Reviews, March 2024\n", "Reviews,exported\n", "Reviews\n\n", "Reviews of March\n"])
+@pytest.mark.parametrize("table", ["text,label\ngood,pos\nbad,neg\n", "text\ngood\nbad\n"])
+def test_a_title_never_becomes_the_header(title, table, tmp_path):
+    path = write(tmp_path / "a.csv", title + table)
+    assert column("text", path, columns=["text"]) == ["good", "bad"]
+    if "," in table and "," not in title:
+        assert column("text", path) == ["good", "bad"]
+    else:
+        assert "a title above the header" in refusal(path)
+
+
+def test_a_header_that_repeats_the_column_names_is_no_row(tmp_path):
+    path = write(tmp_path / "a.csv", "Pairs\nDE,en\nHallo,hello\n")
+    assert served(path, column_names=["de", "en"]) == [{"de": "Hallo", "en": "hello"}]
+    assert "in another order" in refusal(path, column_names=["en", "de"])
+
+
+def test_a_dot_between_semicolons_may_separate_thousands(tmp_path):
+    path = write(tmp_path / "a.csv", "t;n\na;1.234\nb;2.500\nc;12\n")
+    assert "holds '1.234', whose dot may be" in refusal(path, on_error="skip")
+    assert column("n", path, decimal=".") == [1.234, 2.5, 12]
+    assert column("n", write(tmp_path / "b.csv", "t;n\na;1.234\nb;2.5\n")) == [1.234, 2.5]
+
+
+def test_decimal_commas_in_a_list_do_not_split_its_numbers(tmp_path):
+    path = write(tmp_path / "a.csv", "x;ids\n[0,5 1,5];[1,2,3]\n[2,5];[4,5]\n")
+    assert served(path, decimal=",") == [{"x": [0.5, 1.5], "ids": [1, 2, 3]}, {"x": [2.5], "ids": [4, 5]}]
+    assert "line 2: column 'x' holds '[0,5 1,5]'" in refusal(path)
+    assert "whose comma may be" in refusal(write(tmp_path / "b.csv", "x;y\n[0,5];1\n"), decimal=",")
+
+
+@pytest.mark.parametrize("content", ["text\nDear Sir,\nok\n", "n,text\n1,Dear Sir,\n2,ok\n"])
+def test_a_comma_that_ends_a_text_is_not_dropped(content, tmp_path):
+    assert "quote cells that hold a ','" in refusal(write(tmp_path / "a.csv", content), columns=["text"])
+    assert column("text", write(tmp_path / "b.csv", "n,text\n1,a,\n2,b,\n")) == ["a", "b"]
+
+
+def test_labels_in_quotes_are_numbers_only_if_they_are_integers(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"n": 1, "label": "1.10"}, {"n": 2, "label": "1.1"}])
+    assert column("label", path) == ["1.10", "1.1"]
+    assert column("label", path, columns={"label": {"dtype": "float64"}}) == [1.1, 1.1]
+    write_jsonl(tmp_path / "b.jsonl", [{"n": 3, "label": "2"}] * 3)
+    assert "fractions in quotes" in refusal([path, tmp_path / "b.jsonl"])

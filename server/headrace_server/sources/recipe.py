@@ -79,6 +79,7 @@ class Reading:
     decimal: str = "."
     column_names: list[str] | None = None
     aligned: list[str] | None = None
+    dot_is_stated: bool = False  # the job itself says that `decimal` is a dot
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,7 @@ class Recipe:
             source.decimal,
             source.column_names,
             source.aligned,
+            dot_is_stated=source.decimal == "." and "decimal" in source.model_fields_set,
         )
         return cls(columns or None, vocabulary, reading, transform, source.on_error == "skip")
 

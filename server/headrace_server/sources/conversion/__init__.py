@@ -35,7 +35,7 @@ def convert(rows: Rows, recipe: Recipe, encoder: Encoder | None) -> Converted:
         # Where nothing says that a field exists, rows that lack it have it as null.
         values = _field(rows, column.fields[0]) if recipe.columns else rows.fields.get(name, [None] * len(rows))
         with _about(column.fields, chosen=bool(recipe.columns)):
-            array, leanings[name] = _as_meant(name, values, column, recipe, rows.are_cells)
+            array, leanings[name] = _as_meant(name, values, column, recipe, rows)
             if made := _plain(name, array, column, recipe):
                 columns[name] = made
             else:
@@ -69,13 +69,17 @@ def _field(rows: Rows, name: str) -> Values:
     return values
 
 
-def _as_meant(name: str, values: Values, column: ColumnRecipe, recipe: Recipe, are_cells: bool) -> tuple[Any, int]:
+def _as_meant(name: str, values: Values, column: ColumnRecipe, recipe: Recipe, rows: Rows) -> tuple[Any, int]:
     """The values as an Arrow array, with what its strings stand for; and the column's leaning."""
     dtype, decimal = column.dtype or recipe.settled.get(name), recipe.reading.decimal
+    if rows.semicolons and decimal == "." and not recipe.reading.dot_is_stated:
+        decimal = cells.UNSURE
+    are_cells, is_quoted = rows.are_cells, False
     if isinstance(values, list):
         values, spelt = objects.to_arrow(values, as_text=dtype == "string" or bool(column.classes))
         # A number in quotes is text, but nobody means a label so.
-        are_cells |= spelt or name.endswith(("label", "labels", "input_ids"))
+        is_quoted = not (are_cells or spelt) and name.endswith(("label", "labels", "input_ids"))
+        are_cells |= spelt or is_quoted
     if values is None:
         return None, 0
     array = arrays.unwrapped(values)
@@ -88,6 +92,10 @@ def _as_meant(name: str, values: Values, column: ColumnRecipe, recipe: Recipe, a
         return cells.in_lists(array, lambda own: cells.parsed(own, decimal)), count
     if not arrays.is_text(array.type):
         return array, count
+    if is_quoted and not column.dtype and cells.has_fractions(array):  # "1.10" and "1.1" may be two classes
+        if dtype:
+            raise ColumnError("holds both numbers and fractions in quotes; give it a `dtype`, or list its `classes`")
+        return array, -count
     if dtype:
         return cells.parsed(array, decimal, allow_codes=bool(column.dtype)), count
     guess, leaning = cells.guessed(array, decimal) if are_cells else (array, -count)

@@ -23,6 +23,11 @@ _DIGITS = r"(\d+(,\d\d)*([,.'\x{a0}\x{202f} ]\d{3})*([.,]\d*)?|[.,]\d+)([eE][-+]
 _ANY_NUMBER = rf"^[-+(\x{{2212}}]?[$€£]?\s?{_DIGITS}\s?[-%)$€£]?$"
 # Codes, whose spelling matters.
 _CODE = r"^(0\d+|\d{20,})$"
+_DOT_OR_THOUSANDS = r"^-?[1-9]\d{0,2}\.\d{3}$"
+_FRACTION = r"^\s*[-+\x{2212}]?(\d*[.,]\d*|[\d.,]+[eE][-+]?\d+)\s*$"
+_TIGHT_COMMA = r"(\d),(\d)"
+# In place of a decimal mark: a dot, as far as the numbers themselves show that.
+UNSURE = "?"
 _GAP = re.compile(r"(?<=[\d.\]])\s+(?=[-\d\[])")
 
 
@@ -39,12 +44,16 @@ def guessed(cells: pa.Array, decimal: str) -> tuple[pa.Array | None, int]:
     return cells, 2 * spelt - filled
 
 
+def has_fractions(cells: pa.Array) -> bool:
+    return _count(pc.match_substring_regex(cells, _FRACTION)) > 0
+
+
 def parsed(cells: pa.Array, decimal: str, allow_codes: bool = True) -> pa.Array | None:
     """Lists, booleans or numbers, whichever most of the cells spell. The other cells are faults."""
     trimmed = pc.utf8_trim_whitespace(cells).fill_null("")
     half = _count(pc.not_equal(trimmed, "")) / 2
     if _count(pc.match_substring_regex(trimmed, _LIST)) > half:
-        return _lists(trimmed)
+        return _lists(_with_dots(trimmed) if decimal == "," else trimmed)
     if _count(booleans := pc.match_substring_regex(trimmed, _BOOLEAN)) > half:
         refuse(pc.invert(booleans), lambda at: _odd(trimmed[at].as_py(), "true or false"))
         return pc.equal(pc.utf8_lower(trimmed), "true")
@@ -64,6 +73,12 @@ def _numbers(cells: pa.Array, decimal: str) -> pa.Array:
         plain = pc.replace_substring(pc.replace_substring(plain, ".", " "), ",", ".")
     refuse(pc.invert(pc.match_substring_regex(plain, _NUMBER)), lambda at: _odd(cells[at].as_py(), "a number", decimal))
     if _count(pc.match_substring_regex(plain, r"^-?\d+$")) < len(plain):
+        either = pc.match_substring_regex(plain, _DOT_OR_THOUSANDS) if decimal == UNSURE else None
+        if either is not None and _count(either) == _count(pc.match_substring(plain, ".")) > 0:
+            raise ColumnError(
+                f"holds {brief(cells.filter(either)[0].as_py())}, whose dot may be a decimal point or separate "
+                'thousands; set `decimal: "."` if it is the first, and otherwise remove it'
+            )
         floats = plain.cast(pa.float64())
         inexact = pc.or_(pc.is_inf(floats), pc.match_substring_regex(plain, r"^-?\d{16,}$"))
         refuse(inexact, lambda at: f"holds {brief(cells[at].as_py())}, too large to be exact; give it `dtype: string`")
@@ -81,9 +96,23 @@ def _numbers(cells: pa.Array, decimal: str) -> pa.Array:
 def _odd(cell: str, expected: str, decimal: str = ".") -> str:
     if not cell:
         return "is empty; fill it in, or remove the row"
-    if decimal == "." and re.fullmatch(r"[-+]?\d+,\d+", cell):
+    if decimal != "," and re.fullmatch(r"[-+]?\d+,\d+", cell):
         return f'holds {brief(cell)}; if the comma is its decimal mark, set `decimal: ","`, and otherwise remove it'
     return f"holds {brief(cell)}, which is not {expected} as written; correct it, or give the column `dtype: string`"
+
+
+def _with_dots(lists: pa.Array) -> pa.Array:
+    """Where a comma is the decimal mark, one between digits is that too, unless only commas separate the numbers."""
+    if not _count(tight := pc.match_substring_regex(lists, _TIGHT_COMMA)):
+        return lists
+    if _count(pc.match_substring_regex(lists, r"\d,?\s+[-+]?\d")):
+        return pc.replace_substring_regex(lists, r"\b,\b", ".")
+    if not _count(pc.match_substring_regex(lists, r"\d,\d+,-?\d")):
+        raise ColumnError(
+            f"holds {brief(lists.filter(tight)[0].as_py())}, whose comma may be a decimal mark or separate two "
+            "numbers; write lists with spaces between numbers and with decimal points"
+        )
+    return lists
 
 
 def _lists(cells: pa.Array) -> pa.Array | None:
@@ -91,7 +120,9 @@ def _lists(cells: pa.Array) -> pa.Array | None:
     found: list[Any] = []
     wrong = []
     for cell in (spelt := cells.to_pylist()):
-        if not isinstance(value := _json(cell) or _json(re.sub(r"\.(?!\d)", ".0", _GAP.sub(",", cell))), list):
+        if (value := _json(cell)) is None and not re.search(_TIGHT_COMMA, cell):  # [0,5 1,5] is not four numbers
+            value = _json(re.sub(r"\.(?!\d)", ".0", _GAP.sub(",", cell)))
+        if not isinstance(value, list):
             wrong.append(len(found))
         found.append(value)
     if wrong:

@@ -27,6 +27,7 @@ class Dialect:
     names: list[str]
     header_lines: int
     spaced: bool = False  # a space follows each delimiter, and is no part of the cell
+    trailing: bool = False  # a delimiter ends each row, but not the header
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 from headrace.errors import DataError
 from headrace_server.sources.files import File
 from headrace_server.sources.formats.base import BATCH_ROWS, Dialect, Piece, Split, check_fields
-from headrace_server.sources.formats.dialects import dialect_of, folded, is_blank, reader_of
+from headrace_server.sources.formats.dialects import dialect_of, folded, is_blank, looks_like_data, reader_of
 from headrace_server.sources.formats.streams import NOT_UTF8, Chunk, Cutter, TextFile, after_last_line
 from headrace_server.sources.recipe import Recipe
 from headrace_server.sources.rows import Rows
@@ -33,7 +33,7 @@ def read(file: File, piece: Piece, recipe: Recipe, spooled: bytes | None) -> Ite
     for chunk in text.chunks(piece, spooled, _cutter(dialect)):
         records = list(_records(file, chunk, dialect))
         for start in range(0, len(records), BATCH_ROWS):
-            yield _rows(records[start : start + BATCH_ROWS], wanted)
+            yield _rows(records[start : start + BATCH_ROWS], wanted, dialect)
 
 
 def _wanted(file: File, dialect: Dialect, recipe: Recipe) -> dict[str, int]:
@@ -91,14 +91,24 @@ def _records(file: File, chunk: Chunk, dialect: Dialect) -> Iterator[tuple[int, 
             yield line, cells
         elif is_blank(cells) or cells == header:
             continue
-        elif len(cells) == width or is_blank(cells[width:] if len(cells) > width else dialect.names[len(cells) :]):
+        elif len(cells) == width or _lacks_nothing(cells, dialect):
             yield line, cells
         else:
             separator = "tab" if dialect.delimiter == "\t" else repr(dialect.delimiter)
             yield line, f"it has {len(cells)} cells and the table has {width}; quote cells that hold a {separator}"
 
 
-def _rows(records: list[tuple[int, list[str] | str]], wanted: dict[str, int]) -> Rows:
+def _lacks_nothing(cells: list[str], dialect: Dialect) -> bool:
+    """Whether a row of another width is whole. A stray delimiter after text may belong to it, as in `Dear Sir,`."""
+    width = len(dialect.names)
+    if len(cells) < width:
+        return is_blank(dialect.names[len(cells) :])
+    last = cells[width - 1]
+    is_no_text = dialect.trailing or dialect.delimiter == "\t" or not last.strip() or looks_like_data(last)
+    return is_no_text and is_blank(cells[width:])
+
+
+def _rows(records: list[tuple[int, list[str] | str]], wanted: dict[str, int], dialect: Dialect) -> Rows:
     unread = {at: cells for at, (_, cells) in enumerate(records) if isinstance(cells, str)}
     fields = {}
     for name, number in wanted.items():
@@ -108,4 +118,5 @@ def _rows(records: list[tuple[int, list[str] | str]], wanted: dict[str, int]) ->
         except UnicodeEncodeError:
             damaged = (at for at, cell in enumerate(fields[name]) if _UNDECODED.search(cell))
             unread |= dict.fromkeys(damaged, f"column {name!r} {NOT_UTF8}")
-    return Rows(dict(fields), np.array([line for line, _ in records]), "line", are_cells=True, unread=unread)
+    lines = np.array([line for line, _ in records])
+    return Rows(dict(fields), lines, "line", are_cells=True, unread=unread, semicolons=dialect.delimiter == ";")

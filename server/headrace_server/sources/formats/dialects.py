@@ -20,6 +20,10 @@ MOST_TITLE_ROWS = 30
 
 _DATA = re.compile(r"\[?[-+]?[\d.,]+\]?|\[.*\]")
 _QUOTED_CELL = re.compile(rb'"[^"]*(?:""[^"]*)*"(?=[\t\r\n]|\Z)')
+_OPEN_CELL = re.compile(rb'"[^"]*(?:""[^"]*)*\Z')
+_REST_OF_CELL = re.compile(rb"[^\t\n]*")
+_SAY = "set `quotes: true` or `quotes: false`"
+_USUAL_NAMES = {"text", "label", "labels", "input_ids", "id", "sentence", "prompt", "content", "question", "answer"}
 
 
 def reader_of(text: str, delimiter: str, quotes: bool, spaced: bool = False) -> Any:
@@ -34,6 +38,10 @@ def is_blank(cells: Sequence[str]) -> bool:
     return not any(map(str.strip, cells))
 
 
+def looks_like_data(cell: str) -> bool:
+    return bool(_DATA.fullmatch(cell.strip()))
+
+
 def folded(name: str) -> str:
     return name.strip().casefold()
 
@@ -42,6 +50,7 @@ class _Guess(NamedTuple):
     has_fields: bool
     agreement: float  # the share of rows that are as wide as the header, if that has several cells
     dialect: Dialect
+    doubt: str = ""  # why the header cannot be relied on
 
 
 def dialect_of(text: TextFile, recipe: Recipe) -> Dialect:
@@ -62,9 +71,11 @@ def dialect_of(text: TextFile, recipe: Recipe) -> Dialect:
                 f"{where}: the header holds {brief(data[0])}, which looks like data; if the file has no header, "
                 "name its fields in `column_names`, and otherwise name those to serve in `columns`"
             )
-    if reading.quotes is None and dialect.delimiter == "\t" and not _tabs_have_quotes(text):
-        return _guess(head, "\t", recipe, quotes=False).dialect
-    return dialect
+    if reading.quotes is None and dialect.delimiter == "\t" and not _tabs_have_quotes(text, dialect.header_lines):
+        best = _guess(head, "\t", recipe, quotes=False)
+    if best.doubt:
+        raise DataError(f"{file.name}, line {best.dialect.header_lines}: {best.doubt}")
+    return best.dialect
 
 
 def _guess(head: Chunk, delimiter: str, recipe: Recipe, quotes: bool = True, spaced: bool = False) -> _Guess:
@@ -73,16 +84,48 @@ def _guess(head: Chunk, delimiter: str, recipe: Recipe, quotes: bool = True, spa
     records = list(itertools.islice(_records(reader), SAMPLE_ROWS))
     if not records:
         return _Guess(False, 0, Dialect(delimiter, quotes, recipe.reading.column_names or [], 0))
+    doubt = ""
     if names := recipe.reading.column_names:
         found, line, body = True, 0, records
+        number = next((at for at, (_, cells) in enumerate(records[:MOST_TITLE_ROWS]) if len(cells) >= len(names)), 0)
+        first, stated = [folded(cell) for cell in records[number][1] if cell.strip()], list(map(folded, names))
+        if sorted(first) == sorted(stated):
+            line, body = head.before + records[number][0], records[number:]
+            doubt = "the header has `column_names` in another order; remove that setting" * (first != stated)
     else:
         number, found = _header_among([cells for _, cells in records], recipe.fields)
         (line, cells), body = records[number], records[number:]
         line, names = head.before + line, [name.strip() for name in cells]
-        if not spaced and len(cells) > 1 and [cell[:1] == " " for cell in cells] == [False] + [True] * (len(cells) - 1):
-            return _guess(head, delimiter, recipe, quotes, spaced=True)
+        if not spaced and _is_spaced(cells):
+            return _guess(head, delimiter, recipe, quotes, spaced=True)._replace(doubt=_title_doubt(body, recipe))
+        doubt = _title_doubt(body, recipe)
     agreement = sum(len(cells) == len(names) for _, cells in body) / len(records) * (len(names) > 1)
-    return _Guess(found, agreement, Dialect(delimiter, quotes, names, line, spaced))
+    trailing = len(names) > 1 and all(len(cells) > len(names) for _, cells in body[bool(line) :])
+    return _Guess(found, agreement, Dialect(delimiter, quotes, names, line, spaced, trailing), doubt)
+
+
+def _is_spaced(cells: list[str]) -> bool:
+    return len(cells) > 1 and [cell[:1] == " " for cell in cells] == [False] + [True] * (len(cells) - 1)
+
+
+def _title_doubt(records: list[tuple[int, list[str]]], recipe: Recipe) -> str:
+    """A title that is as wide as the table passes for its header, unless `columns` tells which row that is."""
+    if recipe.columns or len(records) < 3:
+        return ""
+    (top, first), (middle, second), (bottom, _) = records[:3]
+    above, below = ({folded(cell) for cell in cells if cell.strip()} for cells in (first, second))
+    if above & _USUAL_NAMES or len(below) < len(second) or any(map(looks_like_data, second)):
+        return ""
+    signs = (
+        _is_spaced(first) and not _is_spaced(second),
+        middle - top > 1 and bottom - middle == 1 and not any("\n" in cell for cell in second),
+        below <= _USUAL_NAMES,
+        len(second) == 1 and len(" ".join(first).split()) > 1 and second[0].isidentifier() and second[0].islower(),
+    )
+    return (
+        f"{brief(','.join(first))} may be the header, or a title above the header {brief(','.join(second))}; "
+        "name the fields to serve in `columns`, or remove the title"
+    ) * any(signs)
 
 
 def _header_among(records: list[list[str]], wanted: list[str] | None) -> tuple[int, bool]:
@@ -109,30 +152,38 @@ def _records(reader: Any) -> Iterator[tuple[int, list[str]]]:
         return
 
 
-def _tabs_have_quotes(text: TextFile) -> bool:
-    """Spreadsheets and pandas quote cells between tabs, and most corpora do not. The first telling cell decides."""
-    doubtful: tuple[int, bytes] | None = None
+def _tabs_have_quotes(text: TextFile, header_line: int) -> bool:
+    """Spreadsheets and pandas quote cells between tabs, and most corpora do not. All cells must agree on which."""
+    seen: dict[str, str] = {}  # the first cell of each kind
     chunks = text.chunks()
     for data, before in chunks:
         at = 0
-        while (at := data.find(b'"', at)) >= 0:
-            if at and data[at - 1] not in b"\t\n":  # a writer that quotes would have enclosed this cell
-                return False
-            if not (cell := _QUOTED_CELL.match(data, at)) and data.find(b'"', at + 1) < 0:
-                data += next(chunks, (b"",))[0]
-                cell = _QUOTED_CELL.match(data, at)
-            if not cell:
-                return False
-            inside, line = cell[0][1:-1], before + data.count(b"\n", 0, at) + 1 if doubtful is None else 0
-            if line == 1 or not inside or b'"' in inside or _breaks_the_table(data, cell.start(), cell.end()):
-                return True
-            doubtful, at = doubtful or (line, cell[0]), cell.end()
-    if doubtful:
-        raise DataError(
-            f"{text.file.name}, line {doubtful[0]}: the quotes of {brief(doubtful[1].decode(errors='replace'))} may "
-            "enclose the cell or belong to its text; set `quotes: true` or `quotes: false`"
-        )
-    return False
+        while (at := data.find(b'"', at)) >= 0 and not {"text", "enclosed"} <= seen.keys():
+            cell = None
+            if not at or data[at - 1] in b"\t\n":
+                while not (cell := _QUOTED_CELL.match(data, at)) and _OPEN_CELL.match(data, at):
+                    if len(data) - at > MAX_LINE_BYTES or not (more := next(chunks, None)):
+                        break
+                    data += more.data
+            if not cell:  # a writer that quotes would not have written this
+                kind, cell = "text", _REST_OF_CELL.match(data, at)
+            elif "enclosed" in seen or b'"' in cell[0][1:-1] or _breaks_the_table(data, at, cell.end()):
+                kind = "enclosed"
+            else:
+                is_name = not seen and before + data.count(b"\n", 0, at) + 1 == header_line
+                kind = "enclosed" if is_name else "either"
+            assert cell
+            if kind not in seen:
+                line = before + data.count(b"\n", 0, at) + 1
+                seen[kind] = f"line {line}: the quotes of {brief(cell[0].decode(errors='replace'))}"
+            at = cell.end()
+        if {"text", "enclosed"} <= seen.keys():
+            raise DataError(
+                f"{text.file.name}, {seen['enclosed']} enclose the cell, but {seen['text']} are text; {_SAY}"
+            )
+    if seen.keys() == {"either"}:
+        raise DataError(f"{text.file.name}, {seen['either']} may enclose the cell or belong to its text; {_SAY}")
+    return "enclosed" in seen
 
 
 def _breaks_the_table(data: bytes, start: int, stop: int) -> bool:
