@@ -8,6 +8,7 @@ import pytest
 
 import headrace
 from headrace_server.runs import opening
+from headrace_server.storage import shelf
 from headrace_server.storage.cache import OPENING, Cache
 from tests.support.data import bytes_of, random_lengths, write_tokens
 
@@ -44,6 +45,21 @@ def test_damaged_files_are_noticed_and_rebuilt(tmp_path, request, address, cache
         loader.seek(0)
         assert list(map(bytes_of, loader)) == whole
         assert loader.stats.reconnects
+
+
+def test_a_block_written_to_between_its_check_and_its_use_is_not_served(tmp_path, cache_folder, monkeypatch):
+    job = {"sources": write_tokens(tmp_path / "rows.parquet", random_lengths(9000)), "batch": {"max_tokens": 10**6}}
+    with headrace.Loader(job) as loader:
+        sound = bytes_of(loader.step(0))
+        harm = [max(cache_folder.glob("*/blocks/*/*"), key=lambda path: path.stat().st_size)]
+
+        def harmed_first(*arguments, join=shelf.join_ranges):
+            if harm:
+                flip_a_byte(harm.pop())
+            return join(*arguments)
+
+        monkeypatch.setattr(shelf, "join_ranges", harmed_first)
+        assert bytes_of(loader.step(0)) == sound and not harm
 
 
 def test_data_that_changed_after_the_cache_lost_it_stops_the_run(tmp_path, cache_folder):

@@ -71,7 +71,8 @@ class SourceReader:
 
     def encode(self, rows: Rows) -> pa.Buffer:
         """The rows as the protocol sends them."""
-        ids, offsets, columns = self.columns(rows)
+        with self._data.shelf.reading():
+            ids, offsets, columns = self.columns(rows)
         head = {"headrace:id": Column(INTEGER, ids), "headrace:offset": Column(INTEGER, offsets.astype(np.int32))}
         return to_ipc({name: _for_wire(column) for name, column in (head | columns).items()})
 

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -70,7 +70,8 @@ class Shelf:
         self._low, self._high = sys.maxsize, 0
         self._versions: dict[int, tuple[int, int, int]] = {}
         self._paths: dict[int, str] = {}
-        self._resident_bytes = 0
+        self._resident_bytes = self._changes = 0
+        self._thread = threading.local()
         self._lock = threading.RLock()
         with _residency.lock:
             _residency.shelves.add(self)
@@ -81,14 +82,38 @@ class Shelf:
 
     def pick(self, numbers: Ints, starts: Ints, dtype: np.dtype[np.generic], count: int = 1) -> Array:
         """`count` values at each start, as [count, starts]."""
-        space = self._reach(numbers, starts, count * dtype.itemsize)
-        values = np.frombuffer(space.buffer, dtype, space.buffer.size // dtype.itemsize)
-        return values.take(space.positions // dtype.itemsize + np.arange(count)[:, None])
+        with self.reading():
+            space = self._reach(numbers, starts, count * dtype.itemsize)
+            values = np.frombuffer(space.buffer, dtype, space.buffer.size // dtype.itemsize)
+            return values.take(space.positions // dtype.itemsize + np.arange(count)[:, None])
 
     def gather(self, numbers: Ints, starts: Ints, sizes: Ints) -> Array:
         """These ranges of bytes, joined."""
-        space = self._reach(numbers, starts, sizes)
-        return join_ranges(space.buffer, space.positions, sizes)
+        with self.reading():
+            space = self._reach(numbers, starts, sizes)
+            return join_ranges(space.buffer, space.positions, sizes)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """A file may be written to after its segments were checked, so those read from are looked at again afterwards.
+
+        Reads within one of these share that look.
+        """
+        if getattr(self._thread, "reads", None) is not None:
+            yield
+            return
+        reads = self._thread.reads = []
+        try:
+            yield
+        finally:
+            self._thread.reads = None
+            if reads:
+                with self._lock:
+                    numbers = reads[0][1][:1] if len(self._blocks) == 1 else np.concatenate([each for _, each in reads])
+                    for number in np.flatnonzero(np.bincount(numbers)).tolist():
+                        self._look_at(number)
+                    if self._changes != reads[0][0]:
+                        raise StaleRunError(f"a block in {self._cache.root} changed as it was read; open the job again")
 
     def refresh(self) -> None:
         """Has files looked at again: one that changed is checked anew, and reading a shortened map would crash."""
@@ -108,7 +133,8 @@ class Shelf:
         alone = len(self._blocks) == 1
         with self._lock:
             if not self._ready.all() and len(stale := numbers[~self._ready[numbers]]):
-                self._look_at(np.flatnonzero(np.bincount(stale)).tolist(), numbers)
+                self._make_ready(np.flatnonzero(np.bincount(stale)).tolist(), numbers)
+            self._thread.reads.append((self._changes, numbers))
             if not (alone and self._resident.all()):
                 self._check(numbers, starts, sizes)
             if alone:
@@ -124,25 +150,33 @@ class Shelf:
             self._paths[number] = str(self._cache.path("blocks", self._blocks[number].name))
         return self._paths[number]
 
-    def _look_at(self, stale: list[int], needed: Ints) -> None:
-        try:
-            for number in stale:
-                status = os.stat(self._path(number))  # noqa: PTH116 (a Path costs more than the call)
-                if status.st_size != self._blocks[number].file_size:
-                    raise self._damaged(number)
-                version = status.st_ino, status.st_size, status.st_mtime_ns
-                if self._versions.setdefault(number, version) != version:
-                    self._versions[number], self._checked[self._segments_of(number)] = version, False
-                    self.unmap()
-                    stale = np.unique(needed).tolist()
-            for number in stale:
-                if number not in self._maps:
+    def _make_ready(self, stale: list[int], needed: Ints) -> None:
+        before = self._changes
+        for number in stale:
+            self._look_at(number)
+        for number in stale if self._changes == before else np.unique(needed).tolist():
+            if number not in self._maps:
+                try:
                     self._map(number)
+                except OSError as error:
+                    raise self._unreadable(number, error) from None
+            self._ready[number] = True
+
+    def _look_at(self, number: int) -> None:
+        try:
+            status = os.stat(self._path(number))  # noqa: PTH116 (a Path costs more than the call)
         except OSError as error:
-            raise StaleRunError(
-                f"cannot read the block {self._path(number)} ({error.strerror}); open the job again"
-            ) from None
-        self._ready[stale] = True
+            raise self._unreadable(number, error) from None
+        if status.st_size != self._blocks[number].file_size:
+            raise self._damaged(number)
+        version = status.st_ino, status.st_size, status.st_mtime_ns
+        if self._versions.setdefault(number, version) != version:
+            self._versions[number], self._checked[self._segments_of(number)] = version, False
+            self._changes += 1
+            self.unmap()
+
+    def _unreadable(self, number: int, error: OSError) -> StaleRunError:
+        return StaleRunError(f"cannot read the block {self._path(number)} ({error.strerror}); open the job again")
 
     def _map(self, number: int) -> None:
         small = self._blocks[number].file_size < SMALLEST_MAP
