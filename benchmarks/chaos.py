@@ -36,7 +36,7 @@ ODDS = {
     "kill a worker node": 5,
 }
 # More than a trainer prefetches, so that a fault has shown by then.
-STEPS_AFTER_A_FAULT = 450
+STEPS_AFTER_A_FAULT = 650
 
 
 class Trainer(threading.Thread):

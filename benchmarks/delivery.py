@@ -25,7 +25,7 @@ from tests.support.servers import Server
 LONGEST, SLOTS, SMALL_SLOTS = 1024, 16_384, 2048
 TURNS, TURN_SECONDS = 5, 1.5
 # Several times what a Loader prefetches, so that no turn lives on what was fetched while the others ran.
-WARM_TOKENS = 30_000_000
+WARM_TOKENS = 60_000_000
 EPOCHS = 400
 
 
@@ -46,7 +46,7 @@ def peer_batches(name: str, slots: int, cleanup: contextlib.ExitStack):
     table = pq.read_table(corpus("dictionary"), columns=["input_ids"])
     table = table.filter(pc.less_equal(pc.list_value_length(table[0]), LONGEST))
     epoch = PEERS[name](table, pc.list_value_length(table[0]).to_numpy(), slots, cleanup)
-    return itertools.chain.from_iterable(epoch() for _ in itertools.count())
+    return (batch for _ in itertools.count() for batch in epoch())
 
 
 def consume(batches, tokens_wanted: float = 0, seconds: float = 0) -> tuple[float, float]:
@@ -69,6 +69,7 @@ def take_turns(make, arguments, pipe) -> None:
         epoch_tokens = int(lengths[lengths <= LONGEST].sum())
         consume(batches, epoch_tokens)
         pipe.send(None)
+        cleanup.callback(batches.close)
         while pipe.recv():
             consume(batches, WARM_TOKENS if make is headrace_batches else 0)
             pipe.send(consume(batches, epoch_tokens, TURN_SECONDS))

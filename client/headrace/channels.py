@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 DEFAULT_PORT = 7070
 OPTIONS = {
     "grpc.max_receive_message_length": MAX_FRAME_BYTES,
+    # Frames are megabytes, and are read faster in large pieces.
+    "grpc.http2.max_frame_size": 2**24 - 1,
+    "grpc.experimental.tcp_read_chunk_size": 2**20,
+    "grpc.experimental.tcp_min_read_chunk_size": 2**18,
     "grpc.max_metadata_size": 2**16,
     # It takes all four to notice a frozen peer.
     "grpc.keepalive_time_ms": KEEPALIVE_MS,

@@ -21,7 +21,7 @@ def read_bytes(world_size: int) -> int:
 
     In a large world it is less, so that all ranks stay within the few windows that a feeder keeps cut.
     """
-    return min(max(2**30 // world_size, 2**18), 2**23)
+    return min(max(2**30 // world_size, 2**18), 2**24)
 
 
 class Prefetcher:

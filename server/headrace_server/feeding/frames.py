@@ -9,11 +9,11 @@ from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.planning.dealing import Seat
 from headrace_server.runs.run import Split
 
-# gRPC is fastest with messages of up to 1 MiB, and below the small size a frame is mostly overhead.
-SMALL_FRAME, LARGE_FRAME = 2**17, 2**20
+# A frame costs about 2 ms whatever its size, so larger is faster. gRPC's default limit on a message is 4 MiB.
+SMALL_FRAME, LARGE_FRAME = 2**17, 15 * 2**18
 # These bound what a frame becomes once it is padded, and how long it takes to deal.
-FRAME_SLOTS = 2**19
-FRAME_STEPS = 512
+FRAME_SLOTS = 2**21
+FRAME_STEPS = 1024
 
 
 def frame_stop(split: Split, first: int, stop: int, seat: Seat, max_bytes: int) -> int:

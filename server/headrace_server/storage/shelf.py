@@ -134,9 +134,9 @@ class Shelf:
         with self._lock:
             if not self._ready.all() and len(stale := numbers[~self._ready[numbers]]):
                 self._make_ready(np.flatnonzero(np.bincount(stale)).tolist(), numbers)
-            self._thread.reads.append((self._changes, numbers))
             if not (alone and self._resident.all()):
                 self._check(numbers, starts, sizes)
+            self._thread.reads.append((self._changes, numbers))
             if alone:
                 return _Space(self._maps[0], starts)
             buffer = pa.foreign_buffer(self._low, self._high - self._low, base=self._maps)
