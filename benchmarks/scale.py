@@ -27,7 +27,7 @@ from tests.support.faults import feeders_of
 from tests.support.servers import Server
 
 RANKS = 1024
-LARGE_FILES, LARGE_ROWS, LARGE_LENGTH = 64, 60_000, 1000
+LARGE_FILES, LARGE_ROWS, LARGE_LENGTH = 96, 60_000, 1000
 FIRST_BATCH = """
 import time, torch
 start = time.perf_counter()
@@ -111,7 +111,7 @@ def ranks(folder: Path):
     with Server(folder, "--feeders", 1) as server:
         alone, expected = asyncio.run(read_as_ranks(server, job, 1))
         feeders = feeders_of(server)
-        with sampling(lambda: (own_memory_of(feeders), memory_of(feeders))) as samples:
+        with sampling(lambda: (own_memory_of(feeders), memory_of(feeders)), seconds=1) as samples:
             together, tokens = asyncio.run(read_as_ranks(server, job, RANKS))
     assert tokens == expected
     yield "one rank on one feeder", f"{alone / 1e6:.0f} M tokens/s"
