@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -23,6 +24,8 @@ RESIDENT_BYTES = 256 * 2**20
 MOST_MAPS = 16_384
 # Smaller files are read whole, as a process may have only 65,530 maps.
 SMALLEST_MAP = 2 * SEGMENT
+# Looking at hundreds of files for every rank would take longer than reading its rows.
+FEW_BLOCKS, REFRESH_SECONDS = 16, 1
 
 
 class _Residency:
@@ -71,6 +74,7 @@ class Shelf:
         self._versions: dict[int, tuple[int, int, int]] = {}
         self._paths: dict[int, str] = {}
         self._resident_bytes = self._changes = 0
+        self._refreshed = 0.0
         self._thread = threading.local()
         self._lock = threading.RLock()
         with _residency.lock:
@@ -116,15 +120,16 @@ class Shelf:
                         raise StaleRunError(f"a block in {self._cache.root} changed as it was read; open the job again")
 
     def refresh(self) -> None:
-        """Has files looked at again: one that changed is checked anew, and reading a shortened map would crash."""
-        self._ready[:] = False
+        """Has files looked at before they are next read, as reading a shortened map would crash."""
+        if len(self._blocks) <= FEW_BLOCKS or time.monotonic() - self._refreshed > REFRESH_SECONDS:
+            self._ready[:], self._refreshed = False, time.monotonic()
 
     def unmap(self) -> None:
         with self._lock:
             for number in self._maps:
                 self._resident[self._segments_of(number)] = False
             self._maps, self._low, self._high, self._resident_bytes = {}, sys.maxsize, 0, 0
-            self.refresh()
+            self._ready[:] = False
 
     def _reach(self, numbers: Ints, starts: Ints, sizes: Ints | int) -> _Space:
         if not len(numbers):
@@ -229,7 +234,7 @@ class Shelf:
     def _damaged(self, number: int) -> StaleRunError:
         with contextlib.suppress(OSError):
             os.unlink(self._path(number))  # noqa: PTH108
-        self.refresh()
+        self._ready[:] = False
         return StaleRunError(f"the block {self._path(number)} was damaged and is removed; open the job again")
 
 
