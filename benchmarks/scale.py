@@ -27,7 +27,7 @@ from tests.support.faults import feeders_of
 from tests.support.servers import Server
 
 RANKS = 1024
-LARGE_FILES, LARGE_ROWS, LARGE_LENGTH = 96, 60_000, 1000
+LARGE_FILES, LARGE_ROWS, LARGE_LENGTH = 64, 60_000, 1000
 FIRST_BATCH = """
 import time, torch
 start = time.perf_counter()
