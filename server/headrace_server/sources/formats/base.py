@@ -28,6 +28,7 @@ class Dialect:
     header_lines: int
     spaced: bool = False  # a space follows each delimiter, and is no part of the cell
     trailing: bool = False  # a delimiter ends each row, but not the header
+    decimal_dot: bool = False  # its first rows show that a dot is no thousands separator
 
 
 @dataclass(frozen=True)

@@ -119,4 +119,5 @@ def _rows(records: list[tuple[int, list[str] | str]], wanted: dict[str, int], di
             damaged = (at for at, cell in enumerate(fields[name]) if _UNDECODED.search(cell))
             unread |= dict.fromkeys(damaged, f"column {name!r} {NOT_UTF8}")
     lines = np.array([line for line, _ in records])
-    return Rows(dict(fields), lines, "line", are_cells=True, unread=unread, semicolons=dialect.delimiter == ";")
+    unsure = dialect.delimiter == ";" and not dialect.decimal_dot
+    return Rows(dict(fields), lines, "line", are_cells=True, unread=unread, semicolons=unsure)

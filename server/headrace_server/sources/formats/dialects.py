@@ -101,7 +101,14 @@ def _guess(head: Chunk, delimiter: str, recipe: Recipe, quotes: bool = True, spa
         doubt = _title_doubt(body, recipe)
     agreement = sum(len(cells) == len(names) for _, cells in body) / len(records) * (len(names) > 1)
     trailing = len(names) > 1 and all(len(cells) > len(names) for _, cells in body[bool(line) :])
-    return _Guess(found, agreement, Dialect(delimiter, quotes, names, line, spaced, trailing), doubt)
+    dotted = delimiter == ";" and _shows_decimal_dot([cells for _, cells in body[bool(line) :]])
+    return _Guess(found, agreement, Dialect(delimiter, quotes, names, line, spaced, trailing, dotted), doubt)
+
+
+def _shows_decimal_dot(rows: list[list[str]]) -> bool:
+    """Judged once for the file, as a short piece of it may happen to hold only numbers such as 16.875."""
+    numeric = (column for column in zip(*rows) if all(re.fullmatch(r"\s*-?\d+(\.\d+)?\s*", cell) for cell in column))
+    return any(re.search(r"\.(\d\d?|\d{4,})\s*$", cell) for column in numeric for cell in column)
 
 
 def _is_spaced(cells: list[str]) -> bool:
