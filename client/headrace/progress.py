@@ -13,7 +13,7 @@ LOG_SECONDS = 15
 
 def printable(text: str) -> str:
     """Text from files and jobs must not steer a terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 class ProgressBar:

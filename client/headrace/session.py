@@ -77,7 +77,7 @@ class Session:
         split, padder = self.opened.eval[eval_name] if eval_name else self.opened.train, self.padder
         frames = Prefetcher(self.backend, split, eval_name, first, split.steps if split.HasField("steps") else None)
         cursor = Cursor(frames, padder, self.meter, eval_name, first)
-        weakref.finalize(cursor, _close_here, frames, self.process)
+        weakref.finalize(cursor, frames.close)
         self._cursors.add(cursor)
         return cursor
 
@@ -102,11 +102,6 @@ class Session:
         for name, counts in self.skipped.items():
             if asked := [f"{count:,} ({reason})" for reason, count in counts.items() if reason != "no_target"]:
                 log.warning("headrace: source %r skips rows, as the job asks: %s", name, ", ".join(asked))
-
-
-def _close_here(frames: Prefetcher, process: int) -> None:
-    if os.getpid() == process:
-        frames.close()
 
 
 def _backend(settings: Settings, place: Place, state: pb.State | None, meter: Meter) -> Backend:

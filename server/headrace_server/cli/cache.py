@@ -8,8 +8,9 @@ from typing import Any
 
 import click
 
+from headrace.progress import printable
 from headrace_server.cli.asking import json_option
-from headrace_server.cli.printing import console, escaped, print_json, table
+from headrace_server.cli.printing import console, print_json, table
 from headrace_server.monitoring.figures import counted, size
 from headrace_server.storage.cache import Cache
 from headrace_server.storage.pruning import DataSet, holdings
@@ -56,7 +57,7 @@ def cache(context: click.Context, folder: str | None, as_json: bool) -> None:
         _print_json(own, held)
         return
     _print_table(held.data_sets)
-    click.echo(f"{escaped(str(own.root))} holds {counted(len(held.data_sets), 'data set')} in {size(held.bytes)}.")
+    click.echo(f"{printable(str(own.root))} holds {counted(len(held.data_sets), 'data set')} in {size(held.bytes)}.")
     if len({each.first_file for each in held.data_sets}) < len(held.data_sets):
         click.echo("Those with the same first file differ in their files, or in settings such as columns or tokenizer.")
 

@@ -6,6 +6,7 @@ import sys
 import click
 
 from headrace.errors import HeadraceError
+from headrace.progress import printable
 from headrace.version import VERSION
 
 # Each is a module here, with a command of its name. Only the one that is called gets imported.
@@ -30,9 +31,7 @@ def main() -> None:
     try:
         headrace(prog_name="headrace")
     except HeadraceError as error:
-        from headrace_server.cli.printing import escaped
-
         # A message may quote a file's name or content, and that must not steer the terminal.
-        text = "\n".join(map(escaped, str(error).split("\n")))
+        text = "\n".join(map(printable, str(error).split("\n")))
         click.echo(f"headrace: {text}", err=True)
         sys.exit(1)

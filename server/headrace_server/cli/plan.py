@@ -10,8 +10,9 @@ import click
 from rich.console import RenderableType
 
 from headrace.errors import UsageError
+from headrace.progress import printable
 from headrace_server.cli import asking
-from headrace_server.cli.printing import console, escaped, plain, print_json, table
+from headrace_server.cli.printing import console, plain, print_json, table
 from headrace_server.monitoring.figures import counted, percent, short, size
 from headrace_server.monitoring.pages import plan_report
 
@@ -56,7 +57,7 @@ def plan(
             html.write_text(plan_report(answer).html, "utf-8")
         except OSError as error:
             raise UsageError(f"cannot write the report to {html} ({error.strerror}); check --html") from None
-        click.echo(f"headrace: the report is in {escaped(str(html))}", err=True)
+        click.echo(f"headrace: the report is in {printable(str(html))}", err=True)
 
 
 def _check_report(html: Path, job_file: str) -> None:

@@ -10,13 +10,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from headrace.progress import printable
+
 
 def plain(text: str, style: str = "") -> Text:
-    return Text(escaped(text), style)
-
-
-def escaped(text: str) -> str:
-    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return Text(printable(text), style)
 
 
 def print_json(answer: Any) -> None:

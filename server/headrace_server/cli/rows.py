@@ -7,8 +7,9 @@ from typing import Any
 import click
 from rich.cells import cell_len
 
+from headrace.progress import printable
 from headrace_server.cli import asking
-from headrace_server.cli.printing import console, escaped, print_json
+from headrace_server.cli.printing import console, print_json
 from headrace_server.monitoring.figures import counted
 from headrace_server.monitoring.options import DEFAULT_CHARS, DEFAULT_ROWS
 
@@ -73,7 +74,7 @@ def rows(
 def _of_step(answer: Answer) -> list[str]:
     totals, found = answer["totals"], answer["rows"]
     sums = ", ".join(counted(totals[name + "s"], name) for name in ("row", "token", "target"))
-    title = f"step {answer['step']:,} of {escaped(answer['eval'] or answer['name'])} (epoch {answer['epoch']})"
+    title = f"step {answer['step']:,} of {printable(answer['eval'] or answer['name'])} (epoch {answer['epoch']})"
     cells = [
         [
             str(row["batch"]),
@@ -98,10 +99,10 @@ def _of_step(answer: Answer) -> list[str]:
 def _of_row(answer: Answer) -> list[str]:
     row, steps = answer["row"], answer["steps"]
     place = f", row {row['file_row']} of {row['file']}" if "file" in row else ""
-    lines = [escaped(f"{row['source']}:{row['id']}{place}" + f", length {row.get('length')}" * ("length" in row))]
+    lines = [printable(f"{row['source']}:{row['id']}{place}" + f", length {row.get('length')}" * ("length" in row))]
     if row["skipped"]:
         return [*lines, f"It is in no step: {WHY_SKIPPED.get(row['skipped'], row['skipped'])}."]
-    lines += [escaped(contents)] if (contents := _contents(row)) else []
+    lines += [printable(contents)] if (contents := _contents(row)) else []
     keys = ["step", "epoch", "batch", "rank"] + ["offset"] * (row["pieces"] > 1)
     first, stop = answer["searched"]
     if steps:
@@ -122,7 +123,7 @@ def _contents(row: Answer) -> str:
 
 def _aligned(headings: Sequence[str], cells: Sequence[Sequence[str]]) -> list[str]:
     """One line for each row, however long. rich's tables would take a minute over the rows of a large step."""
-    grid = [[heading.lstrip(">") for heading in headings], *([escaped(cell) for cell in row] for row in cells)]
+    grid = [[heading.lstrip(">") for heading in headings], *([printable(cell) for cell in row] for row in cells)]
     widths = [max(map(cell_len, column)) for column in zip(*grid)]
 
     def padded(cell: str, heading: str, width: int) -> str:
