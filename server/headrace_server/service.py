@@ -9,11 +9,10 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from headrace.errors import UnavailableError
 from headrace.version import VERSION
 from headrace_server.api.coordinator import CoordinatorService
 from headrace_server.api.feeder import FeederService
-from headrace_server.api.ports import Port
+from headrace_server.api.ports import Port, reserve
 from headrace_server.cluster.attached import attached_ray
 from headrace_server.cluster.private import private_ray
 from headrace_server.feeding.feeder import Feeder
@@ -51,8 +50,8 @@ class Service:
         self._cache.lock("start").close()
         status_token = Token.read(settings.status_token_file) if settings.status_token_file else None
         tokens = None if settings.public_status else [each for each in (self._listening.token, status_token) if each]
-        _check_port(settings.host, settings.port)
         with contextlib.ExitStack() as parts:
+            reserved = parts.enter_context(reserve(settings.host, settings.port))
             routes = routes_of(self._monitor)
             http = parts.enter_context(HttpPort(settings.host, settings.http_port, routes, tokens, settings.https()))
             log.info("Headrace %s is starting, with its cache in %s", VERSION, self._cache.root)
@@ -61,7 +60,7 @@ class Service:
             _exit_on_signals()  # Ray has put in a handler of its own
             try:
                 workers, feeders = self._start_cluster(parts)
-                asyncio.run(self._serve(http, workers, feeders))
+                asyncio.run(self._serve(reserved, http, workers, feeders))
             finally:
                 for number in STOP_SIGNALS:  # a second Ctrl-C must not leave Ray's processes behind
                     signal.signal(number, signal.SIG_IGN)
@@ -84,7 +83,7 @@ class Service:
         feeders.start(silent)
         return RayWorkers(witness), feeders
 
-    async def _serve(self, http: HttpPort, workers: "Workers", feeders: "FeederPool") -> None:
+    async def _serve(self, reserved: socket.socket, http: HttpPort, workers: "Workers", feeders: "FeederPool") -> None:
         settings, monitor, stopping = self._settings, self._monitor, asyncio.Event()
         for number in STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:
@@ -94,6 +93,7 @@ class Service:
         registry = Registry(Opener(feeder, self._roots), workers, settings.max_jobs, monitor)
         coordinator = CoordinatorService(registry, monitor, lambda: feeders.addresses, settings.max_streams)
         port = Port(self._listening, monitor.counts, feeding, coordinator)
+        reserved.close()
         address = join_address(settings.host, await port.start(settings.host, [settings.port]))
         http.ready = True
         log.info("ready: trainers connect to %s, and the status page is at %s", address, http.url)
@@ -113,16 +113,6 @@ def _exit_on_signals() -> None:
     for number in STOP_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup keeps its meaning
             signal.signal(number, lambda *_: sys.exit(0))
-
-
-def _check_port(host: str, port: int) -> None:
-    try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except OSError as error:
-        cause = (error.strerror or "").partition(" (")[0]
-        raise UnavailableError(
-            f"cannot listen on {join_address(host, port)} ({cause}); choose another with --port"
-        ) from None
 
 
 def _allow_many_connections() -> None:

@@ -37,9 +37,15 @@ def cluster(gate):
 
 
 @pytest.fixture(scope="module")
-def service(cluster, folder):
+def shared_service(cluster, folder):
     with Server(folder / "server", "--ray-address", cluster.address, "--data-root", folder, env=cluster.env) as running:
         yield running
+
+
+@pytest.fixture
+def service(shared_service):
+    """A test that leaves it down fails no other."""
+    return shared_service if shared_service.process.poll() is None else shared_service.start()
 
 
 @pytest.fixture(scope="module")
@@ -111,17 +117,20 @@ def test_a_cut_connection_through_a_single_published_address(service, job, expec
 
 @pytest.mark.parametrize("end", [Server.kill, Server.stop])
 def test_a_server_that_ends_and_comes_back_with_only_its_cache(service, job, expected, end, folder):
+    starting = threading.Thread(target=service.start)
+
     def restart():
         feeders = feeders_of(service)
         end(service)
         wait_until(lambda: not survivors(feeders), what="the feeders' end")
         (folder / "heavy.parquet").rename(folder / "hidden")
-        threading.Thread(target=service.start).start()
+        starting.start()
 
     try:
         digests, reconnects = read_through(restart, job, service.address)
     finally:
         (folder / "hidden").rename(folder / "heavy.parquet")
+    starting.join()
     assert digests == expected and reconnects
 
 

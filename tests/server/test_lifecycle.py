@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 import headrace
-from tests.support.cluster import free_port
+from headrace_server.api.ports import reserve
 from tests.support.data import write_tokens
-from tests.support.servers import HEADRACE, Server, end_processes, survivors, wait_until
+from tests.support.servers import HEADRACE, Server, end_processes, own_port, survivors, wait_until
 
 
 def refusal(*flags, cwd):
@@ -52,7 +52,7 @@ def test_a_port_in_use(tmp_path, flag):
 def test_settings_that_are_unsafe_or_cannot_work(tmp_path, flags, message):
     (tmp_path / "token").write_text("0123456789abcdef")
     (tmp_path / "empty").write_text("\n")
-    assert message in refusal(*flags.format(closed=free_port()).split(), cwd=tmp_path)
+    assert message in refusal(*flags.format(closed=own_port()).split(), cwd=tmp_path)
 
 
 def test_the_probes_answer_and_a_foreign_name_gets_no_page(server):
@@ -69,13 +69,21 @@ def test_idle_connections_cannot_keep_a_probe_out(server):
         assert server.get("/healthz") == "ok\n"
 
 
-def test_sigint_while_ray_starts_leaves_no_process(tmp_path):
-    command = [*HEADRACE, "serve", "--port", "0", "--http-port", "0"]
-    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+def test_while_ray_starts_the_port_is_held_and_sigint_leaves_no_process(tmp_path):
+    with reserve("127.0.0.1", 0) as held:
+        port = held.getsockname()[1]
+        command = [*HEADRACE, "serve", "--port", str(port), "--http-port", "0"]
+        process = subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True)
+        assert "is starting" in process.stderr.readline()
+    with process, socket.socket() as other:
         parent = psutil.Process(process.pid)
         wait_until(lambda: any("raylet" in child.name() for child in parent.children()), what="Ray's start")
         family = parent.children(recursive=True)
-        process.send_signal(signal.SIGINT)
+        try:
+            with pytest.raises(OSError, match="in use"):
+                other.bind(("127.0.0.1", port))
+        finally:
+            process.send_signal(signal.SIGINT)
         assert process.wait(60) == 0
         left = survivors(family)
         end_processes(left)

@@ -10,7 +10,7 @@ from pyarrow import fs
 from headrace_server.sources import pieces
 from headrace_server.sources.formats import base, batches, json_rows, parquet, streams, text
 from headrace_server.storage.cache import Cache
-from tests.support.servers import wait_until
+from tests.support.servers import own_port, wait_until
 
 
 @pytest.fixture
@@ -44,11 +44,6 @@ def known_tokenizers(cache_folder, tmp_path_factory):
         (Cache().folder / kind).symlink_to(shared)
 
 
-def _free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
-
-
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
     """SeaweedFS on loopback. Gives the variables that reach it."""
@@ -59,7 +54,7 @@ def s3_server(tmp_path_factory):
     identity = {"name": "tests", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     flags = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
-    ports = _free_ports(len(flags))
+    ports = [own_port() for _ in flags]
     command = [weed, "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
     command += ["-master.peers=none", "-master.volumeSizeLimitMB=64", "-volume.max=64", "-volume.minFreeSpace=0"]
     command += ["-s3", "-s3.config=s3.json", "-s3.port.iceberg=0", "-s3.localSocket=s3.sock"]

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import secrets
-import socket
 import subprocess
 import sys
 import tempfile
@@ -12,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from headrace_server.cluster.private import QUIET, QUIET_UNLESS_SET
-from tests.support.servers import end_processes, wait_until
+from tests.support.servers import end_processes, own_port, wait_until
 
 RAY = str(Path(sys.executable).with_name("ray"))
 STORE_BYTES = 100 * 2**20
@@ -27,11 +26,6 @@ node = Node(RayParams(gcs_address=sys.argv[1], include_log_monitor=False, **port
 print("Ray runtime started")
 signal.pause()
 """
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def quiet_environment(home):
@@ -77,7 +71,7 @@ class Cluster:
         self._folder = tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True)
         self.folder = Path(self._folder.name)
         self.env = quiet_environment(self.folder) | (env or {})
-        self.address = f"127.0.0.1:{free_port()}"
+        self.address = f"127.0.0.1:{own_port()}"
         self.nodes = []
 
     def __enter__(self):

@@ -11,8 +11,17 @@ from pathlib import Path
 
 import psutil
 
+from headrace_server.api.ports import reserve
+
 HEADRACE = [sys.executable, "-m", "headrace_server"]
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_reserved = []
+
+
+def own_port():
+    """A port to tell a server. The system gives it to nobody else, not even while that server is down."""
+    _reserved.append(held := reserve("127.0.0.1", 0))
+    return held.getsockname()[1]
 
 
 def wait_until(condition, seconds=60, what="the condition"):
@@ -44,7 +53,7 @@ class Server:
     def __init__(self, folder, *flags, env=None, command=HEADRACE):
         self.folder = Path(folder)
         self.cache = self.folder / "cache"
-        self.port = self.http_port = 0
+        self.port, self.http_port = own_port(), own_port()
         self._command, self._flags, self._env = command, flags, env or {}
         self.process = None
 

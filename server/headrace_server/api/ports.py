@@ -1,6 +1,7 @@
 """A listening gRPC server, with the token, TLS, health and reflection that every port has."""
 
 import contextlib
+import socket
 from collections.abc import Sequence
 
 import grpc
@@ -28,6 +29,20 @@ OPTIONS = {
     "grpc.http2.min_ping_interval_without_data_ms": KEEPALIVE_MS // 2,
     "grpc.keepalive_permit_without_calls": 1,
 }
+
+
+def reserve(host: str, port: int) -> socket.socket:
+    """Holds a port without listening. Ray's processes ask the system for any free port, and might be given this one."""
+    held = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    try:
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # an earlier server's connections may linger
+        held.bind((host, port))
+    except OSError as error:
+        held.close()
+        raise UnavailableError(
+            f"cannot listen on {join_address(host, port)} ({error.strerror}); choose another with --port"
+        ) from None
+    return held
 
 
 class Port:
