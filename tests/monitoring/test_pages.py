@@ -15,6 +15,7 @@ from tests.monitoring.browsers import chromium, find_chromium
 from tests.monitoring.stage import Stage
 from tests.monitoring.support import HOSTILE, Training, ask, run_command, saved
 from tests.support.data import random_lengths, write_tokens
+from tests.support.servers import Server
 
 expect = pytest.importorskip("playwright.sync_api").expect
 expect.set_options(timeout=60_000)
@@ -43,6 +44,13 @@ def page(browser):
 
 
 @pytest.fixture
+def server(tmp_path):
+    """Not the shared one, whose page quotes the refusals of whichever tests ran before."""
+    with Server(tmp_path) as running:
+        yield running
+
+
+@pytest.fixture
 def job(tmp_path):
     path = write_tokens(tmp_path / "rows.parquet", random_lengths(1000))
     sources = {"books": {"path": path, "weight": 3}, HOSTILE: path}
@@ -55,7 +63,7 @@ def fits_a_phone(page):
     return page.evaluate("document.documentElement.scrollWidth") <= 390
 
 
-def test_the_status_page_follows_a_job_by_itself(page, server, job):
+def test_the_status_page_follows_a_job_by_itself(server, page, job):
     address = f"http://127.0.0.1:{server.http_port}/"
     page.goto(address)
     expect(page.locator(".feeders")).to_contain_text("feeder-")
