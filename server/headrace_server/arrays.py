@@ -17,11 +17,11 @@ def offsets_of(sizes: Any) -> Ints:
     return offsets
 
 
-def expand_ranges(starts: Array, sizes: Array) -> Ints:
+def expand_ranges(starts: Array, sizes: Array, dtype: type = np.int64) -> Array:
     """Every position of every range, in order."""
     offsets = offsets_of(sizes)
-    positions: Ints = np.arange(offsets[-1])
-    positions += np.repeat(starts - offsets[:-1], sizes)
+    positions: Array = np.arange(offsets[-1], dtype=dtype)
+    positions += np.repeat((starts - offsets[:-1]).astype(dtype, copy=False), sizes)
     return positions
 
 
@@ -30,7 +30,8 @@ def reduce_pieces(operation: np.ufunc, values: Array, sizes: Array) -> Array:
     result = np.zeros(len(sizes), np.result_type(values, np.int64))
     filled = sizes > 0
     if filled.any():
-        result[filled] = operation.reduceat(values, offsets_of(sizes)[:-1][filled], dtype=result.dtype)
+        dtype = result.dtype if operation is np.add else values.dtype  # widening copies all the values
+        result[filled] = operation.reduceat(values, offsets_of(sizes)[:-1][filled], dtype=dtype)
     return result
 
 

@@ -27,7 +27,7 @@ class Index(Protocol):
 class Rows(NamedTuple):
     """Entries of an index. An entry is a row, or a piece of one."""
 
-    entries: Ints
+    entries: Array  # int32 where that holds them, as windows are kept in memory
     lengths: Array
     targets: Array
 

@@ -7,16 +7,17 @@ several times quicker than its sort of 64-bit keys.
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace_server.arrays import Array, Ints
+from headrace_server.arrays import Array, Ints, offsets_of
 
 Key = tuple[int | str, ...]
 Digits = NDArray[np.uint16]
 DIGIT_BITS = 16
+BAND_ROWS = 2**18
 
 
 def random_digits(key: Key, count: int) -> Digits:
@@ -26,7 +27,7 @@ def random_digits(key: Key, count: int) -> Digits:
 
 
 def permutation(key: Key, count: int) -> Ints:
-    return _order_by(random_digits(key, 2 * count).reshape(2, count))
+    return _order_by(list(random_digits(key, 2 * count).reshape(2, count)))
 
 
 def ascending(values: Array, ties: Key | None) -> Ints:
@@ -40,8 +41,20 @@ def descending(values: Array, ties: Key | None) -> Ints:
     return ascending(values.max(initial=0) - values, ties)
 
 
-def _order_by(digits: Iterable[Digits]) -> Ints:
+def _order_by(digits: Sequence[Digits]) -> Ints:
     """The least significant digit comes first."""
+    if (count := len(digits[-1])) < 4 * BAND_ROWS:
+        return _radix_order(digits)
+    # Split into bands by the leading digit, each of which is then sorted within the processor's cache.
+    counts = np.bincount(digits[-1])
+    band_of = (offsets_of(counts)[:-1] * min(256, count // BAND_ROWS) // count).astype(np.uint8)
+    order = band_of[digits[-1]].argsort(kind="stable")
+    for band in np.split(order, np.cumsum(np.bincount(band_of, counts), dtype=np.int64)[:-1]):
+        band[:] = band.take(_radix_order([digit.take(band) for digit in digits]))
+    return order
+
+
+def _radix_order(digits: Sequence[Digits]) -> Ints:
     first, *others = digits
     order = first.argsort(kind="stable")
     for digit in others:

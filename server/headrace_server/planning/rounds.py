@@ -69,9 +69,16 @@ def _cut(plan: Pass, lengths: Array, key: Key) -> tuple[Ints, Ints]:
 def cut_sorted(lengths: Array, limits: Limits, ranks: int, ties: Key | None) -> tuple[Ints, Ints]:
     order = descending(lengths, ties)
     if not limits.packed:
-        return order, cut_greedily(lengths.take(order), limits)
-    packed, sizes = pack(lengths.take(order), limits, ranks)
+        return order, cut_greedily(_longest_first(lengths, order), limits)
+    packed, sizes = pack(_longest_first(lengths, order), limits, ranks)
     return order.take(packed), sizes
+
+
+def _longest_first(lengths: Array, order: Ints) -> Array:
+    """Counting is quicker than following the order through a window that outgrows the processor's caches."""
+    if (longest := int(lengths.max(initial=0))) * 1024 > len(lengths):
+        return lengths.take(order)
+    return np.repeat(np.arange(longest, -1, -1, dtype=lengths.dtype), np.bincount(lengths)[::-1])
 
 
 def _cut_pools(lengths: Array, limits: Limits, pool: int) -> tuple[Ints, Ints]:

@@ -37,8 +37,9 @@ def take_census(plan: Pass, index: Index, window: int) -> Ints:
 def _read(plan: Pass, index: Index, window: int) -> Rows:
     starts, sizes = plan.ranges(window)
     lengths, targets = index.read(starts, sizes)
+    entries = expand_ranges(starts, sizes, np.int32 if plan.shard.first + plan.shard.rows < 2**31 else np.int64)
     # An index may store narrow or unsigned numbers, which the arithmetic on limits would overflow.
-    return Rows(expand_ranges(starts, sizes), lengths.astype(np.int32, copy=False), targets)
+    return Rows(entries, lengths.astype(np.int32, copy=False), targets)
 
 
 def _arrivals(plan: Pass, index: Index, window: int) -> Rows:
