@@ -22,13 +22,22 @@ def test_the_least_recently_used_goes_when_the_budget_is_passed(monkeypatch):
     assert kept.bytes == 0
 
 
-def test_what_is_in_use_stays_past_the_budget_but_not_without_end(monkeypatch):
+def test_what_is_not_wanted_again_stays_within_the_budget_however_costly(monkeypatch):
+    monkeypatch.setattr(memory, "WORTH_KEEPING", 1e12)
+    fill(kept := Memory(30), range(100), [])
+    assert kept.bytes == 30
+
+
+def test_what_is_wanted_again_stays_past_the_budget_but_not_without_end(monkeypatch):
     monkeypatch.setattr(memory, "WORTH_KEEPING", 1e12)
     kept, made = Memory(30), []
-    fill(kept, [*range(10)] * 3, made)
-    assert made == [*range(10)]
-    fill(kept, range(100), made)
+    fill(kept, [*range(10)] * 5, made)
+    assert made == [*range(10), *range(7)]
+    fill(kept, [*range(100)] * 2, made)
     assert kept.bytes == 30 * memory.OVERDRAFT
+    kept.forget_idle(0)
+    fill(kept, range(200, 300), made)
+    assert kept.bytes == 30
 
 
 def test_callers_share_one_making_and_a_failure_is_not_kept():

@@ -50,7 +50,7 @@ def _port_range(_: click.Context, __: click.Parameter, text: str | None) -> rang
 @flag("feeder-ports", "Ports for feeders, as FIRST-LAST. Default: any.", callback=_port_range, metavar="RANGE")
 @flag(
     "feeder-memory",
-    "MiB of cut windows that each feeder keeps; up to 8 times that while in use.",
+    "MiB of cut windows that each feeder keeps; up to 8 times that if it would keep cutting them again.",
     type=click.IntRange(1),
 )
 @flag("token-file", "A file with the token that every call must carry.", type=FILE)

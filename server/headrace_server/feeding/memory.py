@@ -12,8 +12,9 @@ Value = TypeVar("Value")
 
 # The newest entries stay even past the budget: one window of a huge run may be larger than all of it.
 ALWAYS_KEPT = 2
-# So does one that was used within this many times what it took to make, up to this many budgets. A mix of many sources
-# in a large world needs a window of each at once, and would otherwise cut them all again for every frame.
+# When a dropped entry is wanted again within this many times what it took to make, the limit grows to hold it, up to
+# this many budgets. A mix of many sources in a large world needs a window of each at once, and would otherwise cut
+# them all again for every frame.
 WORTH_KEEPING, OVERDRAFT = 30, 8
 
 
@@ -29,9 +30,10 @@ class Memory:
     """Callers that want the same key wait for one of them to make it. Other keys are not held up."""
 
     def __init__(self, budget: int) -> None:
-        self.budget = budget
+        self._budget = self._limit = budget
         self.bytes = 0
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._missed_until: dict[Hashable, float] = {}  # of dropped entries
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, make: Callable[[], Value], size_of: Callable[[Value], int]) -> Value:
@@ -59,19 +61,23 @@ class Memory:
     def forget_idle(self, seconds: float) -> None:
         with self._lock:
             while self._entries and next(iter(self._entries.values())).used <= time.monotonic() - seconds:
-                self._drop_oldest()
+                self.bytes -= self._entries.popitem(last=False)[1].size
+                self._limit = max(self._budget, self.bytes)
 
     def _admit(self, key: Hashable, entry: _Entry, size: int) -> None:
         with self._lock:
             if self._entries.get(key) is entry:
                 entry.size = size
                 self.bytes += size
-            while self.bytes > self.budget and len(self._entries) > ALWAYS_KEPT:
-                oldest = next(iter(self._entries.values()))
-                in_use = time.monotonic() - oldest.used < WORTH_KEEPING * oldest.cost
-                if in_use and self.bytes <= OVERDRAFT * self.budget:
-                    break
-                self._drop_oldest()
+            if self._missed_until.pop(key, 0) > entry.used:
+                self._limit = min(self._limit + size, OVERDRAFT * self._budget)
+            if self.bytes > self._limit:
+                self._make_room()
 
-    def _drop_oldest(self) -> None:
-        self.bytes -= self._entries.popitem(last=False)[1].size
+    def _make_room(self) -> None:
+        now = time.monotonic()
+        self._missed_until = {key: until for key, until in self._missed_until.items() if until > now}
+        while self.bytes > self._limit and len(self._entries) > ALWAYS_KEPT:
+            key, oldest = self._entries.popitem(last=False)
+            self.bytes -= oldest.size
+            self._missed_until[key] = oldest.used + WORTH_KEEPING * oldest.cost
