@@ -20,6 +20,8 @@ from benchmarks.delivery import SLOTS, dictionary_job
 from benchmarks.memory import memory_of, own_memory_of, sampling
 from benchmarks.synthetic import write_rows
 from headrace.channels import OPTIONS
+from headrace.heap import keep_freed_memory
+from headrace.parcels import READ_METHOD, Parcel
 from headrace.prefetch import read_bytes
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_proto.v1 import headrace_pb2_grpc as rpc
@@ -27,7 +29,7 @@ from tests.support.faults import feeders_of
 from tests.support.servers import Server
 
 RANKS = 1024
-LARGE_FILES, LARGE_ROWS, LARGE_LENGTH = 64, 60_000, 1000
+LARGE_FILES, LARGE_ROWS, LARGE_LENGTH = 96, 60_000, 1000
 FIRST_BATCH = """
 import time, torch
 start = time.perf_counter()
@@ -88,15 +90,17 @@ async def read_as_ranks(server: Server, job: str, ranks: int) -> tuple[float, in
 
     async def read(seat, opened):
         async with connect(port) as channel:
+            ask = channel.unary_stream(READ_METHOD, pb.ReadRequest.SerializeToString, Parcel.from_wire)
             request, tokens = pb.ReadRequest(fingerprint=opened.fingerprint, seat=seat, max_bytes=1), 0
             while request.first_step < opened.train.steps:
-                async for frame in rpc.FeederStub(channel).Read(request, timeout=120):
+                async for frame, _ in ask(request, timeout=120):
                     request.first_step = frame.first_step + len(frame.steps.batches)
                     tokens += sum(frame.batches.tokens)
-                request.max_bytes = read_bytes(ranks)
+                request.max_bytes = read_bytes(ranks, starved=True)
             return tokens
 
     (port,), seats = feeders_of(server).values(), [pb.Seat(rank=rank, world_size=ranks) for rank in range(ranks)]
+    keep_freed_memory()
     joined = await asyncio.gather(*map(join, seats))
     began = time.perf_counter()
     tokens = sum(await asyncio.gather(*(read(seat, opened) for seat, (_, _, opened) in zip(seats, joined))))
@@ -107,9 +111,10 @@ async def read_as_ranks(server: Server, job: str, ranks: int) -> tuple[float, in
 
 def ranks(folder: Path):
     write_short_rows(folder / "data", 104)  # two windows an epoch
-    job = headrace.Job(sources="data", batch={"max_tokens": SLOTS}, epochs=2).to_json()
+    job = headrace.Job(sources="data", batch={"max_tokens": SLOTS}, epochs=4).to_json()
     with Server(folder, "--feeders", 1) as server:
         alone, expected = asyncio.run(read_as_ranks(server, job, 1))
+    with Server(folder, "--feeders", 1) as server:
         feeders = feeders_of(server)
         with sampling(lambda: (own_memory_of(feeders), memory_of(feeders)), seconds=1) as samples:
             together, tokens = asyncio.run(read_as_ranks(server, job, RANKS))

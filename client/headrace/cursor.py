@@ -63,7 +63,7 @@ class Cursor:
             self._steps.extend(steps_of(frame, finish(), self._eval_name))
         self.frame, self._next_batch = frame, 0
         self._tallies = {source: meter.tally(self._eval_name, rows.name) for source, rows in frame.rows.items()}
-        meter.bytes += frame.wire_bytes
+        meter.bytes += frame.row_bytes
 
 
 def steps_of(frame: Frame, padded: list[list[Inputs]], eval_name: str) -> list[Step]:

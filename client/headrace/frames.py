@@ -11,8 +11,6 @@ from headrace.parcels import Parcel
 from headrace_proto.v1 import headrace_pb2 as pb
 
 Array = NDArray[Any]
-# What the small objects of a batch take, so that frames of tiny batches also count towards the prefetch limit.
-BATCH_BYTES = 256
 
 
 class Ragged(NamedTuple):
@@ -23,12 +21,14 @@ class Ragged(NamedTuple):
 class Rows:
     """One source's rows in a frame, in the order of its batches."""
 
-    def __init__(self, layout: pb.SourceLayout, ipc: bytes, sizes: Array, shape_rows: Array, widths: Array) -> None:
+    def __init__(
+        self, layout: pb.SourceLayout, batch: pa.RecordBatch, sizes: Array, shape_rows: Array, widths: Array
+    ) -> None:
         self.layout = layout
         self.name = layout.name
         self.sizes, self.shape_rows, self.shape_widths = sizes, shape_rows, widths  # by batch; no fixed shape is 0
         self.bounds = np.concatenate([[0], np.cumsum(sizes)])
-        ids, offsets, *arrays = pa.ipc.open_stream(pa.py_buffer(ipc)).read_next_batch().columns
+        ids, offsets, *arrays = batch.columns
         self.ids, self.offsets = _flat(ids), _flat(offsets)
         self.numbers: dict[str, Ragged] = {}
         self.strings: dict[str, pa.Array] = {}
@@ -71,9 +71,7 @@ class Frame:
             zip(sources, sizes, batches.tokens, batches.targets, batches.slots, batches.weights, batches.dummies)
         )
         self.rows: dict[int, Rows] = {}
-        self.wire_bytes = 0
+        self.row_bytes, self.size = parcel.row_bytes, parcel.size
         by_batch = np.array([sources, sizes, list(batches.shape_rows), list(batches.shape_widths)], np.int64)
-        for source, ipc in zip(sorted(set(sources)), parcel.rows):
-            self.rows[source] = Rows(split.sources[source], ipc, *by_batch[1:, by_batch[0] == source])
-            self.wire_bytes += len(ipc)
-        self.size = self.wire_bytes + BATCH_BYTES * len(sources)
+        for source, batch in zip(sorted(set(sources)), parcel.rows):
+            self.rows[source] = Rows(split.sources[source], batch, *by_batch[1:, by_batch[0] == source])

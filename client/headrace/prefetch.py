@@ -16,12 +16,14 @@ FEWEST_FRAMES = 2
 RETRY_SECONDS = 0.5
 
 
-def read_bytes(world_size: int) -> int:
+def read_bytes(world_size: int, starved: bool = False) -> int:
     """The size of a read. Another begins when less than this is waiting.
 
+    It is more for a trainer that outruns its feeder, as large frames cost less and the feeder idles between reads.
     In a large world it is less, so that all ranks stay within the few windows that a feeder keeps cut.
     """
-    return min(max(2**30 // world_size, 2**18), 2**24)
+    all_ranks, most = (2**31, 2**26) if starved else (2**30, 2**24)
+    return min(max(all_ranks // world_size, 2**18), most)
 
 
 class Prefetcher:
@@ -34,6 +36,7 @@ class Prefetcher:
         self._stop = Stop()
         self._process = os.getpid()
         self._closed = self._awaited = False
+        self._waits = 0  # frames that the trainer had to wait for
         self._thread = threading.Thread(target=self._fetch, args=[first], name="headrace-prefetch", daemon=True)
         self._thread.start()
 
@@ -73,6 +76,7 @@ class Prefetcher:
             self._stop.check()
             self._frames.append(frame)
             self._bytes += frame.size
+            self._waits += self._awaited
             self._awaited = False
             self._changed.notify_all()
         return frame.stop
@@ -88,7 +92,8 @@ class Prefetcher:
                     if self._awaited:
                         raise
                     self._stop.check(RETRY_SECONDS)  # the server may be back before the trainer needs it
-                max_bytes = self._read_bytes
+                starved, self._waits = max_bytes > 1 and self._waits > 0, 0
+                max_bytes = self._read_bytes = read_bytes(self._backend.request.seat.world_size, starved)
                 with self._changed:
                     self._changed.wait_for(self._has_room)
                 self._stop.check()

@@ -13,6 +13,7 @@ import grpc
 from headrace.backend import Backend, Stop
 from headrace.channels import Channels, Endpoint, refusal_in
 from headrace.errors import HeadraceError, StaleRunError, UnavailableError, VersionError
+from headrace.heap import keep_freed_memory
 from headrace.parcels import READ_METHOD, Parcel
 from headrace.patience import Patience
 from headrace.routes import Routes
@@ -41,6 +42,7 @@ class RemoteBackend(Backend):
         report: Callable[[], pb.ReportRequest],
     ) -> None:
         super().__init__(request, show, timeout)
+        keep_freed_memory()  # gRPC allocates every frame anew
         self._endpoint, self._totals = endpoint, report
         self._channels = Channels(endpoint)
         self._coordinator = rpc.CoordinatorStub(self._channels.to())

@@ -1,15 +1,29 @@
+import numpy as np
+import pyarrow as pa
 import pytest
 
 from headrace.parcels import Parcel
 from headrace_proto.v1 import headrace_pb2 as pb
 
 
-@pytest.mark.parametrize("sizes", [[], [0], [8, 120, 128], [2**14, 2**21 + 8]])
+def stream_of(rows):
+    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), rows.schema) as writer:
+        writer.write_batch(rows)
+    return sink.getvalue().to_pybytes()
+
+
+@pytest.mark.parametrize("sizes", [[], [0], [7, 120, 128], [2**14, 2**21 + 3]])
 def test_a_parcel_is_a_plain_frame_on_the_wire_in_both_directions(sizes):
-    rows = [bytes([number]) * size for number, size in enumerate(sizes)]
+    rows = [pa.record_batch({"values": np.full(size, number, np.uint8)}) for number, size in enumerate(sizes)]
     head = pb.Frame(first_step=7, steps=pb.Steps(batches=[1, 2]))
-    whole = pb.Frame(first_step=7, steps=head.steps, rows=rows)
+    whole = pb.Frame(first_step=7, steps=head.steps, rows=list(map(stream_of, rows)))
     assert pb.Frame.FromString(Parcel(head, rows).to_wire()) == whole
     for wire in Parcel(head, rows).to_wire(), whole.SerializeToString():
         parcel = Parcel.from_wire(wire)
-        assert (parcel.frame.first_step, parcel.frame.steps, list(map(bytes, parcel.rows))) == (7, head.steps, rows)
+        assert (parcel.frame.first_step, parcel.frame.steps, parcel.rows) == (7, head.steps, rows)
+
+
+def test_rows_are_read_where_they_lie():
+    wire = Parcel(pb.Frame(), [pa.record_batch({"values": np.arange(size)}) for size in (3, 1000)]).to_wire()
+    for rows in Parcel.from_wire(wire).rows:
+        assert np.shares_memory(np.frombuffer(rows[0].buffers()[1], np.uint8), np.frombuffer(wire, np.uint8))

@@ -6,7 +6,7 @@ import torch
 
 from headrace.frames import Rows
 from headrace_proto.v1 import headrace_pb2 as pb
-from headrace_server.storage.columns import Column, ColumnType, to_ipc
+from headrace_server.storage.columns import Column, ColumnType
 
 LIST, SCALAR = pb.ColumnLayout.KIND_LIST, pb.ColumnLayout.KIND_SCALAR
 # The type served, the type on the wire, and pad values: some fit the wire's type and some do not.
@@ -65,8 +65,8 @@ class Case:
 
     def rows(self):
         ids = pa.array(np.arange(self.sizes.sum()))
-        ipc = to_ipc({"\x00id": ids, "\x00offset": ids, **self._wire}).to_pybytes()
-        return Rows(self.layout, ipc, self.sizes, self.shape_rows, self.widths)
+        batch = pa.record_batch({"\x00id": ids, "\x00offset": ids, **self._wire})
+        return Rows(self.layout, batch, self.sizes, self.shape_rows, self.widths)
 
     def expected(self):
         stops = np.cumsum(self.sizes)

@@ -192,7 +192,7 @@ def test_a_killed_worker_node_and_a_restart_while_ray_still_lists_it(service, cl
 
 
 def test_an_outage_that_ends_before_the_prefetched_steps_do_is_no_error(service, job, expected, monkeypatch):
-    monkeypatch.setattr("headrace.prefetch.read_bytes", lambda _: 2**20)
+    monkeypatch.setattr("headrace.prefetch.read_bytes", lambda *_: 2**20)
     monkeypatch.setattr("headrace.prefetch.FEWEST_FRAMES", 10)  # about 150 steps
     with headrace.Loader(job, server=service.address, rank=0, world_size=2, timeout=1) as loader:
         digests = []

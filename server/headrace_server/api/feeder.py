@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import grpc
 
 from headrace.errors import LimitError
+from headrace.heap import keep_freed_memory
 from headrace.parcels import Parcel
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.api.refusals import Busy, Context, answering
@@ -18,6 +19,7 @@ from headrace_server.feeding.feeder import Feeder
 from headrace_server.monitoring.counts import Counts
 
 Result = TypeVar("Result")
+Sending = asyncio.Future[None]
 
 # A run has only a few of the threads, so one that is slow to load or to read holds up no other.
 THREADS, THREADS_PER_RUN = 256, 2
@@ -49,6 +51,7 @@ class Streams:
 
 class FeederService:
     def __init__(self, feeder: Feeder, max_streams: int, counts: Counts) -> None:
+        keep_freed_memory()  # each frame is joined into a new buffer
         self.streams = Streams(max_streams)
         self._feeder, self._counts = feeder, counts
         self._threads = ThreadPoolExecutor(THREADS, "headrace-feed")
@@ -59,9 +62,7 @@ class FeederService:
     async def Read(self, request: pb.ReadRequest, context: Context) -> None:
         async with answering(context, self._counts):
             with self.streams.held():
-                frames, end = self._feeder.read(request), time.monotonic() + READ_SECONDS
-                while await self._send_next(request.fingerprint, frames, context) and time.monotonic() < end:
-                    pass
+                await self._send_all(request.fingerprint, self._feeder.read(request), context)
 
     async def Locate(self, request: pb.LocateRequest, context: Context) -> pb.Location:
         async with answering(context, self._counts):
@@ -82,15 +83,34 @@ class FeederService:
         self._counts.set("streams", self.streams.open)
         self._counts.set("plan_bytes", self._feeder.windows.bytes + self._feeder.runs.bytes)
 
-    async def _send_next(self, fingerprint: str, frames: Iterator[Parcel], context: Context) -> bool:
-        async with self._places.setdefault(fingerprint, asyncio.Semaphore(FRAMES_PER_RUN)):
+    async def _send_all(self, fingerprint: str, frames: Iterator[Parcel], context: Context) -> None:
+        """Each frame is built while the one before it is on its way."""
+        end = time.monotonic() + READ_SECONDS
+        last: Sending = asyncio.ensure_future(asyncio.sleep(0))
+        try:
+            while time.monotonic() < end and (sending := await self._begin_next(fingerprint, frames, context, last)):
+                before, last = last, sending
+                await before
+        except Exception:
+            await asyncio.wait([last])  # a refusal must not overtake a frame
+            raise
+        await last
+
+    async def _begin_next(
+        self, fingerprint: str, frames: Iterator[Parcel], context: Context, before: Sending
+    ) -> Sending | None:
+        places = self._places.setdefault(fingerprint, asyncio.Semaphore(FRAMES_PER_RUN))
+        with contextlib.ExitStack() as building:
+            await places.acquire()
+            building.callback(places.release)
             if not (frame := await self._in_turn(fingerprint, lambda: self._build(frames))):
-                return False
-            sending = asyncio.ensure_future(self._send(frame, context))
-            sending.add_done_callback(lambda done: done.cancelled() or done.exception())
-            await asyncio.wait([sending], timeout=PLACE_SECONDS)
-        await sending
-        return True
+                return None
+            place = building.pop_all()  # closing it again does nothing
+        place.callback(asyncio.get_running_loop().call_later(PLACE_SECONDS, place.close).cancel)
+        sending = asyncio.ensure_future(self._send(frame, context, before))
+        sending.add_done_callback(lambda _: place.close())
+        sending.add_done_callback(lambda done: done.cancelled() or done.exception())  # or asyncio logs it
+        return sending
 
     def _build(self, frames: Iterator[Parcel]) -> bytes | None:
         if self._sending > SENDING_BYTES:
@@ -102,10 +122,11 @@ class FeederService:
         self._counts.observe("frame", time.perf_counter() - start)
         return wire
 
-    async def _send(self, frame: bytes, context: Context) -> None:
-        size, start = len(frame), time.perf_counter()
-        self._sending += size
+    async def _send(self, frame: bytes, context: Context, before: Sending) -> None:
+        self._sending += (size := len(frame))
         try:
+            await before
+            start = time.perf_counter()
             await asyncio.wait_for(context.write(frame), SEND_SECONDS)
         except asyncio.TimeoutError:
             raise Busy(f"the trainer took no data for {SEND_SECONDS} s") from None

@@ -6,11 +6,10 @@ import weakref
 from collections.abc import Iterator
 
 from headrace.errors import LimitError, StaleRunError, UsageError
-from headrace.frames import BATCH_BYTES
 from headrace.job.values import MAX_RANKS, MAX_STEPS
 from headrace.parcels import Parcel
 from headrace_proto.v1 import headrace_pb2 as pb
-from headrace_server.feeding.frames import LARGE_FRAME, build_frame, frame_stop
+from headrace_server.feeding.frames import build_frame, frame_size, frame_stop
 from headrace_server.feeding.memory import Memory
 from headrace_server.planning.dealing import Seat
 from headrace_server.runs.record import RunRecord
@@ -61,11 +60,11 @@ class Feeder:
             _check_step(first, end)
             stop = min(end, request.stop_step) if request.HasField("stop_step") else end
             room = min(max(request.max_bytes, 1), MAX_READ_BYTES)
-            least = min(room, LARGE_FRAME) // 2
-            while first < stop and room > least:
-                parcel = build_frame(split, first, frame_stop(split, first, stop, seat, room), seat)
+            size = frame_size(room)
+            while first < stop and room > size // 2:
+                parcel = build_frame(split, first, frame_stop(split, first, stop, seat, min(size, room)), seat)
                 first += len(parcel.frame.steps.batches)
-                room -= sum(map(len, parcel.rows)) + BATCH_BYTES * len(parcel.frame.batches.rows)
+                room -= parcel.size
                 yield parcel
 
     def locate(self, request: pb.LocateRequest) -> pb.Location:

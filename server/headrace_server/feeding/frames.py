@@ -11,17 +11,22 @@ from headrace_server.runs.run import Split
 
 # A frame costs about 2 ms whatever its size, so larger is faster. gRPC's default limit on a message is 4 MiB.
 SMALL_FRAME, LARGE_FRAME = 2**17, 15 * 2**18
+# Only a client that asks for several times this gets larger frames.
+USUAL_READ = 2**24
 # These bound what a frame becomes once it is padded, and how long it takes to deal.
 FRAME_SLOTS = 2**21
 FRAME_STEPS = 1024
+
+
+def frame_size(read_bytes: int) -> int:
+    return min(read_bytes, LARGE_FRAME * max(1, read_bytes // USUAL_READ))
 
 
 def frame_stop(split: Split, first: int, stop: int, seat: Seat, max_bytes: int) -> int:
     """The step at which the frame that starts at `first` ends."""
     # An endless run is not planned further just to fill a frame.
     steps = split.schedule.through(first + 2).steps[first : min(stop, first + FRAME_STEPS)]
-    frame_bytes = min(max(max_bytes, SMALL_FRAME), LARGE_FRAME)
-    room = min(FRAME_SLOTS, frame_bytes / split.bytes_per_token) * seat.world_size
+    room = min(FRAME_SLOTS, max(max_bytes, SMALL_FRAME) / split.bytes_per_token) * seat.world_size
     if (size := steps["tokens"][0] * split.bytes_per_token / seat.world_size) > MAX_FRAME_BYTES / 2:
         raise LimitError(
             f"step {first} holds about {size / 2**20:,.0f} MiB for each rank, past the limit of "

@@ -7,7 +7,7 @@ from headrace_server.arrays import Array, Ints, offsets_of
 from headrace_server.planning.passes import Rows
 from headrace_server.sources.prepared import PreparedSource
 from headrace_server.storage.cache import Cache
-from headrace_server.storage.columns import NULL_STRING, Column, ColumnType, to_ipc
+from headrace_server.storage.columns import NULL_STRING, Column, ColumnType
 from headrace_server.storage.tables import Located, Table
 
 INTEGER = ColumnType("scalar", "int64")
@@ -31,6 +31,8 @@ class SourceReader:
         self._entries = Table(cache, source.entries)
         self._entry_blocks, self._first_ids = np.array(source.entry_blocks), np.array(source.first_ids)
         self.index = StoredIndex(self._entries)
+        self._in_pieces = bool(source.rules.chunk) or source.rules.too_long == "split"
+        self._has_gaps = self._entries.first_rows[-1] < self._data.first_rows[-1]  # else entry n is row n
         blocks = source.contents.blocks
         tokens = [sum(block.columns[name].elements for block in blocks) for name in source.rules.measured]
         self.bytes_per_token = sum(block.size for block in blocks) / max([int(self._data.first_rows[-1]), *tokens])
@@ -69,20 +71,21 @@ class SourceReader:
         }
         return ids, offsets, columns
 
-    def encode(self, rows: Rows) -> pa.Buffer:
+    def encode(self, rows: Rows) -> pa.RecordBatch:
         """The rows as the protocol sends them."""
         with self._data.shelf.reading():
             ids, offsets, columns = self.columns(rows)
         head = {"headrace:id": Column(INTEGER, ids), "headrace:offset": Column(INTEGER, offsets.astype(np.int32))}
-        return to_ipc({name: _for_wire(column) for name, column in (head | columns).items()})
+        return pa.RecordBatch.from_arrays(list(map(_for_wire, (head | columns).values())), [*head, *columns])
 
     def _place(self, entries: Ints) -> tuple[Ints, Located, Ints]:
         at = self._entries.locate(entries)
-        rows = self._entries.scalars("row", at).astype(np.int64)
-        if self.source.rules.chunk or self.source.rules.too_long == "split":
-            offsets = self._entries.scalars("offset", at).astype(np.int64)
-        else:
-            offsets = np.zeros(len(rows), np.int64)
+        rows, offsets = at.positions, np.zeros(len(entries), np.int64)
+        with self._entries.shelf.reading():
+            if self._in_pieces or self._has_gaps:
+                rows = self._entries.scalars("row", at).astype(np.int64)
+            if self._in_pieces:
+                offsets = self._entries.scalars("offset", at).astype(np.int64)
         return self._first_ids[at.numbers] + rows, Located(self._entry_blocks[at.numbers], rows), offsets
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from headrace.heap import keep_freed_memory
 from headrace_server.arrays import Array, Ints, reduce_pieces
 from headrace_server.planning.limits import cost_of, summed_costs
 from headrace_server.planning.passes import Index, Pass
@@ -28,9 +29,6 @@ ROUND = np.dtype(
 
 # A curriculum over more windows than this goes through bands of length, so that feeders need not hop between windows.
 CURRICULUM_BANDS = 16
-# glibc returns a window's memory to the system and faults it in again for the next, which takes a quarter of the time.
-# Once a block this large has been freed, even untouched, it keeps up to twice as much.
-HEAP_HINT_BYTES = 24 * 2**20
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ def survey_pass(plan: Pass, index: Index) -> Survey:
 
 def survey_window(plan: Pass, index: Index, window: int, census: Ints | None) -> Array:
     if plan.windows > 1:
-        np.empty(HEAP_HINT_BYTES, np.uint8)
+        keep_freed_memory()  # or page faults take a quarter of the time
     cut = cut_window(plan, index, window, census)
     slots, costs = _slots_and_costs(cut)
     lengths = cut.rows.lengths

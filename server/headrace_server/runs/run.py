@@ -37,8 +37,8 @@ class Split:
         self.schedule = Schedule(Streams(job, ranks, shards, CachedSurveyor(cache, readers, work)))
         self.schedule.through(1)
         for source, plan in {each.source: each.plan for each in self.schedule.streams.passes}.items():
-            # In a large world a window is as few steps as a frame, so each frame reads from two.
-            at_once = 2 if plan.window_rows > plan.smallest_window else 1
+            # In a large world a frame has as many steps as one or two windows, so it reads from up to three.
+            at_once = 3 if plan.window_rows > plan.smallest_window else 1
             self.readers[source].expect_windows_of(at_once * plan.shard.rows // plan.windows)
         window = functools.partial(_window, self.schedule.streams, self.readers, windows)
         self.dealer = Dealer(self.schedule, window, functools.partial(_remember, object(), windows))

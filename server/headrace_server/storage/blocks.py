@@ -3,6 +3,7 @@
 Segments let a feeder check just the bytes it reads. A block is named by its content, so equal data is stored once.
 """
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -44,7 +45,7 @@ class Block:
     def segments(self) -> int:
         return -(-self.size // SEGMENT)
 
-    @property
+    @functools.cached_property
     def file_size(self) -> int:
         return self.size + self.segments * CHECKSUM.itemsize
 

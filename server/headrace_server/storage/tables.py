@@ -12,6 +12,7 @@ from headrace_server.storage.cache import Cache
 from headrace_server.storage.shelf import Shelf, join_ranges
 
 OFFSET = np.dtype("<i8")
+GUIDES_PER_BLOCK = 32
 
 
 class _Placed(NamedTuple):
@@ -38,10 +39,17 @@ class Table:
         self.first_rows = offsets_of([block.rows for block in blocks])
         self.shelf = Shelf(cache, blocks)
         self._columns: dict[str, _Placed] = {}
+        # The block of every so many rows. A binary search for shuffled rows mispredicts each of its branches.
+        self._guide_shift = (int(self.first_rows[-1]) // (GUIDES_PER_BLOCK * len(blocks) or 1)).bit_length()
+        self._guide = _owners(self.first_rows, np.arange(0, self.first_rows[-1], 1 << self._guide_shift))
 
     def locate(self, rows: Ints) -> Located:
-        numbers = _owners(self.first_rows, rows)
-        return Located(numbers, rows - self.first_rows[numbers])
+        if len(self.blocks) == 1:
+            return Located(np.zeros(len(rows), np.int64), rows.astype(np.int64, copy=False))
+        numbers = self._guide.take(rows >> self._guide_shift)
+        beyond = np.flatnonzero(rows >= self.first_rows[1:].take(numbers))
+        numbers[beyond] = _owners(self.first_rows, rows[beyond])
+        return Located(numbers, rows - self.first_rows.take(numbers))
 
     def first_elements(self, column: str) -> Ints:
         return self._placed(column).first_elements
@@ -103,6 +111,4 @@ class Table:
 
 
 def _owners(bounds: Ints, positions: Ints) -> Ints:
-    if len(bounds) == 2:
-        return np.zeros(len(positions), np.int64)
     return bounds[1:-1].searchsorted(positions, "right")

@@ -1,0 +1,119 @@
+"""How a read's frames are sized, built ahead and sent."""
+
+import asyncio
+import threading
+
+import numpy as np
+import pytest
+
+import headrace
+from headrace.backend import Backend
+from headrace.errors import StaleRunError
+from headrace.parcels import Parcel
+from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.api import feeder
+from headrace_server.feeding.frames import frame_size
+from headrace_server.monitoring.counts import Counts
+from tests.support.data import write_tokens
+
+
+class Frames:
+    """A feeder whose reads have three frames, or lose their run at a step."""
+
+    def __init__(self, lost_at=None):
+        self.built, self._lost_at = [], lost_at
+
+    def read(self, request):
+        for step in range(3):
+            if step == self._lost_at:
+                raise StaleRunError("lost")
+            self.built.append((request.seat.rank, step))
+            yield Parcel(pb.Frame(first_step=step + 1), [])
+
+
+class Reader:
+    """A call whose trainer takes frames only once it is `awake`."""
+
+    def __init__(self, service, rank=0):
+        self.got, self.awake = [], asyncio.Event()
+        self.call = asyncio.ensure_future(service.Read(pb.ReadRequest(seat=pb.Seat(rank=rank)), self))
+
+    async def write(self, wire):
+        await self.awake.wait()
+        self.got.append(Parcel.from_wire(wire).frame.first_step)
+
+    async def abort(self, code, *_):
+        self.got.append(code.name)
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.01)
+    await asyncio.sleep(0.05)  # for whatever should not follow
+
+
+@pytest.fixture(autouse=True)
+def unhurried(monkeypatch):
+    monkeypatch.setattr(feeder, "READ_SECONDS", 600)
+
+
+@pytest.mark.parametrize(("lost_at", "got"), [(None, [1, 2, 3]), (1, [1, "NOT_FOUND"]), (2, [1, 2, "NOT_FOUND"])])
+def test_one_frame_is_built_ahead_and_nothing_overtakes_another(lost_at, got):
+    async def run():
+        reader = Reader(feeder.FeederService(frames := Frames(lost_at), 8, Counts()))
+        await until(lambda: len(frames.built) >= min(2, lost_at or 2))
+        assert len(frames.built) <= 2 and not reader.got
+        reader.awake.set()
+        await reader.call
+        return reader.got
+
+    assert asyncio.run(run()) == got
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_a_reader_that_stalls_or_leaves_gives_up_its_places(monkeypatch, cancelled):
+    monkeypatch.setattr(feeder, "FRAMES_PER_RUN", 2)
+    monkeypatch.setattr(feeder, "PLACE_SECONDS", 600 if cancelled else 0.2)
+
+    async def run():
+        stalled = Reader(service := feeder.FeederService(frames := Frames(), 8, Counts()))
+        await until(lambda: len(frames.built) == 2)
+        (other := Reader(service, rank=1)).awake.set()
+        if cancelled:
+            await until(lambda: True)
+            assert not other.got
+            stalled.call.cancel()
+        await asyncio.wait_for(other.call, 30)
+        return other.got
+
+    assert asyncio.run(run()) == [1, 2, 3]
+
+
+def test_a_client_with_grpcs_default_limit_can_take_the_frames_of_a_usual_read():
+    assert [frame_size(2**power) / 2**20 for power in (20, 22, 24, 26)] == [1, 3.75, 3.75, 15]
+
+
+def test_reads_grow_only_after_the_trainer_had_to_wait(tmp_path, monkeypatch):
+    asked, may_answer = [], threading.Semaphore(0)
+
+    def held(self, name, first, end, max_bytes, stop, frames=Backend.frames):
+        asked.append(max_bytes)
+        may_answer.acquire()
+        return frames(self, name, first, first + 1, max_bytes, stop)
+
+    def answer_late():
+        threading.Timer(0.5, may_answer.release).start()
+
+    monkeypatch.setattr(Backend, "frames", held)
+    job = {"sources": write_tokens(tmp_path / "rows.parquet", np.full(4, 3)), "batch": {"max_rows": 1}}
+    with headrace.Loader(job, device="cpu") as loader:
+        steps = iter(loader)
+        may_answer.release()
+        next(steps)
+        answer_late()
+        next(steps)
+        may_answer.release()
+        asyncio.run(until(lambda: len(asked) == 4))
+        may_answer.release()
+        assert len(list(steps)) == 2
+    assert asked == [1, 2**24, 2**26, 2**24]
