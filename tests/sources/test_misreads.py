@@ -5,6 +5,7 @@ import itertools
 import pyarrow as pa
 import pytest
 
+import headrace
 from tests.sources.support import (
     column,
     compressed,
@@ -116,3 +117,34 @@ def test_labels_in_quotes_are_numbers_only_if_they_are_integers(tmp_path):
     assert column("label", path, columns={"label": {"dtype": "float64"}}) == [1.1, 1.1]
     write_jsonl(tmp_path / "b.jsonl", [{"n": 3, "label": "2"}] * 3)
     assert "fractions in quotes" in refusal([path, tmp_path / "b.jsonl"])
+
+
+@pytest.mark.parametrize("rows", [2, 2000])
+@pytest.mark.parametrize("footer", ["Total,7", "GRAND TOTAL:,7\n,\n", "sum, 1.5"])
+def test_a_last_row_that_sums_the_others_is_not_served(rows, footer, tmp_path, small_pieces):
+    body = "word,count\n" + "total,3\n" * rows
+    plain, other = (write(tmp_path / name, body + footer) for name in ("a.csv", "c.csv"))
+    for own in plain, compressed(other, "gzip", "gz"):
+        assert f"line {rows + 2}: " in (message := refusal(own)) and "may sum the others" in message
+        assert served(own, on_error="skip") == [{"word": "total", "count": 3}] * rows
+    assert len(served(write(tmp_path / "b.csv", body + "totally,4"))) == rows + 1
+
+
+def test_an_unknown_format_is_refused_with_the_known_ones(tmp_path):
+    with pytest.raises(headrace.JobError, match="`format` is 'xml'; use one of parquet, "):
+        served(write(tmp_path / "a.csv", "n\n1\n"), format="XML")
+
+
+def test_decimal_commas_in_one_column_cast_doubt_on_the_dots_of_another(tmp_path):
+    path = write(tmp_path / "a.tsv", "count\tscore\n1.200\t0,5\n7\t-2,75\n")
+    assert "separate thousands" in refusal(path, columns=["count"])
+    assert column("count", path, columns=["count"], decimal=".") == [1.2, 7]
+    assert "separates its thousands" in refusal(
+        write(tmp_path / "b.tsv", "n\tm\n1,234.25\t1\n"), columns={"n": {"dtype": "float32"}}
+    )
+
+
+@pytest.mark.parametrize("opening", ['[\n{"n": 1},', '[{"n": 1},', '[{\n"n": 1},'])
+def test_an_array_below_a_comment_is_not_read_as_broken_lines(opening, tmp_path):
+    path = write(tmp_path / "a.json", f'// exported\n{opening}\n{{"n": 2}}\n]\n')
+    assert "line 2: an array begins here" in refusal(path, on_error="skip")

@@ -64,7 +64,7 @@ def test_another_encoding_must_be_named(encoding, tmp_path):
     ("line", "complaint"),
     [
         ("a,b,1", "line 3: it has 3 cells and the table has 2"),
-        ("alone", "line 3: it has 1 cells"),
+        ("alone", "line 3: it has 1 cell and the table has 2; complete or remove ['alone']"),
         ('"Hello" he said,1', "line 3: its quotes or line ends are misplaced"),
         ("x,n/a", "line 3: column 'label' holds 'n/a'"),
         ("x,", "line 3: column 'label' is empty"),

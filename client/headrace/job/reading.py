@@ -59,11 +59,18 @@ def read_yaml(path: str | os.PathLike[str]) -> Any:
     except yaml.reader.ReaderError as error:
         raise JobError(f"byte {error.position} is not text ({error.reason}); save the job file as UTF-8") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
-        reason = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
-        raise JobError(f"this is not valid YAML: {reason}") from None
+        reason = " ".join(str(error).replace('in "<byte string>", ', "at ").replace("^", "").split())
+        raise JobError(f"this is not valid YAML: {reason}{_unseen_cause(content)}") from None
     if not isinstance(job, dict):
         raise JobError(f"expected keys such as `sources` and `batch`, found {reprlib.repr(job)}")
     return job
+
+
+def _unseen_cause(content: bytes) -> str:
+    if not (found := re.search(rb"(?m)^ *\t|\xc2\xa0", content)):
+        return ""
+    line, what = content.count(b"\n", 0, found.start()) + 1, "tab" if b"\t" in found[0] else "no-break space"
+    return f". Line {line} has a {what}; write plain spaces"
 
 
 def explain(error: ValidationError, schema: type[BaseModel]) -> str:

@@ -23,7 +23,6 @@ from headrace.job.values import (
 
 Loss = Annotated[Literal["causal", "tokens", "rows"], AnyCase]
 Dtype = Literal["bool", "int8", "int16", "int32", "int64", "uint8", "float16", "float32", "float64", "string"]
-Format = Literal["parquet", "arrow", "json", "jsonl", "csv", "tsv", "text"]
 
 MAX_CLASSES = 100_000
 # User info, a port, or a query. A `?` alone is a glob.
@@ -137,7 +136,9 @@ class Source(Section):
     chat_template: Location | None = Field(
         None, description="A Jinja file to use in place of the tokenizer's template."
     )
-    format: Annotated[Format, AnyCase] | None = Field(None, description="The files' format. Default: by their endings.")
+    format: Annotated[Name, AnyCase] | None = Field(
+        None, description="Read the files as if they had this ending, such as `jsonl`. Default: their own."
+    )
     encoding: Name | None = Field(None, description="The encoding of text files. Default: UTF-8.")
     delimiter: str | None = Field(
         None,
@@ -231,9 +232,9 @@ class Source(Section):
         if self.chat_template and not any(column.chat for column in columns.values()):
             raise ValueError("`chat_template` has a meaning only with a `chat` column; add one")
         tabular = self.stated("delimiter", "quotes", "column_names")
-        if tabular and (self.aligned or self.format not in (None, "csv", "tsv")):
+        if tabular and (self.aligned or self.format not in (None, "csv", "tsv", "tab")):
             raise ValueError(f"`{tabular[0]}` has a meaning only for CSV and TSV; remove it")
-        if self.aligned and self.format not in (None, "text"):
+        if self.aligned and self.format not in (None, "text", "txt"):
             raise ValueError("`aligned` reads plain text; remove `format`")
         for key, names in ("aligned", self.aligned), ("column_names", self.column_names):
             if names and len(set(names)) < len(names):

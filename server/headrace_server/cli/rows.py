@@ -12,13 +12,14 @@ from headrace_server.cli import asking
 from headrace_server.cli.printing import console, print_json
 from headrace_server.monitoring.figures import counted
 from headrace_server.monitoring.options import DEFAULT_CHARS, DEFAULT_ROWS
+from headrace_server.sources.formats import FORMATS
 
 WHY_SKIPPED = {
     "too_long": "it is too long, and the source has `too_long: skip`",
     "no_target": "it has no target",
     "broken": "it cannot be read, and the source has `on_error: skip`",
 }
-WITHOUT_LINES = ".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc"
+WITHOUT_LINES = tuple(f".{ending}" for ending, own in FORMATS.items() if not own.IS_TEXT)
 
 Answer = dict[str, Any]
 

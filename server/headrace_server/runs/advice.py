@@ -18,7 +18,7 @@ def warnings_for(run: Run) -> list[str]:
 def _about_sources(run: Run) -> Iterator[str]:
     for name, source in run.record.sources.items():
         if count := source.counts.get("no_target"):
-            yield f"source {name!r}: {count:,} rows have no target and are skipped; if that is many, check the labels"
+            yield f"source {name!r}: rows with no target are skipped ({count:,}); if that is many, check the labels"
         if count := source.counts.get("first_label"):
             yield (
                 f"source {name!r}: a packed row's first label is always ignored, and {count:,} rows have a real one "

@@ -37,7 +37,7 @@ class Rows:
     unit: str = "row"  # rows count from 0, and lines from 1
     are_cells: bool = False  # the format has only text, so a string may spell a number or a list
     unread: dict[int, str] = field(default_factory=dict)  # why, by position; their values mean nothing
-    semicolons: bool = False  # between cells, as spreadsheets write where a dot separates thousands
+    dot_is_unsure: bool = False  # semicolons or decimal commas suggest that a dot separates thousands
 
     def __len__(self) -> int:
         return len(self.places)

@@ -11,7 +11,7 @@ import numpy as np
 
 from headrace.errors import DataError
 from headrace_server.sources.files import File
-from headrace_server.sources.formats import is_typed
+from headrace_server.sources.formats import format_of
 from headrace_server.sources.pieces import PreparedPiece
 from headrace_server.sources.recipe import ANY_NUMBER, Recipe
 from headrace_server.storage.blocks import Block
@@ -43,7 +43,7 @@ def dtypes_to_settle(prepared: Prepared, recipe: Recipe, left_out: Sequence[str]
             if (
                 differs
                 and not each.is_blank
-                and ((own or "")[:3] == dtype[:3] or not is_typed(each.file, recipe.reading))
+                and ((own or "")[:3] == dtype[:3] or format_of(each.file, recipe.reading).IS_TEXT)
             ):
                 again.setdefault(each.file, {})[name] = dtype
     return again

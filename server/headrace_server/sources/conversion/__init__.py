@@ -72,7 +72,7 @@ def _field(rows: Rows, name: str) -> Values:
 def _as_meant(name: str, values: Values, column: ColumnRecipe, recipe: Recipe, rows: Rows) -> tuple[Any, int]:
     """The values as an Arrow array, with what its strings stand for; and the column's leaning."""
     dtype, decimal = column.dtype or recipe.settled.get(name), recipe.reading.decimal
-    if rows.semicolons and decimal == "." and not recipe.reading.dot_is_stated:
+    if rows.dot_is_unsure and decimal == "." and not recipe.reading.dot_is_stated:
         decimal = cells.UNSURE
     are_cells, is_quoted = rows.are_cells, False
     if isinstance(values, list):

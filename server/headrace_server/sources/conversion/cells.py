@@ -97,7 +97,12 @@ def _odd(cell: str, expected: str, decimal: str = ".") -> str:
     if not cell:
         return "is empty; fill it in, or remove the row"
     if decimal != "," and re.fullmatch(r"[-+]?\d+,\d+", cell):
-        return f'holds {brief(cell)}; if the comma is its decimal mark, set `decimal: ","`, and otherwise remove it'
+        return (
+            f'holds {brief(cell)}; if the comma is its decimal mark, set `decimal: ","`, '
+            "and if it separates thousands, remove it"
+        )
+    if re.fullmatch(r"[-+]?\d{1,3}([,.'\s]\d{3})+([.,]\d+)?", cell):
+        return f"holds {brief(cell)}, which is not a number as written; remove what separates its thousands"
     return f"holds {brief(cell)}, which is not {expected} as written; correct it, or give the column `dtype: string`"
 
 

@@ -1,6 +1,6 @@
 """File formats. A new one is a module here and a line in FORMATS."""
 
-from headrace.errors import DataError
+from headrace.errors import DataError, JobError
 from headrace_server.sources.files import File
 from headrace_server.sources.formats import arrow, delimited, json_rows, parquet, text
 from headrace_server.sources.formats.base import Format
@@ -23,7 +23,9 @@ def format_of(file: File, reading: Reading) -> Format:
     if not reading.format and file.name.lower().endswith(WORKBOOKS):
         raise DataError(f"{file.name} is a workbook; {SAVE_AS_CSV}, or leave it out with a glob")
     if reading.aligned or reading.format:
-        return FORMATS[reading.format or "text"]
+        if not (stated := FORMATS.get(reading.format or "text")):
+            raise JobError(f"`format` is {reading.format!r}; use one of {', '.join(FORMATS)}")
+        return stated
     *_, inner, ending = ["", "", *file.name.rpartition("/")[2].lower().split(".")[1:]]
     if not (found := FORMATS.get(inner if ending in COMPRESSED else ending)):
         raise DataError(
@@ -31,8 +33,3 @@ def format_of(file: File, reading: Reading) -> Format:
         )
     tabular = reading.delimiter or reading.column_names or reading.quotes is not None
     return delimited if found is text and tabular else found
-
-
-def is_typed(file: File, reading: Reading) -> bool:
-    """Whether the file states its columns' types, where others leave them to be seen from the values."""
-    return format_of(file, reading) in (parquet, arrow)

@@ -16,6 +16,7 @@ from headrace_server.sources.recipe import Recipe
 from headrace_server.sources.rows import Rows, paths_in
 from headrace_server.sources.stores import is_url
 
+IS_TEXT = False
 FILE_MAGIC = b"ARROW1\0\0"
 
 

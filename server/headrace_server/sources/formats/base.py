@@ -28,7 +28,7 @@ class Dialect:
     header_lines: int
     spaced: bool = False  # a space follows each delimiter, and is no part of the cell
     trailing: bool = False  # a delimiter ends each row, but not the header
-    decimal_dot: bool = False  # its first rows show that a dot is no thousands separator
+    dot_is_unsure: bool = False  # a dot may separate thousands
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,15 @@ class Piece:
     before: int = 0  # the rows or lines before it
     spooled: bool = False  # it cannot be reached in the file, as in gzip, so `split` hands over a copy
     dialect: Dialect | None = None
+    is_followed: bool = False  # by another piece; only a table needs to know
 
 
 Split = Iterator[tuple[Piece, bytes | None]]
 
 
 class Format(Protocol):
+    IS_TEXT: bool  # it has lines, and leaves its columns' types to be seen from the values
+
     def split(self, file: File, recipe: Recipe) -> Split:
         """The pieces in order, each with its content if it is spooled."""
 

@@ -1,8 +1,10 @@
 """CSV and TSV. Every cell is read as text, just as it was typed; a column decides what it spells."""
 
 import csv
+import itertools
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,16 +14,24 @@ from headrace_server.sources.formats.base import BATCH_ROWS, Dialect, Piece, Spl
 from headrace_server.sources.formats.dialects import dialect_of, folded, is_blank, looks_like_data, reader_of
 from headrace_server.sources.formats.streams import NOT_UTF8, Chunk, Cutter, TextFile, after_last_line
 from headrace_server.sources.recipe import Recipe
-from headrace_server.sources.rows import Rows
+from headrace_server.sources.rows import Rows, brief
 
+IS_TEXT = True
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _QUOTING = "enclose the cell in double quotes and double those within it, or set `quotes: false`"
+
+# A row's first line, and its cells or why it has none.
+Record = tuple[int, list[str] | str]
 
 
 def split(file: File, recipe: Recipe) -> Split:
     text = TextFile(file, recipe.reading)
     dialect = dialect_of(text, recipe)
-    return text.split(_cutter(dialect), dialect)
+    pieces = itertools.chain(text.split(_cutter(dialect), dialect), [None])
+    for found, following in itertools.pairwise(pieces):
+        assert found
+        yield replace(found[0], is_followed=following is not None), found[1]
 
 
 def read(file: File, piece: Piece, recipe: Recipe, spooled: bytes | None) -> Iterator[Rows]:
@@ -30,10 +40,29 @@ def read(file: File, piece: Piece, recipe: Recipe, spooled: bytes | None) -> Ite
     if not dialect.names:
         return
     wanted = _wanted(file, dialect, recipe)
+    records: list[Record] = []
     for chunk in text.chunks(piece, spooled, _cutter(dialect)):
-        records = list(_records(file, chunk, dialect))
-        for start in range(0, len(records), BATCH_ROWS):
-            yield _rows(records[start : start + BATCH_ROWS], wanted, dialect)
+        if more := list(_records(file, chunk, dialect)):
+            yield from _in_batches(records, wanted, dialect)
+            records = more
+    if records and not piece.is_followed:
+        records[-1] = _unless_total(*records[-1])
+    yield from _in_batches(records, wanted, dialect)
+
+
+def _in_batches(records: list[Record], wanted: dict[str, int], dialect: Dialect) -> Iterator[Rows]:
+    for start in range(0, len(records), BATCH_ROWS):
+        yield _rows(records[start : start + BATCH_ROWS], wanted, dialect)
+
+
+def _unless_total(line: int, cells: list[str] | str) -> Record:
+    """A spreadsheet's last row may sum the others."""
+    if isinstance(cells, str):
+        return line, cells
+    first, *others = [cell.strip() for cell in cells if cell.strip()]
+    if _TOTAL.fullmatch(first) and others and all(map(looks_like_data, others)):
+        return line, f"{first!r} begins the last row, which may sum the others; remove it, or move it up if it is data"
+    return line, cells
 
 
 def _wanted(file: File, dialect: Dialect, recipe: Recipe) -> dict[str, int]:
@@ -67,8 +96,7 @@ def _cutter(dialect: Dialect) -> Cutter:
     return after_last_record
 
 
-def _records(file: File, chunk: Chunk, dialect: Dialect) -> Iterator[tuple[int, list[str] | str]]:
-    """Each row's first line, and its cells or why it has none."""
+def _records(file: File, chunk: Chunk, dialect: Dialect) -> Iterator[Record]:
     text = chunk.data.decode(errors="surrogateescape")
     if "\ufeff" in text:  # files that were joined
         text = text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
@@ -95,7 +123,9 @@ def _records(file: File, chunk: Chunk, dialect: Dialect) -> Iterator[tuple[int, 
             yield line, cells
         else:
             separator = "tab" if dialect.delimiter == "\t" else repr(dialect.delimiter)
-            yield line, f"it has {len(cells)} cells and the table has {width}; quote cells that hold a {separator}"
+            many = len(cells) > width
+            remedy = f"quote cells that hold a {separator}" if many else f"complete or remove {brief(cells)}"
+            yield line, f"it has {len(cells)} cell{'s' * (len(cells) > 1)} and the table has {width}; {remedy}"
 
 
 def _lacks_nothing(cells: list[str], dialect: Dialect) -> bool:
@@ -108,7 +138,7 @@ def _lacks_nothing(cells: list[str], dialect: Dialect) -> bool:
     return is_no_text and is_blank(cells[width:])
 
 
-def _rows(records: list[tuple[int, list[str] | str]], wanted: dict[str, int], dialect: Dialect) -> Rows:
+def _rows(records: list[Record], wanted: dict[str, int], dialect: Dialect) -> Rows:
     unread = {at: cells for at, (_, cells) in enumerate(records) if isinstance(cells, str)}
     fields = {}
     for name, number in wanted.items():
@@ -119,5 +149,4 @@ def _rows(records: list[tuple[int, list[str] | str]], wanted: dict[str, int], di
             damaged = (at for at, cell in enumerate(fields[name]) if _UNDECODED.search(cell))
             unread |= dict.fromkeys(damaged, f"column {name!r} {NOT_UTF8}")
     lines = np.array([line for line, _ in records])
-    unsure = dialect.delimiter == ";" and not dialect.decimal_dot
-    return Rows(dict(fields), lines, "line", are_cells=True, unread=unread, semicolons=unsure)
+    return Rows(dict(fields), lines, "line", are_cells=True, unread=unread, dot_is_unsure=dialect.dot_is_unsure)

@@ -19,6 +19,7 @@ SAMPLE_ROWS = 200
 MOST_TITLE_ROWS = 30
 
 _DATA = re.compile(r"\[?[-+]?[\d.,]+\]?|\[.*\]")
+_DECIMAL_COMMA = re.compile(r"\s*-?[\d.]+,(\d\d?|\d{4,})\s*")
 _QUOTED_CELL = re.compile(rb'"[^"]*(?:""[^"]*)*"(?=[\t\r\n]|\Z)')
 _OPEN_CELL = re.compile(rb'"[^"]*(?:""[^"]*)*\Z')
 _REST_OF_CELL = re.compile(rb"[^\t\n]*")
@@ -56,7 +57,7 @@ class _Guess(NamedTuple):
 def dialect_of(text: TextFile, recipe: Recipe) -> Dialect:
     reading, file = recipe.reading, text.file
     head = next((chunk for chunk in text.chunks() if chunk.data.strip()), Chunk(b"", 0))
-    tabbed = reading.format == "tsv" or (not reading.format and re.search(r"\.t(sv|ab)(\.\w+)?$", file.name.lower()))
+    tabbed = re.search(r"\.t(sv|ab)(\.\w+)?$", f".{reading.format}" if reading.format else file.name.lower())
     delimiters = reading.delimiter or dict.fromkeys("\t" * bool(tabbed) + DELIMITERS)
     guesses = [_guess(head, delimiter, recipe) for delimiter in delimiters]
     best = max(guesses, key=lambda guess: (guess.has_fields, guess.agreement))
@@ -101,14 +102,16 @@ def _guess(head: Chunk, delimiter: str, recipe: Recipe, quotes: bool = True, spa
         doubt = _title_doubt(body, recipe)
     agreement = sum(len(cells) == len(names) for _, cells in body) / len(records) * (len(names) > 1)
     trailing = len(names) > 1 and all(len(cells) > len(names) for _, cells in body[bool(line) :])
-    dotted = delimiter == ";" and _shows_decimal_dot([cells for _, cells in body[bool(line) :]])
-    return _Guess(found, agreement, Dialect(delimiter, quotes, names, line, spaced, trailing, dotted), doubt)
+    unsure = _dot_is_unsure([cells for _, cells in body[bool(line) :]], delimiter)
+    return _Guess(found, agreement, Dialect(delimiter, quotes, names, line, spaced, trailing, unsure), doubt)
 
 
-def _shows_decimal_dot(rows: list[list[str]]) -> bool:
+def _dot_is_unsure(rows: list[list[str]], delimiter: str) -> bool:
     """Judged once for the file, as a short piece of it may happen to hold only numbers such as 16.875."""
+    if delimiter != ";" and not any(_DECIMAL_COMMA.fullmatch(cell) for row in rows for cell in row):
+        return False
     numeric = (column for column in zip(*rows) if all(re.fullmatch(r"\s*-?\d+(\.\d+)?\s*", cell) for cell in column))
-    return any(re.search(r"\.(\d\d?|\d{4,})\s*$", cell) for column in numeric for cell in column)
+    return not any(re.search(r"\.(\d\d?|\d{4,})\s*$", cell) for column in numeric for cell in column)
 
 
 def _is_spaced(cells: list[str]) -> bool:

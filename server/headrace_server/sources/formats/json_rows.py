@@ -21,11 +21,13 @@ from headrace_server.sources.formats.streams import MAX_LINE_BYTES, NOT_UTF8, Te
 from headrace_server.sources.recipe import Recipe
 from headrace_server.sources.rows import Rows, brief, listed
 
+IS_TEXT = True
 MAX_FIELDS = 1_000
 # `start` of a piece whose content is an array's elements, one on each line.
 ELEMENTS = -1
 
 _SPREAD_OUT = re.compile(rb"\s*(\[|\{[ \t\r]*\n)")
+_OPENS_AN_ARRAY = re.compile(rb"\s*\[\s*(\{\s*|\{.*\}\s*,\s*)?")
 _SPACE = re.compile(r"[ \t\r\n]*")
 _POSITION = re.compile(r" at line \d+ (column \d+)")
 
@@ -64,6 +66,10 @@ def _rows(file: File, recipe: Recipe, lines: Sequence[bytes], places: Any, unit:
         try:
             parsed = from_json(line, cache_strings="keys")
         except ValueError as error:
+            if _OPENS_AN_ARRAY.fullmatch(line):  # skipping it would lose every element that a comma follows
+                raise DataError(
+                    f"{file.name}, line {places[len(objects)]}: an array begins here; remove the text above it"
+                ) from None
             unread[len(objects)], parsed = _why_not_json(line, error), {}
         if not isinstance(parsed, dict):
             unread[len(objects)], parsed = f"it holds {brief(parsed)}; make each row an object with named fields", {}
@@ -97,7 +103,7 @@ def _why_not_json(line: bytes, error: ValueError) -> str:
     if line.decode(errors="replace").encode() != line:
         return f"it {NOT_UTF8}"
     reason = _POSITION.sub(r" at \1", str(error))
-    return f"it is not valid JSON ({reason}); repair it"
+    return f"it is not valid JSON ({reason}); repair or remove {brief(line.decode())}"
 
 
 class _Elements:

@@ -14,6 +14,8 @@ from headrace_server.sources.recipe import Recipe
 from headrace_server.sources.rows import Rows, paths_in
 from headrace_server.sources.stores import READ_AHEAD_BYTES, is_url
 
+IS_TEXT = False
+
 
 def split(file: File, recipe: Recipe) -> Split:
     with _opened(file, recipe) as reader:

@@ -14,6 +14,7 @@ from headrace_server.sources.formats.streams import NOT_UTF8, TextFile, lines_of
 from headrace_server.sources.recipe import Recipe
 from headrace_server.sources.rows import Rows
 
+IS_TEXT = True
 FIELD = "text"
 Lines = Sequence[Sequence[bytes]]  # by file
 
