@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
+from typing import TypeVar
 
 from headrace.backend import Backend, Stop
 from headrace.parcels import Parcel
@@ -9,10 +10,38 @@ from headrace.patience import Patience
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.feeding.feeder import Feeder
 from headrace_server.runs.admission import Admission, discard, wish_of
-from headrace_server.runs.opening import Opener
+from headrace_server.runs.opening import Opener, Wish
 from headrace_server.sources.files import Roots
 from headrace_server.storage.cache import Cache
 from headrace_server.work import Threads, Work, in_background
+
+Result = TypeVar("Result")
+
+
+def open_here(
+    opener: Opener, wish: Wish, ask: Callable[[Admission], Result], follow: Callable[[pb.Progress], None]
+) -> tuple[Admission, Result]:
+    """Opens a job on this process's threads and asks it something. `follow` may raise, which gives both up."""
+    work = Work(threads := Threads())
+    opening = in_background(lambda: Admission(opener.open(wish, work)))
+
+    def answer() -> Result:
+        admission = opening.result()
+        work.announce("answering")
+        return ask(admission)
+
+    answering = in_background(answer)
+    try:
+        while wait([answering], 0.25).not_done:
+            follow(pb.Progress(**work.progress._asdict(), pulse=work.pulse))
+        return opening.result(), answering.result()
+    except BaseException:
+        work.cancelled = True
+        opening.add_done_callback(discard)
+        raise
+    finally:
+        work.workers = None  # an endless run plans on without them
+        threads.close()
 
 
 class LocalBackend(Backend):
@@ -25,23 +54,14 @@ class LocalBackend(Backend):
         self._admission: Admission | None = None
 
     def _open(self, stop: Stop) -> pb.Opened:
-        wish, threads = wish_of(self.request), Threads()
-        work, patience = Work(threads), Patience(None, self.timeout)
-        future = in_background(lambda: Admission(self._opener.open(wish, work)))
-        try:
-            while wait([future], 0.25).not_done:
-                stop.check()
-                patience.heard(progress := pb.Progress(**work.progress._asdict(), pulse=work.pulse))
-                self.show(progress)
-            admission = future.result()
-            opened = admission.admit(self.request)
-        except BaseException:
-            work.cancelled = True
-            future.add_done_callback(discard)
-            raise
-        finally:
-            work.workers = None  # an endless run plans on without them
-            threads.close()
+        patience = Patience(None, self.timeout)
+
+        def follow(progress: pb.Progress) -> None:
+            stop.check()
+            patience.heard(progress)
+            self.show(progress)
+
+        admission, opened = open_here(self._opener, wish_of(self.request), lambda own: own.admit(self.request), follow)
         self._leave()
         self._admission = admission
         return opened

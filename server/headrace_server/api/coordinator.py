@@ -46,9 +46,9 @@ class CoordinatorService(rpc.CoordinatorServicer):
                 else:
                     opened = admission.admit(request)
                 opened.directions.CopyFrom(self._directions())
-                trainer = visit.seat(request, context.peer())
+                visit.seat(request, context.peer())
                 await context.write(pb.OpenReply(opened=opened))
-                await trainer.left.wait()
+                await visit.left.wait()
             if self._draining:
                 raise Busy("the server is shutting down")
 
@@ -99,7 +99,7 @@ class CoordinatorService(rpc.CoordinatorServicer):
         return future.result()
 
     def _directions(self) -> pb.Directions:
-        seconds = max(QUICKEST_REPORTS, len(self._registry.trainers) / REPORTS_PER_SECOND)
+        seconds = max(QUICKEST_REPORTS, len(self._registry.seated) / REPORTS_PER_SECOND)
         return pb.Directions(feeders=self._feeders(), report_seconds=seconds)
 
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from concurrent.futures import wait
 from typing import Any, TypeVar
 
 import click
@@ -61,31 +60,18 @@ def ask_about_job(
 
 def _answer_here(request: pb.InspectRequest) -> dict[str, Any]:
     from headrace_server.feeding.feeder import Feeder
+    from headrace_server.local import open_here
     from headrace_server.monitoring.questions import Question
-    from headrace_server.runs.admission import Admission
     from headrace_server.runs.opening import Opener
     from headrace_server.sources.files import Roots
     from headrace_server.storage.cache import Cache
-    from headrace_server.work import Threads, Work, in_background
 
-    question, cache, threads, show = Question.read(request), Cache(), Threads(), ProgressBar(shown=True)
-    work = Work(threads)
-
-    def answer() -> dict[str, Any]:
-        assert question.wish
-        admission = Admission(Opener(Feeder(cache), Roots()).open(question.wish, work))
-        try:
-            work.announce("answering")
-            return question.answer(admission, cache)
-        finally:
-            admission.opened.close()
-
-    future = in_background(answer)
+    question, cache, show = Question.read(request), Cache(), ProgressBar(shown=True)
+    assert question.wish
+    opener = Opener(Feeder(cache), Roots())
     try:
-        while wait([future], 0.25).not_done:
-            show(pb.Progress(**work.progress._asdict()))
-        return future.result()
+        admission, answer = open_here(opener, question.wish, lambda own: question.answer(own, cache), show)
     finally:
-        work.cancelled = True
-        threads.close()
         show(None)
+    admission.opened.close()
+    return answer

@@ -41,8 +41,8 @@ def _port_range(_: click.Context, __: click.Parameter, text: str | None) -> rang
 
 @click.command()
 @flag("host", "The address to listen on. Any but loopback needs --token-file, and TLS or --insecure.")
-@flag("port", "The gRPC port, for trainers. 0 takes a free one.", type=PORT)
-@flag("http-port", "The port of the status page, /metrics, /healthz and /readyz.", type=PORT)
+@flag("port", "The gRPC port, for trainers. 0 takes a free one, which the log names.", type=PORT)
+@flag("http-port", "The port of the status page, /metrics, /healthz and /readyz. 0 as above.", type=PORT)
 @flag("cache", "The folder of prepared data, which all nodes must share. Default: ~/.cache/headrace.", type=FILE)
 @flag("data-root", "A folder or URL that jobs may read under; repeatable. Default: here.", type=Root(), multiple=True)
 @flag("ray-address", "A Ray cluster to join from one of its nodes, or `auto`. Default: start a private Ray.")

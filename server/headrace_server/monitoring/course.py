@@ -8,6 +8,7 @@ from headrace_server.planning.schedule import Timeline
 from headrace_server.planning.weighted import shares, stage_unit, weight_stages
 from headrace_server.runs.layouts import skipped_rows
 from headrace_server.runs.run import Run
+from headrace_server.storage.blocks import bytes_of
 
 RECENT_STEPS = 100
 # A job may have a thousand sources. Those after the first few are shown as one.
@@ -22,7 +23,7 @@ class Course:
     def __init__(self, run: Run) -> None:
         self._run, self._schedule, job = run, run.train.schedule, run.job
         self._labels = list(source_labels(run).values())
-        self._stages = weight_stages(job) if job.mix.mode == "weighted" else None
+        self._stages = None if job.mix.has_epochs else weight_stages(job)
         self._counted = 0, 0  # a position, and the tokens before it
         self._asked: tuple[object, dict[str, float]] = None, {}
         self.skipped: dict[str, Counter[str]] = {label: Counter() for label in self._labels}
@@ -34,7 +35,7 @@ class Course:
             "planned_ranks": run.record.ranks,
             "mix": job.mix.mode,
             "mix_unit": mixture_unit(job),
-            "cache_bytes": sum({block.name: block.file_size for block in run.record.all_blocks}.values()),
+            "cache_bytes": bytes_of(run.record.all_blocks),
         }
 
     def at(self, position: int) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from headrace_server.planning.windows import cut_window
 from headrace_server.runs.layouts import skipped_rows
 from headrace_server.runs.run import Run, Split
 from headrace_server.sources.prepared import PreparedSource
-from headrace_server.storage.blocks import Block
+from headrace_server.storage.blocks import bytes_of
 
 SIZE_POINTS, LR_POINTS, MIXTURE_POINTS = 150, 400, 60
 # A stretch of fewer rounds shows whose turn it was, and not the mixture.
@@ -70,7 +70,7 @@ def describe_run(run: Run, options: PlanOptions) -> Figures:
     sources = [_describe_source(split, number, sums, samples[number], edges) for number in range(len(samples))]
     epochs = np.diff(timeline.epoch_bounds)
     if schedule.length is None:
-        epochs = epochs[: 0 if job.mix.mode == "weighted" else timeline.steps["epoch"][stop - 1] + 1]
+        epochs = epochs[: timeline.steps["epoch"][stop - 1] + 1 if job.mix.has_epochs else 0]
     useful = sums.by_source["useful"].tolist()
     random_paid = sum(cost / (source["random_useful_compute"] or 1) for cost, source in zip(useful, sources) if cost)
     largest, ramped = _largest_batch(split, *sums.largest), timeline.steps["ramp"]
@@ -93,7 +93,7 @@ def describe_run(run: Run, options: PlanOptions) -> Figures:
         "mix_unit": mixture_unit(job),
         "sources": sources,
         "eval": [_describe_eval(name, own) for name, own in run.eval.items()],
-        "cache_bytes": _bytes_of(run.record.all_blocks),
+        "cache_bytes": bytes_of(run.record.all_blocks),
         "length_edges": edges.tolist(),
         "curves": _curves(schedule, stop, sums),
         "proposal": options.buckets and _propose(split, sums, samples, options.buckets, largest["slots"]),
@@ -129,7 +129,7 @@ def _stored(name: str, split: Split, number: int) -> Figures:
         "tokens": sum(shard.tokens for shard in source.shards),
         "skipped": skipped_rows(split, number),
         "cut": {reason: count for reason, count in source.counts.items() if reason in ("truncated", "split")},
-        "cache_bytes": _bytes_of(source.all_blocks),
+        "cache_bytes": bytes_of(source.all_blocks),
     }
 
 
@@ -188,10 +188,6 @@ def _edges(steps: int, points: int) -> Ints:
 
 def _entries(source: PreparedSource) -> int:
     return sum(shard.rows for shard in source.shards)
-
-
-def _bytes_of(blocks: Sequence[Block]) -> int:
-    return sum({block.name: block.file_size for block in blocks}.values())
 
 
 def _ratio(part: float, whole: float) -> float:

@@ -4,7 +4,6 @@ The registry tells it on the event loop and the supervisor on its own thread, an
 grows with the ranks, the run or the cache is done by whoever asks, or on this module's two threads.
 """
 
-import logging
 import threading
 import time
 import weakref
@@ -15,6 +14,7 @@ from typing import Any
 from headrace.errors import HeadraceError, UnavailableError
 from headrace.version import VERSION
 from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.monitoring import harmless
 from headrace_server.monitoring.counts import Counts, Snapshot
 from headrace_server.monitoring.disk import CacheGauge
 from headrace_server.monitoring.findings import findings_of
@@ -23,8 +23,6 @@ from headrace_server.monitoring.ledger import Crew, Ledger
 from headrace_server.monitoring.views import View, Watch
 from headrace_server.runs.registry import Opening, Trainer
 from headrace_server.storage.cache import Cache
-
-log = logging.getLogger("headrace")
 
 LOOK_SECONDS = 2
 # Reports slow down as trainers multiply, and so does the verdict that one has fallen silent.
@@ -71,12 +69,10 @@ class Monitor:
             crews = self.ledger.crews()
             self._watches = {crew: self._watches[crew] for crew in crews if crew in self._watches}
             for crew in crews:
-                try:
+                with harmless():  # one job must not hide the others
                     view = self._view(crew, note)
                     if not _was_only_opened(view):
                         views[crew] = view | {"findings": findings_of(view, busiest)}
-                except Exception:  # one job must not hide the others
-                    log.exception("monitoring failed")
             # The page has charts for a few jobs, those in trouble first, and a line for each of the others.
             for crew in sorted(views, key=lambda crew: not views[crew]["findings"])[: MOST_HISTORIES * history]:
                 if isinstance(watch := self._watches[crew], Watch):
@@ -156,9 +152,7 @@ def _was_only_opened(view: View) -> bool:
 def _repeat(work: "weakref.WeakMethod[Callable[[], None]]") -> None:
     """For as long as the work's owner lives."""
     while (function := work()) is not None:
-        try:
+        with harmless():
             function()
-        except Exception:
-            log.exception("monitoring failed")
         del function
         time.sleep(LOOK_SECONDS)

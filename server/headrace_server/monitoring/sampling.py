@@ -13,7 +13,7 @@ STRETCH_ROUNDS = 2**18
 
 
 def mixture_unit(job: Job) -> str:
-    return job.mix.unit if job.mix.mode == "weighted" else "tokens"
+    return "tokens" if job.mix.has_epochs else job.mix.unit
 
 
 def amounts_of(records: Array, unit: str) -> Ints:

@@ -1,35 +1,17 @@
-"""Mixes sources epoch by epoch: `shuffled`, `sequential` and `together`."""
+"""Mixes sources epoch by epoch, in any of the modes."""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from headrace.job import Mix
-from headrace_server.arrays import Array, Ints
+from headrace_server.arrays import Array
+from headrace_server.planning.modes import MODES
 from headrace_server.planning.ramps import accumulation
-from headrace_server.planning.randomness import Key, permutation
 from headrace_server.planning.steps import Clock, Stretch, group_into_steps
 from headrace_server.planning.streams import REFERENCE, Streams, references_to
-
-
-def quotas(mix: Mix, counts: Sequence[int], asked: Sequence[int | None]) -> list[int]:
-    """Each source's rounds in an epoch, from the rounds its rows make and those that the job asks for."""
-    if mix.mode == "together":
-        stated = [rounds for rounds in asked if rounds is not None]
-        return [stated[0] if stated else max(counts) if mix.fillup else min(counts)] * len(counts)
-    own = [max(counts)] * len(counts) if mix.fillup else counts
-    return [count if rounds is None else rounds for count, rounds in zip(own, asked)]
-
-
-def source_order(mix: Mix, rounds: Sequence[int], key: Key) -> Ints:
-    """The source of each of an epoch's rounds."""
-    if mix.mode == "together":
-        return np.tile(np.arange(len(rounds)), rounds[0])
-    order = np.repeat(np.arange(len(rounds)), rounds)
-    return order[permutation(key, len(order))] if mix.mode == "shuffled" and len(rounds) > 1 else order
 
 
 @dataclass
@@ -62,14 +44,15 @@ def mix_by_epoch(streams: Streams) -> Iterator[Stretch]:
     job, clock = streams.job, Clock()
     accumulate, unit = accumulation(job)
     asked = [source.rounds for source in job.sources.values()]
-    turn = len(asked) if job.mix.mode == "together" else 1
+    mode = MODES[job.mix.mode]
+    turn = len(asked) if mode.steps_hold_all else 1
     all_cursors: defaultdict[tuple[int, int], _Cursor] = defaultdict(_Cursor)
     for epoch in itertools.count():
         cursors = [all_cursors[source, epoch % len(shards)] for source, shards in enumerate(streams.shards)]
         numbers = streams.numbers([streams.plan(source, cursor.passes, epoch) for source, cursor in enumerate(cursors)])
-        rounds = quotas(job.mix, [len(streams.rounds(number)) for number in numbers], asked)
+        rounds = mode.quotas([len(streams.rounds(number)) for number in numbers], asked, job.mix.fillup)
         streams.check_repeats(numbers, rounds)
-        order = source_order(job.mix, rounds, (job.seed, "mix", epoch))
+        order = mode.order(rounds, (job.seed, "mix", epoch))
         references = np.empty(len(order), REFERENCE)
         references[np.argsort(order, kind="stable")] = np.concatenate(
             [cursor.take(streams, source, epoch, rounds[source]) for source, cursor in enumerate(cursors)]

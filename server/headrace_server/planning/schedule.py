@@ -93,14 +93,14 @@ class Schedule:
 
     def epoch_at(self, step: int) -> tuple[int, int | None]:
         """A step's epoch, and the first step after that epoch if there is one."""
-        if self.job.mix.mode == "weighted":
+        if not self.job.mix.has_epochs:
             return 0, self.length
         timeline = self.through(step + 1)
         epoch = int(timeline.steps["epoch"][min(step, len(timeline.steps) - 1)])
         return epoch, int(timeline.epoch_bounds[epoch + 1])
 
     def _restart(self) -> None:
-        self._stretches = (mix_by_weight if self.job.mix.mode == "weighted" else mix_by_epoch)(self.streams)
+        self._stretches = (mix_by_epoch if self.job.mix.has_epochs else mix_by_weight)(self.streams)
         self._parts: list[tuple[Array, Array]] = []
         self._reached = Clock()
         self._rounds = 0
@@ -140,7 +140,7 @@ class Schedule:
             growth = min(growth, 1)  # the shards still to come may be far larger
         if ramp := self.job.ramp:
             growth = max(min(growth, 1), growth * min(ramp.extremes) / max(ramp.extremes))
-        epochs = 0 if self.job.mix.mode == "weighted" else self._reached.epochs
+        epochs = self._reached.epochs if self.job.mix.has_epochs else 0
         sizes = ("epochs", epochs, MAX_EPOCHS), ("steps", self._reached.steps, MAX_STEPS)
         for unit, count, limit in (*sizes, ("rounds", self._rounds, MAX_ROUNDS)):
             if round(count * growth) > limit:

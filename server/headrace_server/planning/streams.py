@@ -58,7 +58,7 @@ class Streams:
         batch = job.batch_of(job.sources[name], ramp_value(job.ramp, epoch) if job.ramp else None)
         shard_number = epoch % len(self.shards[source])
         shard = self.shards[source][shard_number]
-        weighted = job.mix.mode == "weighted"
+        weighted = not job.mix.has_epochs
         if weighted:
             count %= round_up(WEIGHTED_PASSES, shard.rows) if shard.rows < WEIGHTED_PASSES else WEIGHTED_PASSES
         return Pass(

@@ -93,7 +93,7 @@ def _source_settings(job: Job, source: Source) -> dict[str, Any]:
 
 def _weight(job: Job, source: Source) -> Staged | None:
     by_size = job.mix.temperature is not None and all(each.weight is None for each in job.sources.values())
-    if job.mix.mode != "weighted" or by_size:
+    if job.mix.has_epochs or by_size:
         return None
     return Staged(unit=stage_unit(job), stages=source.weight or {0: 1})
 

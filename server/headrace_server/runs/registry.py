@@ -65,7 +65,6 @@ class Trainer:
     peer: str
     returning: bool  # it was reading before this call, here or from an earlier server
     step: int
-    left: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Observer(Protocol):
@@ -82,10 +81,9 @@ class Registry:
     def __init__(self, opener: Opener, workers: Workers, max_jobs: int, observer: Observer) -> None:
         self.cache = opener.cache
         self.runs: dict[str, LiveRun] = {}
-        self.trainers: dict[str, Trainer] = {}
+        self.seated: dict[str, Visit] = {}  # by their trainers' names
         self._opener, self._workers, self._max_jobs, self._observer = opener, workers, max_jobs, observer
         self._openings: dict[tuple[str, str, bool], Opening] = {}
-        self._visits: dict[Trainer, Visit] = {}
 
     @contextlib.contextmanager
     def visit(self, wish: Wish) -> Iterator["Visit"]:
@@ -104,20 +102,20 @@ class Registry:
 
     def report(self, report: pb.ReportRequest) -> bool:
         """False if the trainer is not known."""
-        if (trainer := self.trainers.get(report.trainer)) is None:
+        if not (visit := self.seated.get(report.trainer)) or not (trainer := visit.trainer):
             return False
         trainer.step = report.step
         with harmless():
             self._observer.trainer_reported(trainer, report)
         if report.leaving:
-            self._end(self._visits[trainer])  # at once, so that the job's next start sees its files anew
+            self._end(visit)  # at once, so that the job's next start sees its files anew
         else:
             _plan_ahead(trainer.run, trainer.step)
         return True
 
     def dismiss_all(self) -> None:
-        for trainer in self._visits:
-            trainer.left.set()
+        for visit in self.seated.values():
+            visit.left.set()
 
     def _begin(self, wish: Wish, job_key: str) -> Opening:
         same_job = [run for run in self.runs.values() if run.job_key == job_key]
@@ -168,9 +166,9 @@ class Registry:
         return live
 
     def _seat(self, visit: "Visit", trainer: Trainer) -> None:
-        if earlier := self.trainers.get(trainer.name):
-            self._end(self._visits[earlier])
-        self.trainers[trainer.name], self._visits[trainer] = trainer, visit
+        if earlier := self.seated.get(trainer.name):
+            self._end(earlier)
+        self.seated[trainer.name], visit.trainer = visit, trainer
         with harmless():
             self._observer.trainer_joined(trainer)
 
@@ -179,8 +177,8 @@ class Registry:
             return
         visit.ended, opening = True, visit.opening
         if trainer := visit.trainer:
-            del self.trainers[trainer.name], self._visits[trainer]
-            trainer.left.set()
+            del self.seated[trainer.name]
+            visit.left.set()
             with harmless():
                 self._observer.trainer_left(trainer)
         if live := visit.run:
@@ -203,19 +201,18 @@ class Visit:
         self.run: LiveRun | None = None
         self.trainer: Trainer | None = None
         self.ended = False
+        self.left = asyncio.Event()  # its trainer has gone, or is asked to
 
     def enter(self) -> LiveRun:
         self.run = self._registry._enter(self)
         return self.run
 
-    def seat(self, request: pb.OpenRequest, peer: str) -> Trainer:
+    def seat(self, request: pb.OpenRequest, peer: str) -> None:
         assert self.run
         if not re.fullmatch(r"[\w-]{1,64}", request.trainer, re.ASCII):
             raise UsageError("`trainer` must be 1 to 64 letters, digits and dashes; choose it at random")
         trainer = Trainer(request.trainer, self.run, request.seat, peer, bool(request.fingerprint), request.state.step)
         self._registry._seat(self, trainer)
-        self.trainer = trainer
-        return trainer
 
 
 def _plan_ahead(live: LiveRun, step: int) -> None:

@@ -78,6 +78,11 @@ def _locate(column: Column, array: pa.Array, stream: pa.Buffer) -> Stored:
     )
 
 
+def bytes_of(blocks: Iterable[Block]) -> int:
+    """What they take in the cache, where equal ones are one file."""
+    return sum({block.name: block.file_size for block in blocks}.values())
+
+
 def all_present(cache: Cache, blocks: Iterable[Block]) -> bool:
     """Whether every file is there at its size. A reader that finds deeper damage removes the file."""
     try:
