@@ -36,7 +36,7 @@ ODDS = {
     "kill a worker node": 5,
 }
 # More than a trainer prefetches, so that a fault has shown by then.
-STEPS_AFTER_A_FAULT = 650
+STEPS_AFTER_A_FAULT = 2200
 
 
 class Trainer(threading.Thread):

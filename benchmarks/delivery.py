@@ -24,8 +24,8 @@ from tests.support.servers import Server
 
 LONGEST, SLOTS, SMALL_SLOTS = 1024, 16_384, 2048
 TURNS, TURN_SECONDS = 5, 1.5
-# Several times what a Loader prefetches, so that no turn lives on what was fetched while the others ran.
-WARM_TOKENS = 60_000_000
+# Twice the most that a Loader prefetches, so that no turn lives on what was fetched while the others ran.
+WARM_TOKENS = 130_000_000
 EPOCHS = 400
 
 

@@ -14,7 +14,9 @@ from benchmarks.synthetic import FEATURES, utterance_lengths, write_rows
 from tests.support.servers import Server
 
 MESSAGE_SIZES = 2**18, 2**20
-TURNS, TURN_BYTES = 5, 10**9
+TURNS, TURN_BYTES = 7, 10**9
+# Twice the most that a Loader prefetches, so that no turn lives on what was fetched while bare gRPC ran.
+WARM_BYTES = 2**28
 
 
 def serve_bare(pipe) -> None:
@@ -35,10 +37,10 @@ def serve_bare(pipe) -> None:
     asyncio.run(run())
 
 
-def rate_of(sizes) -> float:
+def rate_of(sizes, wanted=TURN_BYTES) -> float:
     start, total = time.perf_counter(), 0
     for size in sizes:
-        if (total := total + size) >= TURN_BYTES:
+        if (total := total + size) >= wanted:
             break
     return total / (time.perf_counter() - start)
 
@@ -54,10 +56,12 @@ def main() -> None:
         with headrace.Loader(job, server=server.address, device="cpu") as loader:
             sizes = (batch.tokens * FEATURES * 4 for step in loader for batch in step)
             rate_of(sizes)
-            turns = [
-                [rate_of(sizes), *(rate_of(map(len, send(b"%d" % size))) for size in MESSAGE_SIZES)]
-                for _ in range(TURNS)
-            ]
+            turns = []
+            for _ in range(TURNS):
+                rate_of(sizes, WARM_BYTES)
+                ours = rate_of(sizes)
+                time.sleep(0.5)  # it is prefetching
+                turns.append([ours, *(rate_of(map(len, send(b"%d" % size))) for size in MESSAGE_SIZES)])
     served, *bare = map(statistics.median, zip(*turns))
     print("| Headrace, MB/s of real features | bare gRPC at its best message size | ratio |\n|---|---|---|")
     print(f"| {served / 1e6:.0f} | {max(bare) / 1e6:.0f} | {served / max(bare):.2f} |")

@@ -22,7 +22,7 @@ from benchmarks.synthetic import write_rows
 from headrace.channels import OPTIONS
 from headrace.heap import keep_freed_memory
 from headrace.parcels import READ_METHOD, Parcel
-from headrace.prefetch import read_bytes
+from headrace.prefetch import next_read_bytes
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_proto.v1 import headrace_pb2_grpc as rpc
 from tests.support.faults import feeders_of
@@ -93,10 +93,11 @@ async def read_as_ranks(server: Server, job: str, ranks: int) -> tuple[float, in
             ask = channel.unary_stream(READ_METHOD, pb.ReadRequest.SerializeToString, Parcel.from_wire)
             request, tokens = pb.ReadRequest(fingerprint=opened.fingerprint, seat=seat, max_bytes=1), 0
             while request.first_step < opened.train.steps:
+                began = time.perf_counter()
                 async for frame, _ in ask(request, timeout=120):
                     request.first_step = frame.first_step + len(frame.steps.batches)
                     tokens += sum(frame.batches.tokens)
-                request.max_bytes = read_bytes(ranks, starved=True)
+                request.max_bytes = next_read_bytes(ranks, request.max_bytes, time.perf_counter() - began, True)
             return tokens
 
     (port,), seats = feeders_of(server).values(), [pb.Seat(rank=rank, world_size=ranks) for rank in range(ranks)]

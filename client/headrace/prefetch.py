@@ -5,25 +5,35 @@ A read is drained at once and the next begins only when there is room, so a trai
 
 import os
 import threading
+import time
 from collections import deque
 
 from headrace.backend import Backend, Stop
 from headrace.errors import UnavailableError
 from headrace.frames import Frame
+from headrace.protocol import USUAL_READ_BYTES
 from headrace_proto.v1 import headrace_pb2 as pb
 
 FEWEST_FRAMES = 2
 RETRY_SECONDS = 0.5
+WORLD_BYTES = 2**30
+QUICK_SECONDS = 1
 
 
-def read_bytes(world_size: int, starved: bool = False) -> int:
-    """The size of a read. Another begins when less than this is waiting.
+def read_bytes(world_size: int) -> int:
+    """The usual size of a read. Another begins when less than a read is waiting.
 
-    It is more for a trainer that outruns its feeder, as large frames cost less and the feeder idles between reads.
     In a large world it is less, so that all ranks stay within the few windows that a feeder keeps cut.
     """
-    all_ranks, most = (2**31, 2**26) if starved else (2**30, 2**24)
-    return min(max(all_ranks // world_size, 2**18), most)
+    return min(max(WORLD_BYTES // world_size, 2**18), USUAL_READ_BYTES)
+
+
+def next_read_bytes(world_size: int, last: int, seconds: float, starved: bool) -> int:
+    """Reads grow while the trainer has to wait, as large frames cost less and a feeder idles between reads."""
+    usual = read_bytes(world_size)
+    # On a slow link large frames only arrive later, and more is lost with each deadline that passes.
+    most = min(4 * usual if seconds < QUICK_SECONDS else USUAL_READ_BYTES, 2 * WORLD_BYTES // world_size)
+    return max(usual, min(2 * last, most)) if starved else usual
 
 
 class Prefetcher:
@@ -35,8 +45,7 @@ class Prefetcher:
         self._changed = threading.Condition()
         self._stop = Stop()
         self._process = os.getpid()
-        self._closed = self._awaited = False
-        self._waits = 0  # frames that the trainer had to wait for
+        self._closed = self._awaited = self._starved = False
         self._thread = threading.Thread(target=self._fetch, args=[first], name="headrace-prefetch", daemon=True)
         self._thread.start()
 
@@ -76,7 +85,7 @@ class Prefetcher:
             self._stop.check()
             self._frames.append(frame)
             self._bytes += frame.size
-            self._waits += self._awaited
+            self._starved |= self._awaited
             self._awaited = False
             self._changed.notify_all()
         return frame.stop
@@ -85,6 +94,7 @@ class Prefetcher:
         max_bytes = 1  # one frame at first, for a loop that wants only a step or two
         try:
             while self._end is None or position < self._end:
+                began, self._starved = time.monotonic(), False
                 try:
                     for parcel in self._backend.frames(self._eval_name, position, self._end, max_bytes, self._stop):
                         position = self._add(Frame(parcel, self._split, position))
@@ -92,8 +102,8 @@ class Prefetcher:
                     if self._awaited:
                         raise
                     self._stop.check(RETRY_SECONDS)  # the server may be back before the trainer needs it
-                starved, self._waits = max_bytes > 1 and self._waits > 0, 0
-                max_bytes = self._read_bytes = read_bytes(self._backend.request.seat.world_size, starved)
+                world, seconds = self._backend.request.seat.world_size, time.monotonic() - began
+                max_bytes = self._read_bytes = next_read_bytes(world, max_bytes, seconds, self._starved)
                 with self._changed:
                     self._changed.wait_for(self._has_room)
                 self._stop.check()

@@ -35,8 +35,7 @@ def test_what_is_wanted_again_stays_past_the_budget_but_not_without_end(monkeypa
     assert made == [*range(10), *range(7)]
     fill(kept, [*range(100)] * 2, made)
     assert kept.bytes == 30 * memory.OVERDRAFT
-    kept.forget_idle(0)
-    fill(kept, range(200, 300), made)
+    fill(kept, range(200, 600), made)
     assert kept.bytes == 30
 
 

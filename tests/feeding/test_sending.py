@@ -10,6 +10,7 @@ import headrace
 from headrace.backend import Backend
 from headrace.errors import StaleRunError
 from headrace.parcels import Parcel
+from headrace.prefetch import next_read_bytes
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.api import feeder
 from headrace_server.feeding.frames import frame_size
@@ -89,6 +90,29 @@ def test_a_reader_that_stalls_or_leaves_gives_up_its_places(monkeypatch, cancell
     assert asyncio.run(run()) == [1, 2, 3]
 
 
+def test_a_congested_feeder_builds_nothing_ahead(monkeypatch):
+    monkeypatch.setattr(feeder, "CONGESTED_BYTES", -1)
+
+    async def run():
+        reader = Reader(feeder.FeederService(frames := Frames(), 8, Counts()))
+        await until(lambda: frames.built)
+        assert len(frames.built) == 1
+        reader.awake.set()
+        await reader.call
+        return reader.got
+
+    assert asyncio.run(run()) == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "seconds", "mebibytes"),
+    [(1, 0.1, [16, 32, 64, 64]), (1, 5, [16] * 4), (64, 0.1, [16, 32, 32, 32]), (1024, 5, [1, 2, 2, 2])],
+)
+def test_starved_reads_double_unless_the_link_is_slow_or_the_world_large(ranks, seconds, mebibytes):
+    size = 1
+    assert [(size := next_read_bytes(ranks, size, seconds, starved=True)) / 2**20 for _ in range(4)] == mebibytes
+
+
 def test_a_client_with_grpcs_default_limit_can_take_the_frames_of_a_usual_read():
     assert [frame_size(2**power) / 2**20 for power in (20, 22, 24, 26)] == [1, 3.75, 3.75, 15]
 
@@ -105,6 +129,7 @@ def test_reads_grow_only_after_the_trainer_had_to_wait(tmp_path, monkeypatch):
         threading.Timer(0.5, may_answer.release).start()
 
     monkeypatch.setattr(Backend, "frames", held)
+    monkeypatch.setattr("headrace.prefetch.QUICK_SECONDS", 600)
     job = {"sources": write_tokens(tmp_path / "rows.parquet", np.full(4, 3)), "batch": {"max_rows": 1}}
     with headrace.Loader(job, device="cpu") as loader:
         steps = iter(loader)
@@ -116,4 +141,4 @@ def test_reads_grow_only_after_the_trainer_had_to_wait(tmp_path, monkeypatch):
         asyncio.run(until(lambda: len(asked) == 4))
         may_answer.release()
         assert len(list(steps)) == 2
-    assert asked == [1, 2**24, 2**26, 2**24]
+    assert asked == [1, 2**24, 2**25, 2**24]

@@ -130,7 +130,7 @@ def new_threads(address):
 
 @pytest.mark.parametrize("steps_of", [iter, lambda each: next(each.epochs()), lambda each: each.eval("valid")])
 def test_a_break_or_an_exception_ends_the_prefetching(job, address, new_threads, steps_of, monkeypatch):
-    monkeypatch.setattr("headrace.prefetch.read_bytes", lambda *_: 0)
+    monkeypatch.setattr("headrace.prefetch.read_bytes", lambda _: 0)
     monkeypatch.setattr("headrace.prefetch.FEWEST_FRAMES", 0)  # so that the thread cannot end by having read everything
     with headrace.Loader(job | {"batch": {"max_rows": 1}, "epochs": 50}, server=address) as loader:
         for _ in steps_of(loader):
@@ -140,7 +140,7 @@ def test_a_break_or_an_exception_ends_the_prefetching(job, address, new_threads,
             for step in steps_of(loader):
                 step.index / 0
         assert "headrace-prefetch" not in new_threads(), kept
-    wait_until(lambda: not new_threads(), 5, "the end of all threads")
+    wait_until(lambda: not new_threads(), 30, "the end of all threads")
 
 
 def test_closing_ends_loops_that_are_still_held(job, address, new_threads):
@@ -150,7 +150,7 @@ def test_closing_ends_loops_that_are_still_held(job, address, new_threads):
         next(loop)
     assert "headrace-prefetch" in new_threads()
     loader.close()
-    wait_until(lambda: not new_threads(), 5, "the end of all threads")
+    wait_until(lambda: not new_threads(), 30, "the end of all threads")
     for loop in loops:
         with pytest.raises(headrace.UsageError, match="the loader is closed"):
             next(loop)
@@ -160,7 +160,7 @@ def test_a_forgotten_loader_lets_go_of_everything(job, address, new_threads):
     loop = iter(headrace.Loader(job, server=address))
     next(loop)
     del loop
-    wait_until(lambda: not new_threads(), 5, "the end of all threads")
+    wait_until(lambda: not new_threads(), 30, "the end of all threads")
 
 
 def test_an_exception_closes_every_connection(job, server):

@@ -29,7 +29,8 @@ HARM = {
 
 
 def files_in(cache):
-    return {path for path in cache.rglob("*") if path.is_file() and path.stat().st_size}
+    settled = (path for path in cache.rglob("*") if path.parent.name != "partial")  # another job may be writing
+    return {path for path in settled if path.is_file() and path.stat().st_size}
 
 
 @pytest.mark.parametrize("harm", HARM)
@@ -89,7 +90,7 @@ def test_a_frozen_holder_of_the_cache_runs_into_the_timeout(tmp_path, request, a
     cache = Cache(request.getfixturevalue("server").cache if address else cache_folder)
     job = {"sources": write_tokens(tmp_path / "rows.parquet", [5]), "batch": {"max_rows": 1}}
     with cache.lock(OPENING), pytest.raises(headrace.UnavailableError, match="still waiting for another process"):
-        len(headrace.Loader(job, server=address, timeout=1.5))
+        len(headrace.Loader(job, server=address, timeout=4))
 
 
 def test_a_rank_waits_past_its_timeout_for_another_that_is_still_preparing(tmp_path, monkeypatch):

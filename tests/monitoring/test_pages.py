@@ -15,7 +15,7 @@ from tests.monitoring.browsers import chromium, find_chromium
 from tests.monitoring.stage import Stage
 from tests.monitoring.support import HOSTILE, Training, ask, run_command, saved
 from tests.support.data import random_lengths, write_tokens
-from tests.support.servers import Server
+from tests.support.servers import Server, own_port
 
 expect = pytest.importorskip("playwright.sync_api").expect
 expect.set_options(timeout=60_000)
@@ -85,7 +85,7 @@ def test_a_guarded_page_shows_many_jobs_and_outlasts_its_server(page, tmp_path):
     stage = Stage(tmp_path)
     (tmp_path / "token").write_text("secret")
     guard = routes_of(stage.monitor), [Token.read(tmp_path / "token")], None
-    with HttpPort("127.0.0.1", 0, *guard) as http:
+    with HttpPort("127.0.0.1", own_port(), *guard) as http:
         page.goto(http.url.replace("//", "//anyone:secret@"))
         expect(page.get_by_text("No job is running")).to_be_visible()
     expect(page.get_by_text("The server does not answer")).to_be_visible()

@@ -1,5 +1,6 @@
 """A real Prometheus scrapes a real server, while trainers read from it and things go wrong."""
 
+import contextlib
 import json
 import re
 import subprocess
@@ -83,7 +84,10 @@ def feeders_of(server):
 
 
 @needs("prometheus")
-def test_every_query_of_the_dashboard_has_data_and_the_counters_equal_what_trainers_received(server, query, tmp_path):
+def test_every_query_of_the_dashboard_has_data_and_the_counters_equal_what_trainers_received(
+    server, query, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("headrace.remote.FAREWELL_SECONDS", 30)  # the last report must arrive, however busy the machine
     long = write_tokens(tmp_path / "long.parquet", random_lengths(300, 2000))
     sources = {"books": {"path": long, "weight": 3, "max_length": 1900, "too_long": "skip"}, HOSTILE: long}
     tiny = write_tokens(tmp_path / "tiny.parquet", [5])
@@ -127,7 +131,10 @@ def test_every_query_of_the_dashboard_has_data_and_the_counters_equal_what_train
     assert "monitoring failed" not in server.log
 
 
-def test_slowing_the_server_raises_the_waiting_metric(server, tmp_path):
+def test_slowing_the_server_raises_the_waiting_metric(server, tmp_path, monkeypatch):
+    # A larger buffer could last until the frozen feeders are passed over.
+    monkeypatch.setattr("headrace.prefetch.read_bytes", lambda _: 2**20)
+
     def metric(name):
         return max(values(server.get("/metrics"), name, "rank", run="starved").values(), default=0)
 
@@ -144,7 +151,8 @@ def test_slowing_the_server_raises_the_waiting_metric(server, tmp_path):
             assert ("starved", None) in findings(server, "starved")
         finally:
             for feeder in feeders:
-                feeder.resume()
+                with contextlib.suppress(psutil.NoSuchProcess):  # it has been replaced
+                    feeder.resume()
         wait_until(lambda: metric("rank_blocked_seconds") < 1, what="the trainer's recovery")
 
 
@@ -168,8 +176,9 @@ def test_a_rank_that_holds_up_ranks_in_lockstep_is_named(server, tmp_path):
 
     with Training(job_of(tmp_path, "lockstep"), server, 3, between):
         try:
+            lags = {"0": 0, "1": 0, "2": 1}
+            wait_until(lambda: values(server.get("/metrics"), "rank_lag_steps", "rank", run="lockstep") == lags)
             wait_until(lambda: ("behind", 2) in findings(server, "lockstep"))
-            assert values(server.get("/metrics"), "rank_lag_steps", "rank", run="lockstep") == {"0": 0, "1": 0, "2": 1}
         finally:
             saved.set()
 

@@ -48,6 +48,12 @@ def service(shared_service):
     return shared_service if shared_service.process.poll() is None else shared_service.start()
 
 
+@pytest.fixture(autouse=True)
+def small_reads(monkeypatch):
+    """Reads that grow could fetch the whole run before the fault strikes."""
+    monkeypatch.setattr("headrace.prefetch.read_bytes", lambda _: 2**22)
+
+
 @pytest.fixture(scope="module")
 def job(folder):
     return write_heavy_job(folder, epochs=5)
@@ -130,7 +136,8 @@ def test_a_server_that_ends_and_comes_back_with_only_its_cache(service, job, exp
         digests, reconnects = read_through(restart, job, service.address)
     finally:
         (folder / "hidden").rename(folder / "heavy.parquet")
-    starting.join()
+        if starting.is_alive():
+            starting.join()
     assert digests == expected and reconnects
 
 
@@ -191,27 +198,40 @@ def test_a_killed_worker_node_and_a_restart_while_ray_still_lists_it(service, cl
     assert all(head.runs(feeder.pid) for feeder in await_feeders(service))
 
 
+def await_full_buffer(loader):
+    wait_until(lambda: not loader._cursor._frames._has_room(), what="a full buffer")
+
+
+def set_timeout(loader, seconds):
+    """Once the run is under way, as a short one would also cover the opening."""
+    loader._session.backend.timeout = seconds
+
+
 def test_an_outage_that_ends_before_the_prefetched_steps_do_is_no_error(service, job, expected, monkeypatch):
-    monkeypatch.setattr("headrace.prefetch.read_bytes", lambda *_: 2**20)
+    monkeypatch.setattr("headrace.prefetch.next_read_bytes", lambda *_: 2**20)
+    monkeypatch.setattr("headrace.prefetch.read_bytes", lambda _: 2**20)
     monkeypatch.setattr("headrace.prefetch.FEWEST_FRAMES", 10)  # about 150 steps
-    with headrace.Loader(job, server=service.address, rank=0, world_size=2, timeout=1) as loader:
+    with headrace.Loader(job, server=service.address, rank=0, world_size=2) as loader:
         digests = []
         for step in loader:
             digests.append(digest_of(step))
             if step.index == FAULT_STEP:
-                time.sleep(1)  # the buffer fills
+                await_full_buffer(loader)
                 service.stop()
+                set_timeout(loader, 1)
             if step.index == FAULT_STEP + 60:  # it has room again by now, and asks in vain
-                time.sleep(2)
-                service.start()
                 time.sleep(3)
+                set_timeout(loader, 120)
+                service.start()
         assert digests == expected[0]
 
 
 def test_past_the_timeout_the_error_says_what_failed_and_when(service, job):
-    with headrace.Loader(job, server=service.address, timeout=2) as loader:
+    with headrace.Loader(job, server=service.address) as loader:
         steps = iter(loader)
         next(steps)
+        await_full_buffer(loader)
+        set_timeout(loader, 2)
         feeders = feeders_of(service)
         service.kill()
         end_processes(feeders)

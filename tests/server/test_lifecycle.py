@@ -27,6 +27,21 @@ def refusal(*flags, cwd):
     return done.stderr
 
 
+def of_living(processes, ask):
+    """Some of Ray's processes live only for a moment."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            yield ask(process)
+
+
+def left_behind(family):
+    """A killed process takes a moment to go. Ray's agents, if they were left alone, would stay for a minute."""
+    with contextlib.suppress(AssertionError):
+        wait_until(lambda: not survivors(family), 5)
+    end_processes(left := survivors(family))
+    return left
+
+
 @pytest.mark.parametrize("flag", ["--port", "--http-port"])
 def test_a_port_in_use(tmp_path, flag):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
@@ -77,7 +92,10 @@ def test_while_ray_starts_the_port_is_held_and_sigint_leaves_no_process(tmp_path
         assert "is starting" in process.stderr.readline()
     with process, socket.socket() as other:
         parent = psutil.Process(process.pid)
-        wait_until(lambda: any("raylet" in child.name() for child in parent.children()), what="Ray's start")
+        wait_until(
+            lambda: any("raylet" in name for name in of_living(parent.children(), psutil.Process.name)),
+            what="Ray's start",
+        )
         family = parent.children(recursive=True)
         try:
             with pytest.raises(OSError, match="in use"):
@@ -85,9 +103,7 @@ def test_while_ray_starts_the_port_is_held_and_sigint_leaves_no_process(tmp_path
         finally:
             process.send_signal(signal.SIGINT)
         assert process.wait(60) == 0
-        left = survivors(family)
-        end_processes(left)
-        assert not left and "Traceback" not in process.stderr.read()
+        assert not left_behind(family) and "Traceback" not in process.stderr.read()
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
@@ -102,10 +118,15 @@ def test_it_stays_on_loopback_and_a_signal_leaves_no_process(tmp_path, stop):
         with headrace.Loader(job, server=server.address) as loader:
             assert len(list(loader)) == 3
             family = server.family()
-            listening = [link.laddr.ip for each in family for link in each.net_connections() if link.status == "LISTEN"]
+            listening = [
+                link.laddr.ip
+                for own in of_living(family, psutil.Process.net_connections)
+                for link in own
+                if link.status == "LISTEN"
+            ]
             family[traced].send_signal(stop)
             assert server.process.wait(60) == 0
-        assert len(family) > 5 and not survivors(family)
+        assert len(family) > 5 and not left_behind(family)
         assert "Traceback" not in server.log
     named = (
         re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', (tmp_path / "calls").read_text())

@@ -199,7 +199,7 @@ def test_the_log_is_json_and_holds_no_token(guarded, loader):
 def test_a_run_in_the_cache_is_not_served_from_outside_the_root(loader, guarded, folder, tls, monkeypatch):
     monkeypatch.setenv("HEADRACE_CACHE", str(guarded.cache))
     assert len(loader(folder / "outside/rows.parquet", server=None))
-    (fingerprint,) = Cache().pinned()
+    fingerprint = Cache().pinned()[0]  # the newest; an earlier test's run may not be released yet
     endpoint, request = (
         Endpoint(guarded.address, TOKEN, tls),
         pb.ReadRequest(fingerprint=fingerprint, seat={"world_size": 1}),

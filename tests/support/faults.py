@@ -20,7 +20,7 @@ FEEDERS = 2
 
 
 def write_heavy_job(folder, epochs):
-    """Each epoch is 24 MB on the wire, so a fault cannot hide behind what a trainer has prefetched."""
+    """Each epoch is 24 MB on the wire, so that a few are more than a trainer prefetches with usual reads."""
     random = np.random.default_rng(0)
     offsets = np.cumsum([0, *random.integers(50, 950, 12_000)])
     ids = pa.ListArray.from_arrays(offsets, random.integers(1, 200_000, offsets[-1], dtype=np.int32))

@@ -13,6 +13,7 @@ import grpc
 from headrace.errors import LimitError
 from headrace.heap import keep_freed_memory
 from headrace.parcels import Parcel
+from headrace.protocol import USUAL_READ_BYTES
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.api.refusals import Busy, Context, answering
 from headrace_server.feeding.feeder import Feeder
@@ -27,6 +28,8 @@ THREADS, THREADS_PER_RUN = 256, 2
 FRAMES_PER_RUN, PLACE_SECONDS = 32, 2
 # All frames that are built and not yet taken by the network. A reader this slow is cut off.
 SENDING_BYTES, SEND_SECONDS = 512 * 2**20, 60
+# Past this the network is what holds reads up, so frames are neither enlarged nor built ahead.
+CONGESTED_BYTES = SENDING_BYTES // 8
 # A busy feeder ends a read early, or the client would take its passing deadline for a failure.
 READ_SECONDS = 2
 IDLE_SECONDS = 600
@@ -62,6 +65,8 @@ class FeederService:
     async def Read(self, request: pb.ReadRequest, context: Context) -> None:
         async with answering(context, self._counts):
             with self.streams.held():
+                if self._sending > CONGESTED_BYTES:
+                    request.max_bytes = min(request.max_bytes, USUAL_READ_BYTES)
                 await self._send_all(request.fingerprint, self._feeder.read(request), context)
 
     async def Locate(self, request: pb.LocateRequest, context: Context) -> pb.Location:
@@ -90,7 +95,7 @@ class FeederService:
         try:
             while time.monotonic() < end and (sending := await self._begin_next(fingerprint, frames, context, last)):
                 before, last = last, sending
-                await before
+                await (last if self._sending > CONGESTED_BYTES else before)
         except Exception:
             await asyncio.wait([last])  # a refusal must not overtake a frame
             raise

@@ -4,22 +4,20 @@ import numpy as np
 
 from headrace.errors import LimitError
 from headrace.parcels import Parcel
-from headrace.protocol import MAX_FRAME_BYTES
+from headrace.protocol import MAX_FRAME_BYTES, USUAL_READ_BYTES
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.planning.dealing import Seat
 from headrace_server.runs.run import Split
 
 # A frame costs about 2 ms whatever its size, so larger is faster. gRPC's default limit on a message is 4 MiB.
 SMALL_FRAME, LARGE_FRAME = 2**17, 15 * 2**18
-# Only a client that asks for several times this gets larger frames.
-USUAL_READ = 2**24
 # These bound what a frame becomes once it is padded, and how long it takes to deal.
 FRAME_SLOTS = 2**21
 FRAME_STEPS = 1024
 
 
 def frame_size(read_bytes: int) -> int:
-    return min(read_bytes, LARGE_FRAME * max(1, read_bytes // USUAL_READ))
+    return min(read_bytes, LARGE_FRAME * max(1, read_bytes // USUAL_READ_BYTES))
 
 
 def frame_stop(split: Split, first: int, stop: int, seat: Seat, max_bytes: int) -> int:

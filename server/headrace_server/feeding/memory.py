@@ -16,6 +16,8 @@ ALWAYS_KEPT = 2
 # this many budgets. A mix of many sources in a large world needs a window of each at once, and would otherwise cut
 # them all again for every frame.
 WORTH_KEEPING, OVERDRAFT = 30, 8
+# Each entry that was not missed gives back this share of its size, so the limit follows the need down again.
+REPAYMENT = 1 / 16
 
 
 @dataclass
@@ -30,7 +32,7 @@ class Memory:
     """Callers that want the same key wait for one of them to make it. Other keys are not held up."""
 
     def __init__(self, budget: int) -> None:
-        self._budget = self._limit = budget
+        self._budget, self._limit = budget, float(budget)
         self.bytes = 0
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._missed_until: dict[Hashable, float] = {}  # of dropped entries
@@ -71,6 +73,8 @@ class Memory:
                 self.bytes += size
             if self._missed_until.pop(key, 0) > entry.used:
                 self._limit = min(self._limit + size, OVERDRAFT * self._budget)
+            else:
+                self._limit = max(self._limit - REPAYMENT * size, self._budget)
             if self.bytes > self._limit:
                 self._make_room()
 
