@@ -1,6 +1,7 @@
 """Blocks give back what was written, and the cache's records and locks hold up."""
 
 import itertools
+import os
 import threading
 from dataclasses import dataclass
 
@@ -90,3 +91,15 @@ def test_a_lock_excludes_others_while_lock_files_are_being_removed():
     done.set()
     threads[0].join()
     assert overlaps == [False] * 900
+
+
+def test_long_rows_are_read_whole_and_never_from_a_changed_file():
+    rows = [np.arange(start, start + size).tolist() for start, size in [(2**20, 70_000), (2**21, 0), (2**22, 90_000)]]
+    table = Table(Cache(), [block_of(rows[:2]), block_of(rows[2:])])
+    assert read(table, [2, 1, 0, 2]) == rows[2] + rows[0] + rows[2]
+    with Cache().path("blocks", table.blocks[1].name).open("r+b") as file:
+        file.seek(100_000)
+        file.write(b"harm")
+    os.utime(file.name, ns=(0, 0))  # a clock may be too coarse to tell this write from the first
+    with pytest.raises(StaleRunError):
+        read(table, [2])

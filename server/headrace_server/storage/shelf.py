@@ -1,6 +1,7 @@
 """Reads scattered bytes from many mapped blocks in one native call, and checks each segment before its first use."""
 
 import contextlib
+import itertools
 import os
 import sys
 import threading
@@ -24,6 +25,8 @@ RESIDENT_BYTES = 256 * 2**20
 MOST_MAPS = 16_384
 # Smaller files are read whole, as a process may have only 65,530 maps.
 SMALLEST_MAP = 2 * SEGMENT
+# From this mean size up, as with audio, reading a range costs less than mapping its pages.
+LONG_RANGE = 2 * SEGMENT
 # Looking at hundreds of files for every rank would take longer than reading its rows.
 FEW_BLOCKS, REFRESH_SECONDS = 16, 1
 
@@ -95,6 +98,8 @@ class Shelf:
         """These ranges of bytes, joined."""
         with self.reading():
             space = self._reach(numbers, starts, sizes)
+            if sizes.sum() > LONG_RANGE * len(sizes):
+                return self._read(numbers, starts, sizes)
             return join_ranges(space.buffer, space.positions, sizes)
 
     @contextlib.contextmanager
@@ -146,6 +151,19 @@ class Shelf:
                 return _Space(self._maps[0], starts)
             buffer = pa.foreign_buffer(self._low, self._high - self._low, base=self._maps)
             return _Space(buffer, self._addresses[numbers] + (starts - self._low))
+
+    def _read(self, numbers: Ints, starts: Ints, sizes: Ints) -> Array:
+        bounds = offsets_of(sizes).tolist()
+        joined: Array = np.frombuffer(pa.allocate_buffer(bounds[-1]), np.uint8)
+        for number, start, (first, stop) in zip(numbers.tolist(), starts.tolist(), itertools.pairwise(bounds)):
+            try:
+                with open(self._path(number), "rb") as file:  # noqa: PTH123
+                    file.seek(start)
+                    if file.readinto(joined[first:stop].data) < stop - first:
+                        raise self._damaged(number)
+            except OSError as error:
+                raise self._unreadable(number, error) from None
+        return joined
 
     def _segments_of(self, number: int) -> slice:
         return slice(self._first_segments[number], self._first_segments[number + 1])
