@@ -1,7 +1,7 @@
 """Hands out consecutive steps: takes frames from the prefetcher, has them padded, and counts what goes out."""
 
-from collections import deque
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 
 from headrace.batch import Batch, Step
 from headrace.frames import Frame
@@ -17,25 +17,21 @@ class Cursor:
         self.position = first
         self.frame: Frame | None = None
         self._frames, self._padder, self._meter, self._eval_name = frames, padder, meter, eval_name
-        self._steps: deque[Step] = deque()
-        self._next_batch = 0
+        self._steps: Iterator[Step] = iter(())
         self._ahead: Started | None = None
 
     def advance(self) -> Step:
-        if not self._steps:
+        while (step := next(self._steps, None)) is None:
             self._refill()
-        assert self.frame
-        step, facts, first = self._steps.popleft(), self.frame.batches, self._next_batch
-        self._next_batch += len(step)
-        for source, rows, tokens, _, slots, _, is_dummy in facts[first : self._next_batch]:
+        for batch, (source, rows, slots) in zip(step, self._amounts):
             tally = self._tallies[source]
             tally.batches += 1
             tally.slots += slots
-            if is_dummy:
+            if batch.is_dummy:
                 tally.dummies += 1
             else:
                 tally.rows += rows
-                tally.tokens += tokens
+                tally.tokens += batch.tokens
         self._meter.steps += 1
         self.position += 1
         if self._padder.works_ahead and not self._ahead and (frame := self._frames.take(wait=False)):
@@ -44,7 +40,7 @@ class Cursor:
 
     def close(self) -> None:
         self._frames.close()
-        self._steps.clear()
+        self._steps = iter(())
         self._ahead = None
 
     def _start(self, frame: Frame) -> Started:
@@ -60,20 +56,19 @@ class Cursor:
             self._ahead = self._start(taken)
         (frame, finish), self._ahead = self._ahead, None
         with meter.padding.running():
-            self._steps.extend(steps_of(frame, finish(), self._eval_name))
-        self.frame, self._next_batch = frame, 0
+            self._steps = steps_of(frame, finish(), self._eval_name)
+        self.frame, self._amounts = frame, frame.amounts()
         self._tallies = {source: meter.tally(self._eval_name, rows.name) for source, rows in frame.rows.items()}
         meter.bytes += frame.row_bytes
 
 
-def steps_of(frame: Frame, padded: list[list[Inputs]], eval_name: str) -> list[Step]:
+def steps_of(frame: Frame, padded: list[list[Inputs]], eval_name: str) -> Iterator[Step]:
+    """Each is made when it is wanted. A thousand at once would keep the garbage collector busy."""
     numbered = {source: enumerate(inputs) for source, inputs in zip(frame.rows, padded)}
-    split, batches = eval_name or "train", []
-    for source, _, tokens, targets, _, weight, is_dummy in frame.batches:
-        number, inputs = next(numbered[source])
-        batches.append(Batch(inputs, frame.rows[source], number, split, tokens, targets, weight, is_dummy))
-    steps, taken = [], 0
-    for index, (count, epoch, lr_factor, rows, tokens, targets) in enumerate(frame.steps, frame.first):
-        steps.append(Step(batches[taken : taken + count], index, epoch, lr_factor, rows, tokens, targets))
-        taken += count
-    return steps
+    split, facts = eval_name or "train", frame.batches()
+    for index, (count, epoch, lr_factor, *totals) in enumerate(frame.steps(), frame.first):
+        batches = []
+        for source, tokens, targets, weight, is_dummy in itertools.islice(facts, count):
+            number, inputs = next(numbered[source])
+            batches.append(Batch(inputs, frame.rows[source], number, split, tokens, targets, weight, is_dummy))
+        yield Step(batches, index, epoch, lr_factor, *totals)

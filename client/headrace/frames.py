@@ -1,5 +1,6 @@
 """Reads a frame into arrays, without copying its rows."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,13 +66,22 @@ class Frame:
             raise HeadraceError(f"step {expected_first} was asked for and {message.first_step} came; report this fault")
         self.first, self.stop = expected_first, expected_first + len(steps.batches)
         self.lr_factors = list(steps.lr_factors)
-        self.steps = list(zip(steps.batches, steps.epochs, self.lr_factors, steps.rows, steps.tokens, steps.targets))
+        self._steps, self._batches = steps, batches
         sources, sizes = list(batches.sources), list(batches.rows)
-        self.batches = list(
-            zip(sources, sizes, batches.tokens, batches.targets, batches.slots, batches.weights, batches.dummies)
-        )
         self.rows: dict[int, Rows] = {}
         self.row_bytes, self.size = parcel.row_bytes, parcel.size
         by_batch = np.array([sources, sizes, list(batches.shape_rows), list(batches.shape_widths)], np.int64)
         for source, batch in zip(sorted(set(sources)), parcel.rows):
             self.rows[source] = Rows(split.sources[source], batch, *by_batch[1:, by_batch[0] == source])
+
+    def steps(self) -> Iterator[tuple[int, int, float, int, int, int]]:
+        own = self._steps
+        return zip(own.batches, own.epochs, self.lr_factors, own.rows, own.tokens, own.targets)
+
+    def batches(self) -> Iterator[tuple[int, int, int, float, bool]]:
+        own = self._batches
+        return zip(own.sources, own.tokens, own.targets, own.weights, own.dummies)
+
+    def amounts(self) -> Iterator[tuple[int, int, int]]:
+        """Each batch's source, rows and slots."""
+        return zip(self._batches.sources, self._batches.rows, self._batches.slots)

@@ -84,7 +84,7 @@ class Session:
     def step(self, index: int) -> Step:
         (parcel,) = self.backend.frames("", index, index + 1, 1, self._stop)
         frame = Frame(parcel, self.opened.train, index)
-        return steps_of(frame, self.padder.start(list(frame.rows.values()))(), "")[0]
+        return next(steps_of(frame, self.padder.start(list(frame.rows.values()))(), ""))
 
     def locate(self, step: int) -> pb.Location:
         return self.backend.locate(step, self._stop)

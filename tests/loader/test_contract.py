@@ -188,7 +188,7 @@ def test_skipped_rows_are_counted_and_keep_the_others_ids(tmp_path, address, cap
     source = {"path": write_tokens(tmp_path / "rows.parquet", [5, 99, 1, 6]), "max_length": 10, "too_long": "skip"}
     job = {"sources": {"web": source}, "batch": {"max_rows": 8}, "loss": "causal"}
     with (
-        pytest.warns(headrace.HeadraceWarning, match="1 rows have no target"),
+        pytest.warns(headrace.HeadraceWarning, match=r"no target are skipped \(1\)"),
         headrace.Loader(job, server=address) as loader,
     ):
         assert [sorted(row_ids(step)) for step in loader] == [[0, 3]]
