@@ -47,6 +47,31 @@ def test_joined_arrow_streams_are_refused(rows, tmp_path, small_pieces):
     assert "goes on after its stream ends" in refusal(compressed(path, "gzip", "gz"))
 
 
+FOOTED = {
+    "a.parquet": write_parquet,
+    "indexed.parquet": lambda path, table: write_parquet(path, table, write_page_index=True, row_group_size=100),
+    "a.arrow": lambda path, table: write_arrow(path, table, pa.ipc.new_file),
+    "packed.arrow": lambda path, table: write_arrow(path, table, pa.ipc.new_file, rows=100, compression="zstd"),
+}
+
+
+@pytest.mark.parametrize("name", FOOTED)
+@pytest.mark.parametrize("counts", [(1, 1), (2000, 2000, 2000), (2000, 0), (0, 5), (3, 2000), (2000, 3)])
+def test_joined_files_with_footers_are_refused(name, counts, tmp_path, monkeypatch):
+    monkeypatch.setattr("headrace_server.sources.formats.seams.TRAILER_BYTES", 4096)
+    shards = [FOOTED[name](tmp_path / name, {"n": pa.array(range(n), pa.int64())}).read_bytes() for n in counts]
+    path = write(tmp_path / name, b"".join(shards))
+    assert "several files joined into one" in refusal(path)
+    if path.suffix == ".arrow":
+        assert "several files joined into one" in refusal(compressed(path, "gzip", "gz"))
+
+
+@pytest.mark.parametrize("name", FOOTED)
+def test_rows_may_spell_the_seam_of_joined_files(name, tmp_path):
+    texts = ["PAR1PAR1", "ARROW1ARROW1\0\0"]
+    assert column("text", FOOTED[name](tmp_path / name, {"text": texts})) == texts
+
+
 @pytest.mark.parametrize("end", ["", "\r", "\n", "\r\n"])
 def test_lines_that_end_in_returns_may_have_any_last_line_end(end, tmp_path):
     assert column("text", write(tmp_path / "a.txt", "a\rb\rc" + end)) == ["a", "b", "c"]

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from headrace.errors import DataError
 from headrace_server.sources.files import File
-from headrace_server.sources.formats import base
+from headrace_server.sources.formats import base, seams
 from headrace_server.sources.formats.base import Piece, Split, check_fields
 from headrace_server.sources.formats.batches import numbered, spool, unspool
 from headrace_server.sources.formats.streams import decompressed, is_compressed
@@ -56,6 +56,8 @@ class _Reader:
         self._name, self._fields, self._stream, self._indexed = file.name, recipe.fields, stream, indexed
         self.has_footer = indexed
         self._reader = pa.ipc.open_file(stream) if indexed else pa.ipc.open_stream(stream)
+        if indexed:
+            seams.check_arrow(file.name, stream)
         schema = self._reader.schema
         wanted = [f"{name}." for name in (recipe.fields or schema.names) + recipe.optional]
         self._columns = [at for at, name in enumerate(schema.names) if any(w.startswith(f"{name}.") for w in wanted)]
@@ -86,7 +88,9 @@ class _Reader:
                 yield batch, (end := self._stream.tell())
                 if end == stop:
                     return
-        if not self.has_footer and self._stream.read(64).strip(b"\0"):
+        if self.has_footer and not self._indexed:
+            seams.refuse_seam(self._name, self._stream.read(seams.TRAILER_BYTES), seams.ARROW_SEAM)
+        elif not self.has_footer and self._stream.read(64).strip(b"\0"):
             raise DataError(
                 f"{self._name} goes on after its stream ends, as joined files do; keep each in its own file"
             )

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from headrace_server.sources.files import File
-from headrace_server.sources.formats import base
+from headrace_server.sources.formats import base, seams
 from headrace_server.sources.formats.base import BATCH_BYTES, BATCH_ROWS, Piece, Split, check_fields, check_is_data
 from headrace_server.sources.formats.batches import numbered, spool, unspool
 from headrace_server.sources.recipe import Recipe
@@ -74,4 +74,5 @@ def _opened(file: File, recipe: Recipe) -> Iterator[_Reader]:
         check_is_data(file.name, stream.read_at(min(32, file.size), 0))
         buffer = READ_AHEAD_BYTES if is_url(file.location) else 2**20
         parquet = pq.ParquetFile(stream, buffer_size=buffer, pre_buffer=False, page_checksum_verification=True)
+        seams.check_parquet(file.name, stream, parquet.metadata)
         yield _Reader(file, parquet, recipe)
