@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from headrace_server.monitoring.sampling import mixture_unit, planned_shares, sampled_rounds
-from headrace_server.planning.schedule import Timeline
+from headrace_server.planning.timeline import Timeline
 from headrace_server.planning.weighted import shares, stage_unit, weight_stages
 from headrace_server.runs.layouts import skipped_rows
 from headrace_server.runs.run import Run

@@ -6,7 +6,8 @@ import numpy as np
 
 from headrace.job import Job
 from headrace_server.arrays import Array, Floats, Ints, expand_ranges
-from headrace_server.planning.schedule import Schedule, Timeline
+from headrace_server.planning.schedule import Schedule
+from headrace_server.planning.timeline import Timeline
 
 SAMPLED_ROUNDS = 2**16
 STRETCH_ROUNDS = 2**18

@@ -1,56 +1,22 @@
 """The steps of a whole run."""
 
 import threading
-from dataclasses import dataclass
 
 import numpy as np
 
 from headrace.errors import LimitError
 from headrace.job import Job, LearningRate, Mix
 from headrace.job.values import MAX_EPOCHS, MAX_STEPS
-from headrace_server.arrays import Array, Floats, Ints, offsets_of
+from headrace_server.arrays import Floats, offsets_of
 from headrace_server.planning.epochs import mix_by_epoch
 from headrace_server.planning.learning_rate import lr_factors, ramp_scale
 from headrace_server.planning.ramps import ramp_value
 from headrace_server.planning.steps import Clock, Stretch
-from headrace_server.planning.streams import REFERENCE, Streams
+from headrace_server.planning.streams import Streams
+from headrace_server.planning.timeline import STEP, Draft, Timeline
 from headrace_server.planning.weighted import mix_by_weight
 
 MAX_ROUNDS = 200_000_000
-
-STEP = np.dtype(
-    [
-        ("epoch", "<i4"),
-        ("ramp", "<i4"),  # the ramp's value, or `accumulate` if there is no ramp
-        ("rounds", "<i8"),
-        ("rows", "<i8"),
-        ("tokens", "<i8"),
-        ("targets", "<i8"),
-        ("slots", "<i8"),
-        ("mean_targets", "<f8"),
-    ]
-)
-
-
-@dataclass(frozen=True)
-class Timeline:
-    """The steps planned so far. It never changes, so readers need no lock."""
-
-    steps: Array  # of STEP
-    references: Array  # of REFERENCE
-    bounds: Ints  # where each step's rounds start
-    epoch_bounds: Ints  # where each epoch's steps start
-
-    @classmethod
-    def of(cls, steps: Array, references: Array) -> "Timeline":
-        bounds = offsets_of(steps["rounds"])
-        return cls(steps, references[: bounds[-1]], bounds, offsets_of(np.bincount(steps["epoch"])))
-
-    def rounds_of(self, first: int, stop: int) -> Array:
-        return self.references[self.bounds[first] : self.bounds[stop]]
-
-    def clock_at(self, step: int) -> Clock:
-        return Clock(int(self.steps["epoch"][step]), step, int(self.steps["tokens"][:step].sum()))
 
 
 def eval_job(job: Job, name: str) -> Job:
@@ -68,7 +34,7 @@ class Schedule:
     def __init__(self, streams: Streams) -> None:
         self.streams = streams
         self.job = job = streams.job
-        self._timeline = Timeline.of(np.empty(0, STEP), np.empty(0, REFERENCE))
+        self._timeline = Draft().timeline()
         self._lock = threading.Lock()
         self._restart()
         self.length: int | None = None
@@ -101,7 +67,7 @@ class Schedule:
 
     def _restart(self) -> None:
         self._stretches = (mix_by_epoch if self.job.mix.has_epochs else mix_by_weight)(self.streams)
-        self._parts: list[tuple[Array, Array]] = []
+        self._draft = Draft()
         self._reached = Clock()
         self._rounds = 0
 
@@ -113,11 +79,12 @@ class Schedule:
         except BaseException:
             self._restart()  # a mixer that raised cannot go on, and the cause may pass
             raise
-        steps, references = map(np.concatenate, zip(*self._parts))
-        self._parts = [(steps, references)]
-        if trim and unit != "epochs":
-            steps = steps[: goal if unit == "steps" else int(np.cumsum(steps["tokens"]).searchsorted(goal)) + 1]
-        self._timeline = Timeline.of(steps, references)
+        stop = None
+        if trim and unit == "steps":
+            stop = goal
+        elif trim and unit == "tokens":
+            stop = int(np.cumsum(self._draft.timeline().steps["tokens"]).searchsorted(goal)) + 1
+        self._timeline = self._draft.timeline(stop)
 
     def _add(self, stretch: Stretch) -> None:
         ramp = self.job.ramp
@@ -129,7 +96,7 @@ class Schedule:
         records, starts = self.streams.records(stretch.references), offsets_of(stretch.sizes)[:-1]
         for field in ("rows", "tokens", "targets", "slots"):
             steps[field] = np.add.reduceat(records[field], starts)
-        self._parts.append((steps, stretch.references))
+        self._draft.add(stretch.epoch, steps, stretch.references)
         tokens = self._reached.tokens + int(steps["tokens"].sum())
         self._reached = Clock(stretch.epoch + 1, self._reached.steps + len(steps), tokens)
         self._rounds += len(stretch.references)

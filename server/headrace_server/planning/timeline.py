@@ -1,0 +1,74 @@
+"""The steps of a run as arrays, and how they grow."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from headrace_server.arrays import Array, Ints
+from headrace_server.planning.steps import Clock
+from headrace_server.planning.streams import REFERENCE
+
+STEP = np.dtype(
+    [
+        ("epoch", "<i4"),
+        ("ramp", "<i4"),  # the ramp's value, or `accumulate` if there is no ramp
+        ("rounds", "<i8"),
+        ("rows", "<i8"),
+        ("tokens", "<i8"),
+        ("targets", "<i8"),
+        ("slots", "<i8"),
+        ("mean_targets", "<f8"),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """The steps planned so far. It never changes, so readers need no lock."""
+
+    steps: Array  # of STEP
+    references: Array  # of REFERENCE
+    bounds: Ints  # where each step's rounds start
+    epoch_bounds: Ints  # where each epoch's steps start
+
+    def rounds_of(self, first: int, stop: int) -> Array:
+        return self.references[self.bounds[first] : self.bounds[stop]]
+
+    def clock_at(self, step: int) -> Clock:
+        return Clock(int(self.steps["epoch"][step]), step, int(self.steps["tokens"][:step].sum()))
+
+
+class Draft:
+    """Grows in place, so an endless run neither copies its past for each new stretch nor litters the heap with it."""
+
+    def __init__(self) -> None:
+        self._steps, self._references = _Growing(STEP), _Growing(REFERENCE)
+        self._bounds, self._epoch_starts = _Growing(np.int64), _Growing(np.int64)
+        self._bounds.extend(np.zeros(1, np.int64))
+
+    def add(self, epoch: int, steps: Array, references: Array) -> None:
+        self._epoch_starts.extend(np.full(epoch + 1 - len(self._epoch_starts.values), len(self._steps.values)))
+        self._bounds.extend(len(self._references.values) + np.cumsum(steps["rounds"]))
+        self._steps.extend(steps)
+        self._references.extend(references)
+
+    def timeline(self, stop: int | None = None) -> Timeline:
+        """The steps before `stop`, or all so far. What is added later leaves it as it is."""
+        steps, starts = self._steps.values[:stop], self._epoch_starts.values
+        bounds = self._bounds.values[: len(steps) + 1]
+        epoch_bounds = np.append(starts[starts < len(steps)], len(steps))
+        return Timeline(steps, self._references.values[: bounds[-1]], bounds, epoch_bounds)
+
+
+class _Growing:
+    def __init__(self, dtype: DTypeLike) -> None:
+        self.values = self._room = np.empty(0, dtype)
+
+    def extend(self, more: Array) -> None:
+        start, stop = len(self.values), len(self.values) + len(more)
+        if stop > len(self._room):
+            self._room = np.empty(max(stop, 2 * start), self._room.dtype)  # its pages cost nothing until written
+            self._room[:start] = self.values
+        self._room[start:stop] = more
+        self.values = self._room[:stop]
