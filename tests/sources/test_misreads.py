@@ -67,6 +67,12 @@ def test_joined_files_with_footers_are_refused(name, counts, tmp_path, monkeypat
 
 
 @pytest.mark.parametrize("name", FOOTED)
+def test_joined_files_are_refused_when_they_are_split(name, tmp_path, small_pieces):
+    path = FOOTED[name](tmp_path / name, {"n": range(20_000)})
+    assert "several files joined into one" in refusal(write(path, path.read_bytes() * 2))
+
+
+@pytest.mark.parametrize("name", FOOTED)
 def test_rows_may_spell_the_seam_of_joined_files(name, tmp_path):
     texts = ["PAR1PAR1", "ARROW1ARROW1\0\0"]
     assert column("text", FOOTED[name](tmp_path / name, {"text": texts})) == texts

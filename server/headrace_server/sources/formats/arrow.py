@@ -21,7 +21,7 @@ FILE_MAGIC = b"ARROW1\0\0"
 
 
 def split(file: File, recipe: Recipe) -> Split:
-    with _opened(file, recipe) as reader:
+    with _opened(file, recipe, whole=True) as reader:
         if not reader.can_seek:
             yield from spool((reader.checked(batch) for batch, _ in reader.batches()), 0)
             return
@@ -45,7 +45,7 @@ def read(file: File, piece: Piece, recipe: Recipe, spooled: bytes | None) -> Ite
     if spooled is not None:
         yield from numbered(unspool(spooled), piece.before)
         return
-    with _opened(file, recipe) as reader:
+    with _opened(file, recipe, whole=piece.stop is None) as reader:
         yield from numbered((reader.checked(batch) for batch, _ in reader.batches(piece)), piece.before)
 
 
@@ -56,8 +56,6 @@ class _Reader:
         self._name, self._fields, self._stream, self._indexed = file.name, recipe.fields, stream, indexed
         self.has_footer = indexed
         self._reader = pa.ipc.open_file(stream) if indexed else pa.ipc.open_stream(stream)
-        if indexed:
-            seams.check_arrow(file.name, stream)
         schema = self._reader.schema
         wanted = [f"{name}." for name in (recipe.fields or schema.names) + recipe.optional]
         self._columns = [at for at, name in enumerate(schema.names) if any(w.startswith(f"{name}.") for w in wanted)]
@@ -102,7 +100,8 @@ class _Reader:
 
 
 @contextlib.contextmanager
-def _opened(file: File, recipe: Recipe) -> Iterator[_Reader]:
+def _opened(file: File, recipe: Recipe, whole: bool) -> Iterator[_Reader]:
+    """Seams are looked for once, by whoever splits the file or reads it `whole`."""
     if is_compressed(file):
         with decompressed(file) as stream:
             indexed = stream.read(len(FILE_MAGIC)) == FILE_MAGIC
@@ -116,4 +115,7 @@ def _opened(file: File, recipe: Recipe) -> Iterator[_Reader]:
     with file.open() if is_url(file.location) else pa.memory_map(file.location) as stream:
         indexed = stream.read(len(FILE_MAGIC)) == FILE_MAGIC
         stream.seek(0)
-        yield _Reader(file, stream, recipe, can_seek=True, indexed=indexed)
+        reader = _Reader(file, stream, recipe, can_seek=True, indexed=indexed)
+        if indexed and whole:
+            seams.check_arrow(file.name, stream)
+        yield reader

@@ -18,7 +18,7 @@ IS_TEXT = False
 
 
 def split(file: File, recipe: Recipe) -> Split:
-    with _opened(file, recipe) as reader:
+    with _opened(file, recipe, whole=True) as reader:
         start = before = rows = size = 0
         for number in range(groups := reader.parquet.num_row_groups):
             own_rows, own_size = reader.measure(number)
@@ -39,7 +39,7 @@ def read(file: File, piece: Piece, recipe: Recipe, spooled: bytes | None) -> Ite
     if spooled is not None:
         yield from numbered(unspool(spooled), piece.before)
         return
-    with _opened(file, recipe) as reader:
+    with _opened(file, recipe, whole=piece.stop is None) as reader:
         numbers = range(reader.parquet.num_row_groups)[piece.start : piece.stop]
         yield from numbered((batch for number in numbers for batch in reader.batches(number)), piece.before)
 
@@ -69,10 +69,12 @@ class _Reader:
 
 
 @contextlib.contextmanager
-def _opened(file: File, recipe: Recipe) -> Iterator[_Reader]:
+def _opened(file: File, recipe: Recipe, whole: bool) -> Iterator[_Reader]:
+    """Seams are looked for once, by whoever splits the file or reads it `whole`."""
     with file.open() as stream:
         check_is_data(file.name, stream.read_at(min(32, file.size), 0))
         buffer = READ_AHEAD_BYTES if is_url(file.location) else 2**20
         parquet = pq.ParquetFile(stream, buffer_size=buffer, pre_buffer=False, page_checksum_verification=True)
-        seams.check_parquet(file.name, stream, parquet.metadata)
+        if whole:
+            seams.check_parquet(file.name, stream, parquet.metadata)
         yield _Reader(file, parquet, recipe)
