@@ -69,7 +69,6 @@ class Schedule:
         self._stretches = (mix_by_epoch if self.job.mix.has_epochs else mix_by_weight)(self.streams)
         self._draft = Draft()
         self._reached = Clock()
-        self._rounds = 0
 
     def _plan(self, unit: str, goal: int, trim: bool) -> None:
         try:
@@ -99,7 +98,6 @@ class Schedule:
         self._draft.add(stretch.epoch, steps, stretch.references)
         tokens = self._reached.tokens + int(steps["tokens"].sum())
         self._reached = Clock(stretch.epoch + 1, self._reached.steps + len(steps), tokens)
-        self._rounds += len(stretch.references)
 
     def _check_size(self, growth: float) -> None:
         """Refuses early, by projecting what is planned so far. Where that is rough, the run gets the benefit."""
@@ -109,7 +107,7 @@ class Schedule:
             growth = max(min(growth, 1), growth * min(ramp.extremes) / max(ramp.extremes))
         epochs = self._reached.epochs if self.job.mix.has_epochs else 0
         sizes = ("epochs", epochs, MAX_EPOCHS), ("steps", self._reached.steps, MAX_STEPS)
-        for unit, count, limit in (*sizes, ("rounds", self._rounds, MAX_ROUNDS)):
+        for unit, count, limit in (*sizes, ("rounds", self._draft.rounds, MAX_ROUNDS)):
             if round(count * growth) > limit:
                 raise LimitError(
                     f"the run would take about {round(count * growth):,} {unit}, past the limit of {limit:,}; "

@@ -47,9 +47,13 @@ class Draft:
         self._bounds, self._epoch_starts = _Growing(np.int64), _Growing(np.int64)
         self._bounds.extend(np.zeros(1, np.int64))
 
+    @property
+    def rounds(self) -> int:
+        return len(self._references.values)
+
     def add(self, epoch: int, steps: Array, references: Array) -> None:
         self._epoch_starts.extend(np.full(epoch + 1 - len(self._epoch_starts.values), len(self._steps.values)))
-        self._bounds.extend(len(self._references.values) + np.cumsum(steps["rounds"]))
+        self._bounds.extend(self.rounds + np.cumsum(steps["rounds"]))
         self._steps.extend(steps)
         self._references.extend(references)
 
