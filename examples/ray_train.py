@@ -2,6 +2,7 @@
 
     python examples/ray_train.py
 
+Ray stays on loopback, but the store where torch's workers meet listens on every address while they train.
 On a cluster, leave out `private_ray`, and give the Loader the address of a `headrace serve`.
 """
 
