@@ -80,6 +80,7 @@ def prepare_contents(cache: Cache, name: str, listing: Listing, work: Work) -> C
         types,
         left_out,
         truncated=sum(piece.truncated for piece in pieces),
+        truncated_tokens=sum(piece.truncated_tokens for piece in pieces),
         first_fault=first_fault,
         first_file=files[0].name,
         tokenizer=listing.recipe.vocabulary.digest if listing.recipe.vocabulary else "",

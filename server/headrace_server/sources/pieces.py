@@ -31,6 +31,7 @@ class PreparedPiece:
     truncated: int = 0
     first_fault: str = ""
     leanings: dict[str, int] = field(default_factory=dict)
+    truncated_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class _Preparation:
         self._assembly = Assembly(task.cache)
         self._left_out: set[str] = set()
         self._leanings = Counter[str]()
-        self._truncated, self._first_fault = 0, ""
+        self._truncated, self._truncated_tokens, self._first_fault = 0, 0, ""
 
     def run(self) -> PreparedPiece:
         with _explained(self._file):
@@ -114,7 +115,8 @@ class _Preparation:
                 if len(rows):
                     self._add(rows)
         blocks = self._assembly.finish()
-        return PreparedPiece(blocks, sorted(self._left_out), self._truncated, self._first_fault, dict(self._leanings))
+        left_out, leanings = sorted(self._left_out), dict(self._leanings)
+        return PreparedPiece(blocks, left_out, self._truncated, self._first_fault, leanings, self._truncated_tokens)
 
     def _batches(self) -> Iterator[Rows]:
         file, recipe, piece = self._file, self._recipe, self._task.piece
@@ -155,7 +157,8 @@ class _Preparation:
                 )
             self._left_out.update(converted.left_out)
             self._leanings.update(converted.leanings)
-            self._truncated += converted.truncated
+            self._truncated += int(np.count_nonzero(converted.truncated))
+            self._truncated_tokens += int(converted.truncated.sum())
             self._assembly.add(converted.columns, broken)
             return
         self._assembly.add({}, broken)

@@ -42,6 +42,7 @@ class Contents:
     first_fault: str = ""  # why the first broken row was skipped
     first_file: str = ""  # names these contents in a listing of the cache
     tokenizer: str = ""  # its key in the cache
+    truncated_tokens: int = 0  # what the tokenizer cut from those rows
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from headrace.job.sources import LengthSum
 from headrace_server.storage.cache import key_of
 
 # Raise this when the same file and settings would give other blocks than before.
-READER_VERSION = 1
+READER_VERSION = 2
 # In place of a dtype: whichever numbers the values spell.
 ANY_NUMBER = "number"
 

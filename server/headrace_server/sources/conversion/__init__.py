@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from headrace_server.arrays import Ints
 from headrace_server.sources.conversion import arrays, cells, masks, objects
 from headrace_server.sources.recipe import ANY_NUMBER, ColumnRecipe, Recipe
 from headrace_server.sources.rows import ColumnError, RowError, Rows, Values, listed
@@ -21,7 +22,7 @@ PANDAS_INDEX = "__index_level_0__"
 class Converted(NamedTuple):
     columns: dict[str, Column]
     left_out: list[str]  # fields that nobody asked for, and that cannot be served
-    truncated: int
+    truncated: Ints  # the tokens that the tokenizer cut from each row
     leanings: dict[str, int]  # by how many a column's numbers outnumber its strings
 
 
@@ -41,7 +42,7 @@ def convert(rows: Rows, recipe: Recipe, encoder: Encoder | None) -> Converted:
             else:
                 left_out.append(name)
     # Last, as a batch with a broken row is converted again without it.
-    truncated = np.zeros(len(rows), bool)
+    truncated = np.zeros(len(rows), np.int64)
     for name, column in stated.items():
         if column.is_tokenized and encoder:
             fields = [_field(rows, field) for field in column.fields]
@@ -56,11 +57,11 @@ def convert(rows: Rows, recipe: Recipe, encoder: Encoder | None) -> Converted:
                     own_name = name if ending == "input_ids" else name.removesuffix("input_ids") + ending
                     if own_name == name or (name.endswith("input_ids") and own_name not in stated):
                         columns[own_name] = arrays.as_dtype(own, column.dtype if own_name == name else None)
-                truncated[encoded.truncated] = True
+                truncated[list(encoded.truncated)] += np.fromiter(encoded.truncated.values(), np.int64)
     masks.drop_masks(columns)
     in_order = {name: columns[name] for name in (*stated, *columns) if name in columns}
     narrowed = {name: own.narrowed() for name, own in in_order.items()}
-    return Converted(narrowed, left_out, int(truncated.sum()), leanings)
+    return Converted(narrowed, left_out, truncated, leanings)
 
 
 def _field(rows: Rows, name: str) -> Values:

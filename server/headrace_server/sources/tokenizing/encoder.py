@@ -28,7 +28,7 @@ _loaded: dict[tuple[str, int | None], Any] = {}  # the least recently used first
 
 class Encoded(NamedTuple):
     columns: dict[str, Column]  # input_ids, and perhaps labels or token_type_ids
-    truncated: list[int]  # rows
+    truncated: dict[int, int]  # the tokens cut, by row
 
 
 def tokenizer_of(cache: Cache, digest: str, truncate: int | None = None) -> Any:
@@ -60,7 +60,7 @@ class Encoder:
             _check_sizes(texts)
         inputs: Sequence[Any] = fields[0] if len(fields) == 1 else list(zip(*fields))
         encodings = _encode(self._tokenizer.encode_batch_fast, inputs, recipe.special_tokens)
-        long = self._truncate(encodings, inputs, recipe, pair=len(fields) > 1) if recipe.truncate else []
+        long = self._truncate(encodings, inputs, recipe, pair=len(fields) > 1) if recipe.truncate else {}
         lengths = np.fromiter(map(len, encodings), np.int64, len(encodings))
         made = {"input_ids": _flat(encodings, "ids", lengths)}
         if len(fields) > 1 and self._vocabulary.has_segments:
@@ -101,9 +101,9 @@ class Encoder:
             raise RowError(empty, "has no token to train on; check its turns and the chat template")
         starts, sizes = np.array(list(itertools.chain.from_iterable(ranges))).T
         labels = _labels(ids, starts + np.repeat(offsets_of(lengths)[:-1], list(map(len, ranges))), sizes)
-        return Encoded({"input_ids": Column(TOKENS, ids, lengths), "labels": Column(TOKENS, labels, lengths)}, [])
+        return Encoded({"input_ids": Column(TOKENS, ids, lengths), "labels": Column(TOKENS, labels, lengths)}, {})
 
-    def _truncate(self, encodings: list[Any], inputs: Sequence[Any], recipe: TextRecipe, pair: bool) -> list[int]:
+    def _truncate(self, encodings: list[Any], inputs: Sequence[Any], recipe: TextRecipe, pair: bool) -> dict[int, int]:
         """Encodes the long rows again, cut as `transformers` cuts them: the longer text first, and no special token."""
         limit = (recipe.truncate or 0) - recipe.eos
         if limit <= (added := self._tokenizer.num_special_tokens_to_add(pair)):
@@ -111,7 +111,7 @@ class Encoder:
                 f"has {added + recipe.eos} special tokens, which leave no room in {recipe.truncate}; "
                 "raise `max_length`, or the batch's limit"
             )
-        if long := [row for row, encoding in enumerate(encodings) if len(encoding) > limit]:
+        if long := {row: len(encoding) - limit for row, encoding in enumerate(encodings) if len(encoding) > limit}:
             cutter = tokenizer_of(self._cache, self._vocabulary.digest, limit)
             for row, encoding in zip(long, cutter.encode_batch_fast([inputs[row] for row in long])):
                 encodings[row] = encoding

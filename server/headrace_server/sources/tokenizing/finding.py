@@ -16,9 +16,11 @@ import xxhash
 from headrace.errors import DataError, JobError
 from headrace.job import Source
 from headrace_server.sources.files import File, Roots
-from headrace_server.sources.recipe import READER_VERSION, Vocabulary
+from headrace_server.sources.recipe import Vocabulary
 from headrace_server.storage.cache import Cache, key_of
 
+# Raise this when the same files would give another Vocabulary than before.
+VOCABULARY_VERSION = 1
 MAX_TOKENIZER_BYTES = 256 * 2**20
 MAX_TEMPLATE_BYTES = 2**20
 
@@ -61,7 +63,7 @@ def find_vocabulary(source: Source, roots: Roots, cache: Cache) -> tuple[Vocabul
         return None, []
     on_hub = None if roots.has(name) else _HUB_NAME.fullmatch(name)
     files = {} if on_hub else _files_at(name, roots)
-    key = key_of(READER_VERSION, name if on_hub else files)
+    key = key_of(VOCABULARY_VERSION, name if on_hub else files)
     vocabulary = cache.load("vocabularies", key, Vocabulary)
     if vocabulary is None or not cache.path("tokenizers", vocabulary.digest).exists():
         own = {each: file.read(MAX_TOKENIZER_BYTES) for each, file in files.items()}
