@@ -50,7 +50,7 @@ Where a flag has a variable, the flag wins. Several data roots in one variable a
 
 def choices(annotation) -> list[str]:
     if typing.get_origin(annotation) is typing.Literal:
-        return list(typing.get_args(annotation))
+        return [choice for choice in typing.get_args(annotation) if isinstance(choice, str)]
     if typing.get_origin(annotation) in (typing.Union, types.UnionType, typing.Annotated):
         return [choice for inner in typing.get_args(annotation) for choice in choices(inner)]
     return []

@@ -9,4 +9,7 @@ sources:
     columns:
       chosen_input_ids: {chat: [prompt, chosen], train_on: last}
       rejected_input_ids: {chat: [prompt, rejected], train_on: last}
-batch: {max_tokens: 2048}
+    max_length: 1024  # of each side
+    too_long: skip    # truncation would cut the answers
+# At most 4 pairs x 2 sides x 1,024 = 8,192 slots. `max_tokens` would count only the longer side of each pair.
+batch: {max_rows: 4}

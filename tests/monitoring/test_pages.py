@@ -14,6 +14,7 @@ from headrace_server.work import Work
 from tests.monitoring.browsers import chromium, find_chromium
 from tests.monitoring.stage import Stage
 from tests.monitoring.support import HOSTILE, Training, ask, run_command, saved
+from tests.support.byte_tokens import text_source
 from tests.support.data import random_lengths, write_tokens
 from tests.support.servers import Server, own_port
 
@@ -122,6 +123,17 @@ def test_the_report_is_one_file_that_plots_the_run(page, tmp_path, job):
     rate = page.locator("svg[aria-label='Learning rate']")
     rate.hover(position={"x": 46 + (rate.bounding_box()["width"] - 54) / 2, "y": 50})
     expect(page.locator(".tip:visible")).to_have_text("step 200factor: 0.5")
+    assert fits_a_phone(page)
+
+
+def test_the_report_shows_losses_and_on_request_rows_as_text_with_their_marks(page, tmp_path):
+    rows = [{"ask": HOSTILE, "reply": "水車 turns"}, {"ask": "long " * 99, "reply": "no"}]
+    source = text_source(tmp_path, rows, {"input_ids": {"text": ["ask", "reply"], "train_on": "last"}})
+    job = {"sources": {"qa": source | {"too_long": "skip"}}, "loss": "causal", "batch": {"max_tokens": 128}}
+    report_of(page, tmp_path, job, "--html-rows")
+    assert page.locator("mark").all_text_contents() == ["水車 turns"]
+    assert '</script><img src=x onerror="document.title=1">[bold red]\\u001b' in page.locator(".row").text_content()
+    expect(page.locator("tr", has_text="skipped (too long)")).to_contain_text("497 (")
     assert fits_a_phone(page)
 
 

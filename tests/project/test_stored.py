@@ -54,7 +54,9 @@ def test_a_cache_serves_its_run_and_needs_no_file_again(release):
     for name, source in run.job.sources.items():
         use = Use(source.loss or run.job.loss, run.job.smallest_batch_of(source), training=True)
         # The files that the listing names are gone, so this succeeds only from the cache.
-        assert prepare_source(cache, name, source, use, record.sources[name].listing, Work()) == record.sources[name]
+        prepared = prepare_source(cache, name, source, use, record.sources[name].listing, Work())
+        assert prepared == record.sources[name]
+        assert prepared.served.tokens == prepared.shards[0].tokens  # which the release's own index records lack
     seat = pb.Seat(rank=0, world_size=RANKS)
     request = pb.ReadRequest(fingerprint=path.name, seat=seat, first_step=state["step"], max_bytes=1)
     frame = Frame(next(feeder.read(request)), describe_split(run.train), state["step"])

@@ -1,5 +1,7 @@
 """Reads a job as every rank of a world would."""
 
+import warnings
+
 import headrace
 
 
@@ -20,3 +22,13 @@ def batches_of(job, **options):
 def contents(step):
     """What a step holds over all ranks."""
     return sorted((batch.source, row) for own in step for batch in own for row in batch.row_ids.tolist())
+
+
+def batches_and_warnings(job, eval_name=None):
+    """The warnings are those given before step 0, joined."""
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        with headrace.Loader(job) as loader:
+            len(loader)
+            told = "\n".join(str(each.message) for each in seen if each.category is headrace.HeadraceWarning)
+            return [batch for step in (loader.eval(eval_name) if eval_name else loader) for batch in step], told

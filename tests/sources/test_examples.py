@@ -154,6 +154,7 @@ def test_preference_pairs(data):
             expected |= inputs_of(rows, reference(SMOL).pad_token_id, prefix)
         assert_holds(batch, expected)
         assert batch.targets == len(batch.row_ids)
+        assert batch["chosen_input_ids"].numel() + batch["rejected_input_ids"].numel() <= 8192
     assert times_served(batches) == {("pairs", row): 1 for row in range(50)}
 
 

@@ -76,6 +76,9 @@ class Column(Section):
     side: Annotated[Literal["right", "left"], AnyCase] | None = Field(
         None, description="Where padding goes. Default: right, or the side of the `input_ids` it lines up with."
     )
+    aligned_with: Name | Literal[False] | None = Field(
+        None, description="The list column that this one is cut and padded with, value for value, or `false` for none."
+    )
     max_length: Tokens | None = Field(None, description="This column's own limit, handled as `too_long` says.")
     mask: Name | None = Field(
         None, description="Serve this column's mask under this name. `input_ids` gets `attention_mask` by default."

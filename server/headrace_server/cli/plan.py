@@ -8,15 +8,20 @@ from typing import Any
 
 import click
 from rich.console import RenderableType
+from rich.text import Text
 
 from headrace.errors import UsageError
 from headrace.progress import printable
 from headrace_server.cli import asking
+from headrace_server.cli.contents import LEGEND, has_marks, lines_of
 from headrace_server.cli.printing import console, plain, print_json, table
 from headrace_server.monitoring.figures import counted, percent, short, size
+from headrace_server.monitoring.options import DEFAULT_SAMPLES
 from headrace_server.monitoring.pages import plan_report
+from headrace_server.runs.advice import QUOTE
 
 SHOWN_EPOCH_GROUPS = 12
+UNITS = "token", "target"
 
 Plan = dict[str, Any]
 
@@ -27,6 +32,10 @@ Plan = dict[str, Any]
 @click.option("--steps", type=int, help="Describe only this many first steps. Default: all, or one endless epoch.")
 @click.option("--buckets", type=int, metavar="N", help="Propose the N bucket bounds that suit the data best.")
 @click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write a report, as one file.")
+@click.option("--rows", type=int, metavar="N", help=f"Show this many rows of each source. Default: {DEFAULT_SAMPLES}.")
+@click.option(
+    "--html-rows", is_flag=True, help="Put those rows in the report too. Without this it holds no row's text."
+)
 @asking.json_option
 @asking.server_option
 @asking.token_option
@@ -34,6 +43,7 @@ def plan(
     job_file: str,
     ranks: int | None,
     html: Path | None,
+    html_rows: bool,
     as_json: bool,
     server: str | None,
     token_file: str | None,
@@ -43,6 +53,8 @@ def plan(
 
     It prepares the data as the run would, so the run then starts from the cache.
     """
+    if html_rows and not html:
+        raise UsageError("--html-rows has a meaning only with --html; name the report's file")
     if html:
         _check_report(html, job_file)
     answer = asking.ask_about_job("plan", job_file, server, token_file, ranks, options)
@@ -54,7 +66,7 @@ def plan(
             out.print(*[""] * bool(number), part, sep="\n")
     if html:
         try:
-            html.write_text(plan_report(answer).html, "utf-8")
+            html.write_text(plan_report(answer if html_rows else _without_rows(answer)).html, "utf-8")
         except OSError as error:
             raise UsageError(f"cannot write the report to {html} ({error.strerror}); check --html") from None
         click.echo(f"headrace: the report is in {printable(str(html))}", err=True)
@@ -66,6 +78,10 @@ def _check_report(html: Path, job_file: str) -> None:
         raise UsageError(f"cannot write the report to {html}, as there is no folder {html.parent}; check --html")
     if html.resolve() == Path(job_file).resolve():
         raise UsageError(f"--html is {html}, which is the job; name another file, such as report.html")
+
+
+def _without_rows(plan: Plan) -> Plan:
+    return plan | {"samples": [], "warnings": [warning.partition(QUOTE)[0] for warning in plan["warnings"]]}
 
 
 def _parts(plan: Plan) -> Iterator[RenderableType]:
@@ -81,7 +97,8 @@ def _parts(plan: Plan) -> Iterator[RenderableType]:
         sets = [(each["name"], *_stored(each), f"{each['steps']:,}") for each in plan["eval"]]
         yield table(["evaluation set", ">files", ">rows", ">tokens", ">steps"], sets)
     if changed := list(_changed_rows(plan)):
-        yield table(["in each pass over", ">rows", "are"], changed)
+        yield table(["in each pass over", ">rows", "are", ">tokens lost", ">targets lost"], changed)
+    yield from _samples(plan)
     if proposal := plan["proposal"]:
         yield plain(
             f"These buckets give at most {percent(proposal['useful_compute'])} useful compute. That leaves out the "
@@ -111,8 +128,14 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "padding", f"{percent(plan['padding_share'])} of the slots"
     yield "balance", f"the mean batch is {percent(plan['balance'])} of the largest in its round"
     shape = " x ".join(f"{extent:,}" for extent in largest["shape"])
+    if widths := largest.get("widths"):
+        shape = " + ".join(f"{largest['rows']:,} x {width:,} ({name})" for name, width in widths.items())
     where = f"at step {largest['step']:,} on rank {largest['rank']}, from {largest['source']}"
-    yield "largest batch", f"{shape} = {largest['slots']:,} slots, {where}"
+    yield (
+        "largest batch",
+        f"{shape} = {largest['slots']:,} slots, {where}"
+        + "; later steps were not searched" * (not largest.get("exact", True)),
+    )
     yield "cache", size(plan["cache_bytes"])
 
 
@@ -140,9 +163,25 @@ def _source(source: Plan) -> tuple[str, ...]:
     )
 
 
-def _changed_rows(plan: Plan) -> Iterator[tuple[str, str, str]]:
+def _changed_rows(plan: Plan) -> Iterator[tuple[str, ...]]:
     for source in *plan["sources"], *plan["eval"]:
-        yield from (
-            (source["name"], f"{count:,}", f"skipped ({reason})") for reason, count in source["skipped"].items()
-        )
-        yield from ((source["name"], f"{count:,}", reason) for reason, count in source["cut"].items())
+        for reason, count in (source["skipped"] | source["cut"]).items():
+            lost = source.get("lost", {}).get(reason)  # a broken row has no known size
+            sizes = [f"{lost[unit + 's']:,} ({percent(lost[unit + '_share'])})" if lost else "" for unit in UNITS]
+            yield source["name"], f"{count:,}", reason if reason in source["cut"] else f"skipped ({reason})", *sizes
+
+
+def _samples(plan: Plan) -> Iterator[RenderableType]:
+    if has_marks(samples := plan.get("samples", [])):
+        yield LEGEND
+    for (name, is_eval), rows in itertools.groupby(samples, lambda row: (row["source"], row["eval"])):
+        is_alone = len(plan["sources"]) + len(plan["eval"]) == 1
+        lines = [] if is_alone else [plain(f"{'evaluation set' if is_eval else 'source'} {name}", "bold")]
+        for row in rows:
+            place = f"row {row['id']}" + f" from {row['offset']}" * bool(row["offset"])
+            sizes = f"length {row['length']:,}, {counted(row['targets'], 'target')}"
+            lines += [
+                plain(f"{place}, in {row['file']}: {sizes}", "dim"),
+                *(plain(f"  {own}") for own in lines_of(row)),
+            ]
+        yield Text("\n").join(lines)

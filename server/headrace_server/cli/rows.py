@@ -9,6 +9,7 @@ from rich.cells import cell_len
 
 from headrace.progress import printable
 from headrace_server.cli import asking
+from headrace_server.cli.contents import LEGEND, has_marks, lines_of
 from headrace_server.cli.printing import console, print_json
 from headrace_server.monitoring.figures import counted
 from headrace_server.monitoring.options import DEFAULT_CHARS, DEFAULT_ROWS
@@ -42,7 +43,9 @@ def _source_and_id(_: click.Context, __: click.Parameter, given: str | None) -> 
 @click.option("--steps", type=int, help="With --row: search this many steps. Default: all, or one endless epoch.")
 @click.option("--eval", metavar="NAME", help="Look in this evaluation set.")
 @click.option("--limit", type=int, help=f"List at most about this many. Default: {DEFAULT_ROWS:,}.")
-@click.option("--chars", type=int, help=f"Show this much of each column, or 0 for none. Default: {DEFAULT_CHARS}.")
+@click.option(
+    "--chars", type=int, help=f"Show about this much of each column, or 0 for none. Default: {DEFAULT_CHARS}."
+)
 @asking.ranks_option
 @asking.json_option
 @asking.server_option
@@ -64,6 +67,8 @@ def rows(
         print_json(answer)
         return
     lines, found = (_of_row(answer), [answer["row"]]) if "row" in answer else (_of_step(answer), answer["rows"])
+    if has_marks(found):
+        lines += ["", LEGEND]
     if any(not each["file"].lower().endswith(WITHOUT_LINES) for each in found if "file" in each):
         lines += [
             "",
@@ -85,7 +90,7 @@ def _of_step(answer: Answer) -> list[str]:
             str(row["targets"]),
             row["file"],
             str(row["file_row"]),
-            _contents(row),
+            "  ".join(lines_of(row)),
         ]
         for row in found
     ]
@@ -103,7 +108,7 @@ def _of_row(answer: Answer) -> list[str]:
     lines = [printable(f"{row['source']}:{row['id']}{place}" + f", length {row.get('length')}" * ("length" in row))]
     if row["skipped"]:
         return [*lines, f"It is in no step: {WHY_SKIPPED.get(row['skipped'], row['skipped'])}."]
-    lines += [printable(contents)] if (contents := _contents(row)) else []
+    lines += map(printable, lines_of(row))
     keys = ["step", "epoch", "batch", "rank"] + ["offset"] * (row["pieces"] > 1)
     first, stop = answer["searched"]
     if steps:
@@ -113,13 +118,6 @@ def _of_row(answer: Answer) -> list[str]:
     if answer["next_step"] is not None:
         lines += ["", f"The run goes on: search further with --from-step {answer['next_step']}."]
     return lines
-
-
-def _contents(row: Answer) -> str:
-    """The text and the single values. Lists are shown only if there is no text."""
-    text = row.get("text")
-    others = {name: own for name, own in row.get("columns", {}).items() if text is None or not isinstance(own, list)}
-    return "  ".join([f"{name}={value!r}" for name, value in others.items()] + ([] if text is None else [text]))
 
 
 def _aligned(headings: Sequence[str], cells: Sequence[Sequence[str]]) -> list[str]:

@@ -19,8 +19,10 @@ from headrace_server.planning.limits import UNLIMITED, cost_of
 from headrace_server.planning.schedule import Schedule
 from headrace_server.planning.windows import cut_window
 from headrace_server.runs.layouts import skipped_rows
+from headrace_server.runs.losses import shares_of
 from headrace_server.runs.run import Run, Split
-from headrace_server.sources.prepared import PreparedSource
+from headrace_server.runs.slots import largest_batch
+from headrace_server.sources.prepared import Amount, PreparedSource
 from headrace_server.storage.blocks import bytes_of
 
 SIZE_POINTS, LR_POINTS, MIXTURE_POINTS = 150, 400, 60
@@ -88,7 +90,7 @@ def describe_run(run: Run, options: PlanOptions) -> Figures:
         "useful_compute": _ratio(sums.total("useful"), sums.total("paid")),
         "random_useful_compute": _ratio(sums.total("useful"), random_paid),
         "balance": _ratio(sums.total("slots"), ranks * sums.total("largest")),
-        "largest_batch": largest,
+        "largest_batch": _with_all_sequences(split, largest, stop),
         "mix": job.mix.mode,
         "mix_unit": mixture_unit(job),
         "sources": sources,
@@ -129,8 +131,24 @@ def _stored(name: str, split: Split, number: int) -> Figures:
         "tokens": sum(shard.tokens for shard in source.shards),
         "skipped": skipped_rows(split, number),
         "cut": {reason: count for reason, count in source.counts.items() if reason in ("truncated", "split")},
+        "lost": {reason: _lost(amount, source) for reason, amount in source.lost.items()},
+        "no_stop": source.counts.get("no_stop", 0),
         "cache_bytes": bytes_of(source.all_blocks),
     }
+
+
+def _lost(amount: Amount, source: PreparedSource) -> Figures:
+    tokens, targets = shares_of(amount, source)
+    return {"tokens": amount.tokens, "targets": amount.targets, "token_share": tokens, "target_share": targets}
+
+
+def _with_all_sequences(split: Split, largest: Figures, stop: int) -> Figures:
+    """The plan's own figure counts one sequence of each row."""
+    for number, name in enumerate(split.schedule.streams.names):
+        if (own := largest_batch(split, number, stop)) and own.slots >= largest["slots"]:
+            largest = {"slots": own.slots, "rows": own.rows, "source": name, "step": own.step, "rank": own.rank}
+            largest |= {"shape": [own.rows, max(own.widths.values())], "widths": own.widths, "exact": own.is_exact}
+    return largest
 
 
 def _largest_batch(split: Split, slots: int, step: int, reference: Array) -> Figures:

@@ -9,7 +9,7 @@ import numpy as np
 from headrace.errors import UsageError
 from headrace_server.arrays import Array, Ints, expand_ranges
 from headrace_server.feeding.rows import SourceReader
-from headrace_server.monitoring.options import RowsOptions, check_text_size
+from headrace_server.monitoring.options import SAMPLE_CHARS, RowsOptions, check_text_size
 from headrace_server.monitoring.origins import Origins
 from headrace_server.monitoring.sampling import stretches
 from headrace_server.planning.buckets import bucket_of
@@ -52,6 +52,17 @@ def look_up(run: Run, cache: Cache, options: RowsOptions) -> Answer:
     if options.row is None:
         return head | _rows_of_step(split, cache, first, options)
     return head | _steps_of_row(split, cache, options.source_in(run.job), options.row, options)
+
+
+def sample_rows(run: Run, cache: Cache, count: int) -> list[Answer]:
+    """A few rows of each source and evaluation set. Their number bounds the answer."""
+    splits = {"": run.train} | run.eval if count else {}
+    return [
+        row | {"eval": bool(name)}
+        for name, split in splits.items()
+        for source in range(len(split.readers))
+        for row in _origins(split, cache, source).samples(count, SAMPLE_CHARS, lambda _: None)
+    ]
 
 
 def _origins(split: Split, cache: Cache, source: int) -> Origins:

@@ -14,6 +14,7 @@ Own = TypeVar("Own", bound="Options")
 DEFAULT_ROWS, MOST_ROWS = 10_000, 100_000
 DEFAULT_CHARS, MOST_CHARS = 200, 2**24  # the second is for all the rows of an answer
 MOST_BUCKETS = 256
+DEFAULT_SAMPLES, MOST_SAMPLES, SAMPLE_CHARS = 3, 100, 400
 # This many steps stand for an endless run that has no epochs.
 ENDLESS_STEPS = 1000
 
@@ -43,6 +44,7 @@ class Options(BaseModel):
 
 class PlanOptions(Options):
     buckets: int | None = Field(None, ge=1, le=MOST_BUCKETS)
+    rows: int = Field(DEFAULT_SAMPLES, ge=0, le=MOST_SAMPLES)  # to show of each source
 
 
 class RowsOptions(Options):

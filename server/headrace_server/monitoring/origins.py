@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from headrace.errors import UsageError
 from headrace.job import Source
 from headrace_server.arrays import Array, Ints, offsets_of
 from headrace_server.feeding.rows import SourceReader
+from headrace_server.monitoring.spans import ELLIPSIS, Decoder, label_columns, spans_of, trained_tokens
 from headrace_server.planning.cutting import cut_by_total
 from headrace_server.planning.limits import UNLIMITED
 from headrace_server.planning.passes import Rows
@@ -22,9 +23,6 @@ from headrace_server.storage.tables import Table
 # Rows are read whole, so only about this many bytes of them at a time.
 READ_BYTES = 2**25
 CHARS_PER_NUMBER = 8
-ELLIPSIS = "…"
-
-Decoder = Callable[[Sequence[int]], str]
 
 
 class Origins:
@@ -41,6 +39,9 @@ class Origins:
             and not own.features
             and (column in tokenized or column.endswith("input_ids"))
         ]
+        self._labels = label_columns(reader.source.rules, self._token_columns)
+        classes = [column for column, own in (stated.columns or {}).items() if own.classes]
+        self._not_text = {*classes, *stated.tasks.values()} - {*self._token_columns}
 
     def describe(self, rows: Rows, chars: int, spend: Callable[[int], None]) -> list[dict[str, Any]]:
         """`spend` is told the size of each row's text, and may refuse it."""
@@ -54,6 +55,12 @@ class Origins:
         if chars:
             self._add_contents(described, rows, chars, spend)
         return described
+
+    def samples(self, count: int, chars: int, spend: Callable[[int], None]) -> list[dict[str, Any]]:
+        """Entries from all over the source, as its files may differ."""
+        entries = np.unique(np.linspace(0, self._index.first_rows[-1] - 1, count).astype(np.int64))
+        rows = Rows(entries, *self._reader.index.read(entries, np.ones_like(entries)))
+        return self.describe(rows, chars, spend)
 
     def places(self, source_rows: Ints) -> list[dict[str, Any]]:
         numbers = self._first_rows.searchsorted(source_rows, "right") - 1
@@ -107,19 +114,38 @@ class Origins:
         return found
 
     def _add_contents(self, into: list[dict[str, Any]], rows: Rows, chars: int, spend: Callable[[int], None]) -> None:
-        decode = decoder_of(self._cache, self._source.listing.recipe) if self._token_columns else None
+        decode = decoder_of(self._cache, self._source.listing.recipe) if self._labels else None
         strings = [name for name, own in self._source.types.items() if own.kind == "string"]
-        main = next(iter(self._token_columns if decode else strings), None)
+        main = next(iter((decode and self._token_columns) or strings), None)
         most_tokens = int(READ_BYTES / max(1.0, self._reader.bytes_per_token))
         bounds = offsets_of(cut_by_total(offsets_of(rows.lengths), most_tokens, UNLIMITED)).tolist()
         for start, stop in itertools.pairwise(bounds):
+            columns = self._reader.columns(rows.at(slice(start, stop)))[2]
             shown = {
                 name: _previews(column, chars, decode if name in self._token_columns else None, spend)
-                for name, column in self._reader.columns(rows.at(slice(start, stop)))[2].items()
+                for name, column in columns.items()
             }
+            by_row = {name: _by_row(columns[name]) for name in self._source.rules.groups}
             for number, described in enumerate(into[start:stop]):
+                described["spans"] = list(
+                    self._spans({name: own[number] for name, own in by_row.items()}, decode, chars)
+                )
+                spend(sum(len(span["text"]) for span in described["spans"]))
                 described["text"] = shown[main][number] if main else None
                 described["columns"] = {name: own[number] for name, own in shown.items() if name != main}
+
+    def _spans(self, row: dict[str, Array], decode: Decoder | None, chars: int) -> Iterator[dict[str, Any]]:
+        for name, labels in self._labels.items():
+            own = self._source.types[name]
+            is_text = decode and name not in self._not_text and "int" in own.dtype and not own.features
+            trained = trained_tokens(self._source.rules, {label: row[label] for label in labels}, len(row[name]))
+            for span in spans_of(row[name], trained, decode if is_text else None, chars):
+                yield {"column": name, **span, "decoded": bool(is_text)}
+
+
+def _by_row(column: Column) -> list[Array]:
+    """Of an element with features, only the first, which is the one that the index counts."""
+    return np.split(column.values[:: column.type.features or 1], offsets_of(column.lengths)[1:-1])
 
 
 def _previews(column: Column, chars: int, decode: Decoder | None, spend: Callable[[int], None]) -> list[Any]:

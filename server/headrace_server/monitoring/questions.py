@@ -8,7 +8,7 @@ from headrace.job import Job
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.feeding.feeder import seat_of
 from headrace_server.monitoring.dry_run import describe_run
-from headrace_server.monitoring.lookup import look_up
+from headrace_server.monitoring.lookup import look_up, sample_rows
 from headrace_server.monitoring.options import PlanOptions, RowsOptions
 from headrace_server.runs.admission import Admission
 from headrace_server.runs.advice import warnings_for
@@ -44,4 +44,6 @@ class Question:
         assert self.options
         if isinstance(self.options, RowsOptions):
             return look_up(admission.run, cache, self.options)
-        return describe_run(admission.run, self.options) | {"warnings": warnings_for(admission.run)}
+        run = admission.run
+        told = {"samples": sample_rows(run, cache, self.options.rows), "warnings": warnings_for(run)}
+        return describe_run(run, self.options) | told

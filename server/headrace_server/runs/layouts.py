@@ -9,6 +9,7 @@ from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.runs.opening import about
 from headrace_server.runs.run import Split
 from headrace_server.sources.prepared import PreparedSource
+from headrace_server.sources.rules import pads_left
 
 KINDS = {
     "scalar": pb.ColumnLayout.KIND_SCALAR,
@@ -61,14 +62,11 @@ def _describe_column(name: str, source: Source, prepared: PreparedSource, fixed:
     else:
         layout.pad_integer = int(pad)
     if own.kind == "list":
-        beside = [other for other in stated if rules.groups.get(other) == rules.groups[name]]
-        leaders = [stated[other] for other in beside if other.endswith("input_ids")]
-        layout.pad_left = (column.side or next((leader.side for leader in leaders), None)) == "left"
+        layout.pad_left = pads_left(name, source, rules.groups)
         if name.endswith("input_ids"):
             layout.mask = name.removesuffix("input_ids") + "attention_mask"
         layout.mask = column.mask or layout.mask
-        limit = rules.limits.get(name) or min((rules.limits[b] for b in beside if b in rules.limits), default=0)
-        if fixed and limit:
+        if fixed and (limit := rules.limit_of(name)):
             layout.fixed_width, layout.capped = limit, rules.lines_up(name)
     return layout
 

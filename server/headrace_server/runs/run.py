@@ -31,7 +31,7 @@ class Split:
     ) -> None:
         readers = {name: SourceReader(cache, sources[name]) for name in job.sources}
         shards = {name: source.shards for name, source in sources.items()}
-        self.job = job
+        self.cache, self.job = cache, job
         self.readers = list(readers.values())
         self.bytes_per_token = max(reader.bytes_per_token for reader in self.readers)
         self.schedule = Schedule(Streams(job, ranks, shards, CachedSurveyor(cache, readers, work)))

@@ -1,11 +1,12 @@
 """Makes a block's index: an entry for each row that is served, or for each piece or chunk of one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from headrace.protocol import IGNORED_LABEL
 from headrace_server.arrays import Array, Ints, expand_ranges, reduce_pieces
+from headrace_server.sources.prepared import Amount
 from headrace_server.sources.rules import RowRules
 from headrace_server.storage.blocks import Block, all_present, write_block
 from headrace_server.storage.cache import Cache, key_of
@@ -13,6 +14,10 @@ from headrace_server.storage.columns import BROKEN, Column, ColumnType
 from headrace_server.storage.tables import Table
 
 INDEX_FIELDS = ("row", "offset", "length", "targets")
+# Raise this when the same block and rules would give another record than before.
+INDEX_VERSION = 2
+
+Ranges = dict[str, tuple[Ints, Ints]]  # for each list column, the first element of each entry and their count
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,8 @@ class BlockIndex:
     longest: int
     counts: dict[str, int]  # rows that were skipped or cut, by reason
     refused: TooLong | None = None
+    served: Amount | None = None
+    lost: dict[str, Amount] = field(default_factory=dict)  # by the same reasons
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,7 @@ class IndexTask:
 
     @property
     def key(self) -> str:
-        return key_of([block.name for block in self.blocks], self.rules, self.lead)
+        return key_of(INDEX_VERSION, [block.name for block in self.blocks], self.rules, self.lead)
 
 
 def index_blocks(tasks: list[IndexTask]) -> list[BlockIndex]:
@@ -78,7 +85,18 @@ def _index_rows(task: IndexTask) -> BlockIndex:
     kept = rules.kept({name: own[rows] for name, own in lengths.items()}, offsets)
     ranges = {name: (extents[name][0][rows] + passed, taken) for name, (passed, taken) in kept.items()}
     length = rules.length_of({name: taken for name, (_, taken) in kept.items()}, len(rows))
-    return _finish(task, (rows, offsets, length, _targets(table, rules, ranges, len(rows), counts)), counts)
+    tokens, targets = _tokens(rules, ranges, len(rows)), _targets(table, rules, ranges, len(rows), counts)
+    before = _amount(table, rules, {name: (at[long], own[long]) for name, (at, own) in extents.items()}, counts[fate])
+    lost = Amount(
+        before.tokens - int(tokens[long[rows]].sum()), max(0, before.targets - int(targets[long[rows]].sum()))
+    )
+    one_sided = _lacks_a_side(table, rules, ranges, extents, rows)
+    useful = ((targets > 0) | rules.keep_untargeted) & ~one_sided
+    counts["one_sided"] = int(one_sided.sum())
+    if rules.too_long == "truncate":
+        cut = [_ends_in_answer(table, rules, name, *ranges[name], lengths[name][rows]) for name in rules.answers]
+        counts["no_stop"] = int((np.any(cut, axis=0) & useful).sum())
+    return _finish(task, (rows, offsets, length, targets), tokens, useful, counts, {fate: lost})
 
 
 def _index_chunks(task: IndexTask, chunk: int) -> BlockIndex:
@@ -88,22 +106,35 @@ def _index_chunks(task: IndexTask, chunk: int) -> BlockIndex:
     lengths = np.minimum(chunk, bounds[-1] - starts)
     counts = {"broken": task.blocks[0].broken}
     targets = _targets(table, task.rules, dict.fromkeys(task.rules.groups, (starts, lengths)), len(starts), counts)
-    return _finish(task, (np.arange(len(starts)), starts, lengths, targets), counts)
+    useful = (targets > 0) | task.rules.keep_untargeted
+    return _finish(task, (np.arange(len(starts)), starts, lengths, targets), lengths, useful, counts, {})
 
 
-def _targets(
-    table: Table, rules: RowRules, ranges: dict[str, tuple[Ints, Ints]], entries: int, counts: dict[str, int]
-) -> Ints:
+def _amount(table: Table, rules: RowRules, ranges: Ranges, entries: int) -> Amount:
+    return Amount(int(_tokens(rules, ranges, entries).sum()), int(_targets(table, rules, ranges, entries, {}).sum()))
+
+
+def _tokens(rules: RowRules, ranges: Ranges, entries: int) -> Ints:
+    """Columns that line up are one sequence, and count once. One that is never cut and not measured does not count."""
+    names = [name for name in rules.groups if rules.too_long != "split" or rules.lines_up(name)]
+    sequences = {rules.groups[name]: name for name in reversed(names) if name in rules.measured or name in rules.limits}
+    return sum((ranges[name][1] for name in sequences.values()), np.zeros(entries, np.int64))
+
+
+def _targets(table: Table, rules: RowRules, ranges: Ranges, entries: int, counts: dict[str, int]) -> Ints:
     targets = np.zeros(entries, np.int64) + (not rules.targets_from)
     for name in rules.targets_from if entries else ():
         starts, sizes = ranges[name]
-        # Nothing predicts a row's first token, and in a packed batch another row would.
-        if rules.causal or (rules.packed and name.endswith("labels")):
-            if not rules.causal:
-                counts["first_label"] = int(_labelled(table, name, starts, np.minimum(sizes, 1)).sum())
-            starts, sizes = starts + (sizes > 0), np.maximum(sizes - 1, 0)
-        targets += sizes if name.endswith("input_ids") else _labelled(table, name, starts, sizes)
+        if rules.skips_first(name) and not rules.causal:
+            counts["first_label"] = int(_labelled(table, name, starts, np.minimum(sizes, 1)).sum())
+        targets += _targets_in(table, rules, name, starts, sizes)
     return targets
+
+
+def _targets_in(table: Table, rules: RowRules, name: str, starts: Ints, sizes: Ints) -> Ints:
+    if rules.skips_first(name):
+        starts, sizes = starts + (sizes > 0), np.maximum(sizes - 1, 0)
+    return sizes if name.endswith("input_ids") or not len(sizes) else _labelled(table, name, starts, sizes)
 
 
 def _labelled(table: Table, name: str, starts: Ints, sizes: Ints) -> Ints:
@@ -112,15 +143,47 @@ def _labelled(table: Table, name: str, starts: Ints, sizes: Ints) -> Ints:
     return reduce_pieces(np.add, values[::features] != np.int16(IGNORED_LABEL), sizes)
 
 
-def _finish(task: IndexTask, fields: tuple[Array, ...], counts: dict[str, int]) -> BlockIndex:
-    if not task.rules.keep_untargeted:
-        targeted = fields[-1] > 0
-        counts["no_target"] = len(targeted) - int(targeted.sum())
-        fields = tuple(field[targeted] for field in fields)
+def _lacks_a_side(table: Table, rules: RowRules, ranges: Ranges, extents: Ranges, rows: Ints) -> Array:
+    found = np.zeros(len(rows), bool)
+    for name in rules.sides:
+        lacks = _targets_in(table, rules, name, *ranges[name]) == 0
+        if rules.keep_untargeted:  # an evaluation set need have no labels, so only those that were cut off count
+            lacks[lacks] = _targets_in(table, rules, name, *(own[rows[lacks]] for own in extents[name])) > 0
+        found |= lacks
+    return found
+
+
+def _ends_in_answer(table: Table, rules: RowRules, name: str, starts: Ints, kept: Ints, lengths: Ints) -> Array:
+    """Whether each row is cut between two targets, of which the first is not the stop token."""
+    cut: Array = (kept > 0) & (kept < lengths)
+    if count := int(cut.sum()):
+        values = table.spans(name, (starts + kept - 1)[cut], np.full(count, 2))
+        last, following = values.reshape(count, 2, -1)[:, :, 0].astype(np.float64).T
+        cut[cut] = (last != IGNORED_LABEL) & (following != IGNORED_LABEL) & (last != rules.stop_id)
+    return cut
+
+
+def _finish(
+    task: IndexTask,
+    fields: tuple[Array, ...],
+    tokens: Ints,
+    useful: Array,
+    counts: dict[str, int],
+    lost: dict[str, Amount],
+) -> BlockIndex:
+    """Entries that are not useful are skipped, for want of a target."""
+    served, untargeted = (Amount(int(tokens[own].sum()), int(fields[-1][own].sum())) for own in (useful, ~useful))
+    counts = counts | {"no_target": len(useful) - int(useful.sum())}
     columns = {
-        name: Column(ColumnType("scalar", "int64"), field.astype(np.int32)) for name, field in zip(INDEX_FIELDS, fields)
+        name: Column(ColumnType("scalar", "int64"), own[useful].astype(np.int32))
+        for name, own in zip(INDEX_FIELDS, fields)
     }
     lengths = columns["length"].values
-    entries = write_block(task.cache, columns) if len(lengths) else None
-    counted = {reason: count for reason, count in counts.items() if count}
-    return BlockIndex(entries, int(lengths.sum(dtype=np.int64)), int(lengths.max(initial=0)), counted)
+    return BlockIndex(
+        write_block(task.cache, columns) if len(lengths) else None,
+        int(lengths.sum(dtype=np.int64)),
+        int(lengths.max(initial=0)),
+        {reason: count for reason, count in counts.items() if count},
+        served=served,
+        lost={reason: own for reason, own in (lost | {"no_target": untargeted}).items() if counts[reason]},
+    )

@@ -8,32 +8,34 @@ from headrace.errors import DataError, JobError
 from headrace.job import Source
 from headrace_server.arrays import offsets_of
 from headrace_server.planning.passes import Shard
+from headrace_server.sources.alignment import Aligner
+from headrace_server.sources.comparing import BLOCKS_PER_TASK
 from headrace_server.sources.contents import prepare_contents
 from headrace_server.sources.indexing import BlockIndex, IndexTask, TooLong, index_blocks
-from headrace_server.sources.prepared import Contents, Listing, PreparedSource, place_of
-from headrace_server.sources.rules import RowRules, Use, row_rules
+from headrace_server.sources.prepared import SKIP_REASONS, Amount, Contents, Listing, PreparedSource, place_of
+from headrace_server.sources.rules import RowRules, Use, check_alignment, row_rules
 from headrace_server.storage.blocks import Block
 from headrace_server.storage.cache import Cache, key_of
 from headrace_server.storage.columns import ColumnType
 from headrace_server.storage.digests import Digest
 from headrace_server.work import Work
 
-BLOCKS_PER_TASK = 16
-
 
 def prepare_source(cache: Cache, name: str, source: Source, use: Use, listing: Listing, work: Work) -> PreparedSource:
     contents = prepare_contents(cache, name, listing, work)
     bounds = offsets_of(contents.shard_blocks).tolist()
-    shard_blocks = [contents.blocks[start:stop] for start, stop in itertools.pairwise(bounds)]
-    for files, blocks in zip(listing.shards, shard_blocks):
+    for files, blocks in zip(listing.shards, contents.shard_blocks):
         if not blocks:
             others = f" or in the {len(files) - 1} other files" if len(files) > 1 else ""
             raise DataError(f"it is empty: there are no rows in {files[0].name}{others}; check the path")
     types = _served_types(source, contents)
+    aligned, contents, notes = Aligner(cache, name, source, use, listing, work).align(contents)
+    vocabulary = listing.recipe.vocabulary
+    rules = row_rules(source, use, types, aligned, vocabulary.eos_id if vocabulary else None)
+    check_alignment(rules, use.batch)
     digests = {column: _digests(contents.blocks, column) for column in types}
-    lists = {column: digests[column][0] for column, own in types.items() if own.kind == "list"}
-    rules = row_rules(source, use, types, {column: list(lists.values()).index(own) for column, own in lists.items()})
 
+    shard_blocks = [contents.blocks[start:stop] for start, stop in itertools.pairwise(bounds)]
     tasks = [task for blocks in shard_blocks for task in _index_tasks(cache, rules, blocks)]
     groups = [tasks[start : start + BLOCKS_PER_TASK] for start in range(0, len(tasks), BLOCKS_PER_TASK)]
     indexes = list(itertools.chain(*work.map(f"indexing {name}", index_blocks, groups, light=len(groups) == 1)))
@@ -56,6 +58,9 @@ def prepare_source(cache: Cache, name: str, source: Source, use: Use, listing: L
         counts=dict(Counter(_counts(indexes)) + Counter(truncated=contents.truncated)),
         data_digest=key_of(sorted((column, own) for column, own in digests.items())),
         index_digest=key_of([_digests(list(entries.values()), field) for field in ("length", "targets")], shards),
+        served=sum((index.served for index in indexes if index.served), Amount()),
+        lost=_lost(indexes, contents),
+        notes=notes,
     )
 
 
@@ -94,12 +99,20 @@ def _counts(indexes: list[BlockIndex]) -> dict[str, int]:
     return dict(sum((Counter(index.counts) for index in indexes), Counter()))
 
 
+def _lost(indexes: list[BlockIndex], contents: Contents) -> dict[str, Amount]:
+    lost = {"truncated": Amount(contents.truncated_tokens)} if contents.truncated else {}
+    for reason, amount in itertools.chain.from_iterable(index.lost.items() for index in indexes):
+        lost[reason] = lost.get(reason, Amount()) + amount
+    return lost
+
+
 def _shards(by_shard: list[list[BlockIndex]], rules: RowRules) -> list[Shard]:
     shards, first = [], 0
     for number, indexes in enumerate(by_shard):
         if not (rows := sum(index.entries.rows for index in indexes if index.entries)):
             reasons = {"too_long": f"are longer than {rules.max_length}", "no_target": "have no target"}
-            why = [f"{count:,} {reasons.get(reason, f'are {reason}')}" for reason, count in _counts(indexes).items()]
+            counts = {key: count for key, count in _counts(indexes).items() if key in (*SKIP_REASONS, "truncated")}
+            why = [f"{count:,} {reasons.get(reason, f'are {reason}')}" for reason, count in counts.items()]
             raise DataError(
                 f"{f'entry {number} of `path`' if len(by_shard) > 1 else 'it'} is empty once rows are skipped: "
                 f"{', '.join(why) or 'no row has a token'}; check `max_length`, `loss` and the labels"

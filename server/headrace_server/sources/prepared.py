@@ -46,6 +46,15 @@ class Contents:
 
 
 @dataclass(frozen=True)
+class Amount:
+    tokens: int = 0  # of each sequence in a row, so both sides of a pair count
+    targets: int = 0
+
+    def __add__(self, other: "Amount") -> "Amount":
+        return Amount(self.tokens + other.tokens, self.targets + other.targets)
+
+
+@dataclass(frozen=True)
 class PreparedSource:
     listing: Listing
     contents: Contents
@@ -59,6 +68,15 @@ class PreparedSource:
     counts: dict[str, int]  # rows that were skipped or cut, by reason
     data_digest: str
     index_digest: str
+    # These are only told to the user, and the first release's records lack them.
+    served: Amount | None = field(default=None, compare=False)  # in a pass
+    lost: dict[str, Amount] = field(default_factory=dict, compare=False)  # by the reasons of `counts`
+    notes: list[str] = field(default_factory=list, compare=False)
+
+    @property
+    def whole(self) -> Amount:
+        """What the files hold, apart from broken rows, which have no known size."""
+        return sum(self.lost.values(), self.served or Amount())
 
     @property
     def all_blocks(self) -> list[Block]:

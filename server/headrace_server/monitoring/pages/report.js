@@ -24,7 +24,9 @@ function render(plan) {
         sourcesTable(plan),
         lengthsChart(plan),
         plan.eval.length && evalTable(plan),
+        lossesTable(plan),
       ),
+      plan.samples?.length && samplesCard(plan.samples),
       plan.proposal && proposalCard(plan.proposal),
     ]),
   );
@@ -40,6 +42,7 @@ function epochsText({ mix, steps_per_epoch: epochs }) {
 
 function planFigures(plan) {
   const largest = plan.largest_batch;
+  const sequences = largest.widths ? ` in ${Object.keys(largest.widths).length} columns` : "";
   return el(
     "div.figures",
     figure("Steps", plan.steps === null ? "endless" : whole(plan.steps), epochsText(plan)),
@@ -49,7 +52,7 @@ function planFigures(plan) {
     figure(
       "Largest batch",
       largest.shape.map(whole).join(" × "),
-      `${whole(largest.slots)} slots, at step ${whole(largest.step)}`,
+      `${whole(largest.slots)} slots${sequences}, at step ${whole(largest.step)}`,
     ),
     figure("Cache", size(plan.cache_bytes), "of prepared data"),
   );
@@ -150,6 +153,50 @@ function evalTable(plan) {
   const rows = plan.eval.map((set) => [...stored(set), whole(set.steps), ...changes(set)]);
   return table(["evaluation set", ">files", ">rows", ">tokens", ">steps", "rows skipped", "rows cut"], rows);
 }
+
+function lossesTable(plan) {
+  const rows = [...plan.sources, ...plan.eval].flatMap((source) =>
+    Object.entries(source.lost ?? {}).map(([reason, lost]) => [
+      source.name,
+      whole(source.skipped[reason] ?? source.cut[reason]),
+      reason in source.cut ? reason : `skipped (${reason.replace("_", " ")})`,
+      `${whole(lost.tokens)} (${percent(lost.token_share)})`,
+      `${whole(lost.targets)} (${percent(lost.target_share)})`,
+    ]),
+  );
+  return rows.length && table(["in each pass over", ">rows", "are", ">tokens lost", ">targets lost"], rows);
+}
+
+// Line ends and other control characters are spelt out, as they are part of what the model sees.
+const visible = (text) =>
+  text.replace(/[\p{Cc}\p{Bidi_Control}]/gu, (found) =>
+    found === "\n" ? "↵\n" : `\\u${found.charCodeAt(0).toString(16).padStart(4, "0")}`,
+  );
+
+function sample(row) {
+  const place = `${row.eval ? "evaluation set " : ""}${row.source}, row ${row.id}${row.offset ? ` from ${row.offset}` : ""}`;
+  const marked = [...new Set(row.spans.map((span) => span.column))];
+  const line = (name, parts) => el("p.row", name && el("span.faint", `${name}: `), parts);
+  const part = (span, at) => [
+    at && !span.decoded ? " " : null,
+    el(span.trained ? "mark" : "span", visible(span.text)),
+  ];
+  const values = Object.entries(row.columns).filter(([, value]) => !(marked.length && Array.isArray(value)));
+  return titled(
+    place,
+    `length ${whole(row.length)}, ${counted(row.targets, "target")}`,
+    marked.map((name) => line(name, row.spans.filter((span) => span.column === name).flatMap(part))),
+    row.text && !row.spans.some((span) => span.decoded) ? line(null, visible(row.text)) : null,
+    values.filter(([name]) => !marked.includes(name)).map(([name, value]) => line(name, visible(String(value ?? "–")))),
+  );
+}
+
+const samplesCard = (samples) =>
+  el(
+    "section.card.samples",
+    el("div.head", el("h2", "Rows"), el("span.faint", "Tokens that are trained on are highlighted and underlined.")),
+    samples.map(sample),
+  );
 
 function proposalCard({ buckets, shares, useful_compute: useful }) {
   const lines = buckets.map(
