@@ -158,6 +158,40 @@ def test_a_broken_line_of_json_is_placed_or_skipped(line, complaint, tmp_path):
     assert served_by_id(path, columns=["ids"], on_error="skip") == {0: {"ids": [1]}, 2: {"ids": [3, 4]}, 3: {"ids": []}}
 
 
+UNREADABLE = {
+    "half of a surrogate pair": r'"The flood \ud83c"',
+    "surrogate pair, \\udc00": r'[{"a": "] \" \uDC00"}]',
+    "a number of over": "-" + "9" * 5000,
+    "digits": "9" * 4301 + ".5e3",
+    "values nested": "[" * 250 + "]" * 250,
+    "nested over": '{"]": [' * 30_000 + "1" + "]}" * 30_000,
+}
+LAYOUTS = {"a.jsonl": "\n".join, "a.json": lambda rows: "[" + ",\n".join(rows) + "]"}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_fields_that_the_job_does_not_name_may_hold_any_json(name, tmp_path, small_pieces):
+    values = [*UNREADABLE.values(), "NaN", "-Infinity", "1e999", "9" * 4299, r'{"\ud83c": 1}']
+    rows = [r'{"x": %s, "a": {"text": "\ud83c\udf0a \\ud83c", "x": %s}, "n": 1.5}' % (each, each) for each in values]  # noqa: UP031
+    found = served(write(tmp_path / name, LAYOUTS[name](rows)), columns={"text": {"from": "a.text"}, "n": {}})
+    assert found == [{"text": "🌊 \\ud83c", "n": 1.5}] * len(values)
+
+
+@pytest.mark.parametrize("columns", [None, ["text"]])
+@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("what", UNREADABLE)
+def test_a_value_that_cannot_be_read_breaks_its_row_if_it_is_used(what, name, columns, tmp_path):
+    path = write(tmp_path / name, LAYOUTS[name](['{"text": "a"}', f'{{"text": {UNREADABLE[what]}}}', '{"text": "c"}']))
+    assert "field 'text' holds" in (message := refusal(path, columns=columns)) and what in message
+    assert served_by_id(path, columns=columns, on_error="skip") == {0: {"text": "a"}, 2: {"text": "c"}}
+
+
+@pytest.mark.parametrize("line", [r'{"n": 1, "x": "\ud83c', r'{"n": 1, "x": "\ud83c",}', '{"n": 1, "x": ' + "[" * 5000])
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_json_that_is_cut_short_stays_broken_beside_such_values(line, name, tmp_path):
+    assert "not valid JSON" in refusal(write(tmp_path / name, LAYOUTS[name](['{"n": 0}', line])), columns=["n"])
+
+
 def test_numbers_in_quotes_are_text_unless_they_are_labels_or_have_a_dtype(tmp_path):
     path = write(tmp_path / "a.jsonl", '{"id": "12", "label": "1", "x": ["3", "4"]}')
     columns = {"id": {}, "label": {}, "x": {"dtype": "int32"}}

@@ -4,6 +4,7 @@ Values stay as JSON has them until a column wants them, so fields that the job d
 """
 
 import codecs
+import contextlib
 import itertools
 import json
 import re
@@ -17,6 +18,7 @@ from headrace.errors import DataError
 from headrace_server.sources.files import File
 from headrace_server.sources.formats import base
 from headrace_server.sources.formats.base import BATCH_BYTES, BATCH_ROWS, Piece, Split, in_groups
+from headrace_server.sources.formats.json_values import end_of_nested, marked_in, with_marks
 from headrace_server.sources.formats.streams import MAX_LINE_BYTES, NOT_UTF8, TextFile, lines_of
 from headrace_server.sources.recipe import Recipe
 from headrace_server.sources.rows import Rows, brief, listed
@@ -61,7 +63,7 @@ def read(file: File, piece: Piece, recipe: Recipe, spooled: bytes | None) -> Ite
 
 def _rows(file: File, recipe: Recipe, lines: Sequence[bytes], places: Any, unit: str) -> Rows:
     objects: list[dict[str, Any]] = []
-    unread = {}
+    unread, marked = {}, []
     for line in lines:
         try:
             parsed = from_json(line, cache_strings="keys")
@@ -70,10 +72,20 @@ def _rows(file: File, recipe: Recipe, lines: Sequence[bytes], places: Any, unit:
                 raise DataError(
                     f"{file.name}, line {places[len(objects)]}: an array begins here; remove the text above it"
                 ) from None
-            unread[len(objects)], parsed = _why_not_json(line, error), {}
+            if (parsed := _marked_object(line)) is None:
+                unread[len(objects)], parsed = _why_not_json(line, error), {}
+            else:
+                marked.append(len(objects))
         if not isinstance(parsed, dict):
             unread[len(objects)], parsed = f"it holds {brief(parsed)}; make each row an object with named fields", {}
         objects.append(parsed)
+    for at in marked:
+        row = Rows({name: [value] for name, value in objects[at].items()}, np.zeros(1))
+        for name in objects[at] if recipe.fields is None else recipe.fields + recipe.optional:
+            if what := marked_in([name, row.get(name)]):
+                field = "a field's name" if marked_in(name) else f"field {name!r}"
+                unread[at], objects[at] = f"{field} holds {what}; repair it, or leave the field out of `columns`", {}
+                break
     if recipe.fields is None:
         names = list(dict.fromkeys(itertools.chain.from_iterable(objects)))
         if len(names) > MAX_FIELDS:
@@ -90,6 +102,13 @@ def _rows(file: File, recipe: Recipe, lines: Sequence[bytes], places: Any, unit:
                 if name not in (found := list(_paths_in(objects[at]))):
                     unread[at] = f"it has no field {name!r}, only {listed(found)}; add it, or correct `columns`"
     return rows
+
+
+def _marked_object(line: bytes) -> dict[str, Any] | None:
+    with contextlib.suppress(ValueError):
+        if isinstance(parsed := from_json(with_marks(line.decode())), dict):
+            return parsed
+    return None
 
 
 def _paths_in(value: dict[str, Any], outer: str = "") -> Iterator[str]:
@@ -150,7 +169,12 @@ class _Elements:
                 if not cut_short or not self._read_more():
                     raise self._invalid(error.msg.lower().removesuffix(" at"), error.pos) from None
             except RecursionError:
-                raise self._invalid("it is nested too deeply", self._at) from None
+                if end := end_of_nested(self._held, self._at) or 0:
+                    break
+                if len(self._held) - self._at > MAX_LINE_BYTES:
+                    raise self._text.too_long(self._line(self._at)) from None
+                if not self._read_more():
+                    raise self._invalid("the file ends within this value", self._at) from None
         value, self._at = self._held[self._at : end], end
         return value.encode(errors="surrogateescape").replace(b"\n", b" ")
 
