@@ -70,6 +70,14 @@ def column(name, path, **source):
     return [row[name] for row in served(path, **source)]
 
 
+def warnings_of(job):
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        with headrace.Loader(job) as loader:
+            list(loader)
+    return " ".join(str(each.message) for each in seen if issubclass(each.category, headrace.HeadraceWarning))
+
+
 def refusal(path, **source):
     with pytest.raises(headrace.HeadraceError) as caught:
         served_by_id(path, **source)

@@ -154,6 +154,11 @@ class Source(Section):
     column_names: Annotated[Names, Field(max_length=10_000)] | None = Field(
         None, description="The fields of a table that has no header."
     )
+    header: Annotated[Whole, Field(ge=0, le=1_000_000)] | None = Field(
+        None,
+        description="The line of a table's header, from 1, or 0 for none. Every row below it is data. "
+        "Default: what the file shows.",
+    )
     aligned: Annotated[Names, Field(min_length=2, max_length=16)] | None = Field(
         None, description="With `[de, en]`, the lines of train.de and train.en are the fields `de` and `en` of a row."
     )
@@ -234,9 +239,11 @@ class Source(Section):
                 raise ValueError(f"{labels!r} is made by column {name!r}; remove it, or give it another name")
         if self.chat_template and not any(column.chat for column in columns.values()):
             raise ValueError("`chat_template` has a meaning only with a `chat` column; add one")
-        tabular = self.stated("delimiter", "quotes", "column_names")
+        tabular = self.stated("delimiter", "quotes", "column_names", "header")
         if tabular and (self.aligned or self.format not in (None, "csv", "tsv", "tab")):
             raise ValueError(f"`{tabular[0]}` has a meaning only for CSV and TSV; remove it")
+        if self.header == 0 and not self.column_names:
+            raise ValueError("`header` counts lines from 1, and 0 means none; name the fields in `column_names`")
         if self.aligned and self.format not in (None, "text", "txt"):
             raise ValueError("`aligned` reads plain text; remove `format`")
         for key, names in ("aligned", self.aligned), ("column_names", self.column_names):

@@ -6,6 +6,7 @@ from headrace_server.planning.advice import advise
 from headrace_server.runs.losses import warnings_of_losses
 from headrace_server.runs.run import Run, Split
 from headrace_server.runs.slots import largest_batch
+from headrace_server.sources.splits import notes_on_overlap
 
 OLDER_FILES = (
     "the job's files changed after its first rank opened it, and this rank is served the same older data; "
@@ -48,7 +49,9 @@ def _about_slots(split: Split, number: int, name: str) -> Iterator[str]:
 
 
 def _about_sources(run: Run) -> Iterator[str]:
+    held_out = {name: source.listing.files for name, source in run.record.eval.items()}
     for name, source in run.record.sources.items():
+        yield from (f"source {name!r}: {note}" for note in notes_on_overlap(source.listing.files, held_out))
         if count := source.counts.get("no_target", 0) - source.counts.get("one_sided", 0):
             yield f"source {name!r}: rows with no target are skipped ({count:,}); if that is many, check the labels"
         if count := source.counts.get("first_label"):
@@ -62,6 +65,11 @@ def _about_sources(run: Run) -> Iterator[str]:
             yield f"source {name!r}: the columns {left_out} cannot be served; name the others in `columns`"
         if fault := source.contents.first_fault:
             yield f"source {name!r}: {source.counts.get('broken', 0):,} broken rows are skipped.{QUOTE}{fault}"
+        if count := source.contents.repeated_headers:
+            yield (
+                f"source {name!r}: rows that equal their table's header are skipped ({count:,}). "
+                f"The first: {source.contents.first_repeat}"
+            )
         own = run.job.sources.get(name) or run.job.eval[name]
         if run.job.smallest_batch_of(own).buckets:
             for column, kind in source.types.items():

@@ -131,16 +131,16 @@ class Opener:
 
     def _list_all(self, wish: Wish) -> Listings:
         job = wish.job
-        sources = self._list(job.sources, "source", job.smallest_batch_of)
-        return sources, self._list(job.eval, "evaluation set", job.eval_batch_of)
+        sources = self._list(job.sources, True, job.smallest_batch_of)
+        return sources, self._list(job.eval, False, job.eval_batch_of)
 
     def _list(
-        self, sources: Mapping[str, Source], kind: str, batch_of: Callable[[Source], Batching]
+        self, sources: Mapping[str, Source], training: bool, batch_of: Callable[[Source], Batching]
     ) -> dict[str, Listing]:
         listings = {}
         for name, source in sources.items():
-            with about(kind, name):
-                listings[name] = list_source(source, self.roots, self.cache, widest_row(batch_of(source)))
+            with about("source" if training else "evaluation set", name):
+                listings[name] = list_source(source, self.roots, self.cache, widest_row(batch_of(source)), training)
         return listings
 
     def _pinned(self, wish: Wish, job_key: str, work: Work) -> RunRecord | None:

@@ -15,6 +15,7 @@ from headrace_server.sources.pieces import PieceTask, prepare_piece, split_file
 from headrace_server.sources.prepared import Contents, Listing
 from headrace_server.sources.recipe import Recipe
 from headrace_server.sources.settling import Prepared, common_types, dtypes_to_settle
+from headrace_server.sources.splits import notes_on_splits
 from headrace_server.sources.tokenizing import find_vocabulary
 from headrace_server.sources.transforms import find_transform
 from headrace_server.storage.blocks import all_present
@@ -25,16 +26,19 @@ from headrace_server.work import Work
 SCANNED_AHEAD_BYTES = 512 * 2**20
 
 
-def list_source(source: Source, roots: Roots, cache: Cache, widest: int | None = None) -> Listing:
+def list_source(
+    source: Source, roots: Roots, cache: Cache, widest: int | None = None, training: bool = True
+) -> Listing:
+    matches: dict[str, list[str]] = {}
     clutter: set[str] = set()
     entries = [[path] for path in source.path] if source.rotate else [source.path]
-    shards = [roots.find(paths, clutter) for paths in entries]
+    shards = [roots.find(paths, clutter, matches) for paths in entries]
     if source.aligned:
         shards = [grouped(files, source.aligned, roots) for files in shards]
     vocabulary, tokenizer_files = find_vocabulary(source, roots, cache)
     recipe = Recipe.of(source, vocabulary, find_transform(source.transform) if source.transform else None, widest)
     locations = {file.name: file.location for files in shards for file in files}
-    notes = notes_on_clutter(clutter - locations.keys(), FORMATS, COMPRESSED)
+    notes = notes_on_clutter(clutter - locations.keys(), FORMATS, COMPRESSED) + notes_on_splits(matches, training)
     listing = Listing(shards, recipe, tokenizer_files, notes + notes_on_twins(locations.items(), COMPRESSED))
     for file in listing.files:
         format_of(file, recipe.reading)
@@ -82,6 +86,8 @@ def prepare_contents(cache: Cache, name: str, listing: Listing, work: Work) -> C
         truncated=sum(piece.truncated for piece in pieces),
         truncated_tokens=sum(piece.truncated_tokens for piece in pieces),
         first_fault=first_fault,
+        repeated_headers=sum(piece.repeated_headers for piece in pieces),
+        first_repeat=next((piece.first_repeat for piece in pieces if piece.first_repeat), ""),
         first_file=files[0].name,
         tokenizer=listing.recipe.vocabulary.digest if listing.recipe.vocabulary else "",
     )

@@ -77,20 +77,28 @@ class Roots:
             return self._entry(self._absolute(path)) is not None
         return False
 
-    def find(self, paths: Sequence[str], clutter: set[str] | None = None) -> list[File]:
-        """The files that these paths name, each once, in sorted order. Those passed over are added to `clutter`."""
+    def find(
+        self, paths: Sequence[str], clutter: set[str] | None = None, matches: dict[str, list[str]] | None = None
+    ) -> list[File]:
+        """The files that these paths name, each once, in sorted order.
+
+        Those passed over are added to `clutter`, and the names that each path gave to `matches`.
+        """
         clutter = set() if clutter is None else clutter
         found: dict[str, str] = {}
         for path in paths:
-            whole, files = self._absolute(path), 0
-            for files, (name, location) in enumerate(self._matches(whole, clutter), 1):  # noqa: B007
-                found[name if is_url(name) else os.path.normpath(name)] = location
+            whole, files = self._absolute(path), []
+            for name, location in self._matches(whole, clutter):
+                files.append(name if is_url(name) else os.path.normpath(name))
+                found[files[-1]] = location
                 if len(found) > MAX_FILES:
                     raise LimitError(f"{path} names more than the limit of {MAX_FILES:,} files; join the small ones")
             if not files:
                 start = f", which is relative and so starts at {self.base}" * _is_relative(path)
                 server = " on the server" if start and self._prefixes is not None else ""
                 raise DataError(f"no data file was found at {whole}; check the path{start}{server}")
+            if matches is not None:
+                matches[path] = files
         names = sorted(found)
         if not any(map(is_url, names)):
             return [_describe(name, found[name]) for name in names]

@@ -32,6 +32,8 @@ class PreparedPiece:
     first_fault: str = ""
     leanings: dict[str, int] = field(default_factory=dict)
     truncated_tokens: int = 0
+    repeated_headers: int = 0
+    first_repeat: str = ""
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,7 @@ class _Preparation:
         self._left_out: set[str] = set()
         self._leanings = Counter[str]()
         self._truncated, self._truncated_tokens, self._first_fault = 0, 0, ""
+        self._repeated_headers, self._first_repeat = 0, ""
 
     def run(self) -> PreparedPiece:
         with _explained(self._file):
@@ -116,7 +119,8 @@ class _Preparation:
                     self._add(rows)
         blocks = self._assembly.finish()
         left_out, leanings = sorted(self._left_out), dict(self._leanings)
-        return PreparedPiece(blocks, left_out, self._truncated, self._first_fault, leanings, self._truncated_tokens)
+        piece = PreparedPiece(blocks, left_out, self._truncated, self._first_fault, leanings, self._truncated_tokens)
+        return replace(piece, repeated_headers=self._repeated_headers, first_repeat=self._first_repeat)
 
     def _batches(self) -> Iterator[Rows]:
         file, recipe, piece = self._file, self._recipe, self._task.piece
@@ -125,7 +129,9 @@ class _Preparation:
         for rows in format_of(file, recipe.reading).read(
             file, piece, recipe, self._spooled() if piece.spooled else None
         ):
-            yield from transformed(rows, recipe.transform, file.name) if recipe.transform else [rows]
+            self._repeated_headers += rows.repeated_headers
+            self._first_repeat = self._first_repeat or rows.first_repeat
+            yield from transformed(rows, recipe.transform, file.name) if recipe.transform and len(rows) else [rows]
 
     def _spooled(self) -> bytes:
         cache, key = self._task.cache, self._task.key

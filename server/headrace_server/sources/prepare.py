@@ -55,7 +55,9 @@ def prepare_source(cache: Cache, name: str, source: Source, use: Use, listing: L
         first_ids=[first_ids[number] for number in entries],
         shards=shards,
         longest=max(index.longest for index in indexes),
-        counts=dict(Counter(_counts(indexes)) + Counter(truncated=contents.truncated)),
+        counts=dict(
+            Counter(_counts(indexes)) + Counter(truncated=contents.truncated, repeated_header=contents.repeated_headers)
+        ),
         data_digest=key_of(sorted((column, own) for column, own in digests.items())),
         index_digest=key_of([_digests(list(entries.values()), field) for field in ("length", "targets")], shards),
         served=sum((index.served for index in indexes if index.served), Amount()),

@@ -12,7 +12,7 @@ from headrace_server.storage.blocks import Block
 from headrace_server.storage.columns import ColumnType
 
 # Reasons for which a row is not served. The other counts are of rows that are served in another form.
-SKIP_REASONS = ("too_long", "no_target", "broken")
+SKIP_REASONS = ("too_long", "no_target", "broken", "repeated_header")
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Listing:
     shards: list[list[File]]  # one list, or one for each entry of a `path` that rotates
     recipe: Recipe
     tokenizer_files: list[File] = field(default_factory=list)  # those under the data roots
-    notes: list[str] = field(default_factory=list, compare=False)  # for the user: files passed over or read twice
+    notes: list[str] = field(default_factory=list, compare=False)  # for the user: surprises among the files
 
     @property
     def files(self) -> list[File]:
@@ -43,6 +43,8 @@ class Contents:
     first_file: str = ""  # names these contents in a listing of the cache
     tokenizer: str = ""  # its key in the cache
     truncated_tokens: int = 0  # what the tokenizer cut from those rows
+    repeated_headers: int = 0  # lines of tables that equal their header
+    first_repeat: str = ""  # where, and the remedy
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,7 @@ class Reading:
     column_names: list[str] | None = None
     aligned: list[str] | None = None
     dot_is_stated: bool = False  # the job itself says that `decimal` is a dot
+    header: int | None = None
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,7 @@ class Recipe:
             source.column_names,
             source.aligned,
             dot_is_stated=source.decimal == "." and "decimal" in source.model_fields_set,
+            header=source.header,
         )
         return cls(columns or None, vocabulary, reading, transform, source.on_error == "skip")
 

@@ -38,6 +38,8 @@ class Rows:
     are_cells: bool = False  # the format has only text, so a string may spell a number or a list
     unread: dict[int, str] = field(default_factory=dict)  # why, by position; their values mean nothing
     dot_is_unsure: bool = False  # semicolons or decimal commas suggest that a dot separates thousands
+    repeated_headers: int = 0  # lines of a table that were passed over as they equal its header
+    first_repeat: str = ""  # where, and the remedy
 
     def __len__(self) -> int:
         return len(self.places)

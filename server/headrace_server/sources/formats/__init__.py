@@ -31,5 +31,5 @@ def format_of(file: File, reading: Reading) -> Format:
         raise DataError(
             f"{file.name} has no known ending ({', '.join(FORMATS)}); set `format`, or leave it out with a glob"
         )
-    tabular = reading.delimiter or reading.column_names or reading.quotes is not None
+    tabular = reading.delimiter or reading.column_names or reading.quotes is not None or reading.header
     return delimited if found is text and tabular else found

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 from headrace.errors import DataError
@@ -29,6 +29,7 @@ class Dialect:
     spaced: bool = False  # a space follows each delimiter, and is no part of the cell
     trailing: bool = False  # a delimiter ends each row, but not the header
     dot_is_unsure: bool = False  # a dot may separate thousands
+    header: list[str] = field(default_factory=list)  # its cells as they were typed, if the file has one
 
 
 @dataclass(frozen=True)

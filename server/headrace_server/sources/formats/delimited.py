@@ -1,7 +1,8 @@
 """CSV and TSV. Every cell is read as text, just as it was typed; a column decides what it spells."""
 
-import csv
+import contextlib
 import itertools
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,7 +12,8 @@ import numpy as np
 from headrace.errors import DataError
 from headrace_server.sources.files import File
 from headrace_server.sources.formats.base import BATCH_ROWS, Dialect, Piece, Split, check_fields
-from headrace_server.sources.formats.dialects import dialect_of, folded, is_blank, looks_like_data, reader_of
+from headrace_server.sources.formats.cells import CsvError, folded, is_blank, looks_like_data, reader_of, without_lines
+from headrace_server.sources.formats.dialects import dialect_of
 from headrace_server.sources.formats.streams import NOT_UTF8, Chunk, Cutter, TextFile, after_last_line
 from headrace_server.sources.recipe import Recipe
 from headrace_server.sources.rows import Rows, brief
@@ -40,14 +42,27 @@ def read(file: File, piece: Piece, recipe: Recipe, spooled: bytes | None) -> Ite
     if not dialect.names:
         return
     wanted = _wanted(file, dialect, recipe)
+    is_stated = recipe.reading.header is not None  # then every row below the header is data
+    header = dialect.header if len(dialect.names) > 1 and not is_stated else None
     records: list[Record] = []
+    repeats: list[int] = []
     for chunk in text.chunks(piece, spooled, _cutter(dialect)):
-        if more := list(_records(file, chunk, dialect)):
+        if more := list(_records(file, chunk, dialect, header, repeats)):
             yield from _in_batches(records, wanted, dialect)
             records = more
-    if records and not piece.is_followed:
-        records[-1] = _unless_total(*records[-1])
+    if records and not piece.is_followed and not is_stated and _may_be_total(records[-1], text, dialect, recipe):
+        line, cells = records[-1]
+        remedy = f"remove it, or set `header: {_header_line(dialect)}` if every row is data"
+        records[-1] = line, f"the last row, {brief(cells)}, may sum the others; {remedy}"
     yield from _in_batches(records, wanted, dialect)
+    if repeats:
+        remedy = f"if they are data, set `header: {_header_line(dialect)}`"
+        first = f"{file.name}, line {repeats[0]}; {remedy}"
+        yield Rows({}, np.array([], int), repeated_headers=len(repeats), first_repeat=first)
+
+
+def _header_line(dialect: Dialect) -> int:
+    return dialect.header_lines - sum(cell.count("\n") for cell in dialect.header)
 
 
 def _in_batches(records: list[Record], wanted: dict[str, int], dialect: Dialect) -> Iterator[Rows]:
@@ -55,14 +70,33 @@ def _in_batches(records: list[Record], wanted: dict[str, int], dialect: Dialect)
         yield _rows(records[start : start + BATCH_ROWS], wanted, dialect)
 
 
-def _unless_total(line: int, cells: list[str] | str) -> Record:
-    """A spreadsheet's last row may sum the others."""
+def _may_be_total(last: Record, text: TextFile, dialect: Dialect, recipe: Recipe) -> bool:
+    """A spreadsheet's last row may sum the others. If the job names its columns, the word alone is too weak a sign."""
+    line, cells = last
     if isinstance(cells, str):
-        return line, cells
+        return False
     first, *others = [cell.strip() for cell in cells if cell.strip()]
-    if _TOTAL.fullmatch(first) and others and all(map(looks_like_data, others)):
-        return line, f"{first!r} begins the last row, which may sum the others; remove it, or move it up if it is data"
-    return line, cells
+    if not (_TOTAL.fullmatch(first) and others and all(map(looks_like_data, others))):
+        return False
+    if not recipe.columns:
+        return True
+    decimal = recipe.reading.decimal
+    totals = {at: total for at, cell in enumerate(cells) if (total := _number(cell, decimal))}
+    sums, terms = dict.fromkeys(totals, 0.0), dict.fromkeys(totals, 0)
+    for chunk in text.chunks(cut=_cutter(dialect)):
+        for above, row in _records(text.file, chunk, dialect, None, []):
+            for at in totals if above < line and not isinstance(row, str) else ():
+                if at < len(row) and (value := _number(row[at], decimal)):
+                    sums[at] += value
+                    terms[at] += 1
+    # A sum of one term is only a value that occurs twice.
+    return any(terms[at] > 1 and math.isclose(sums[at], total, abs_tol=0.01) for at, total in totals.items())
+
+
+def _number(cell: str, decimal: str) -> float:
+    with contextlib.suppress(ValueError):
+        return float(cell.replace("." if decimal == "," else ",", "").replace(",", "."))
+    return 0
 
 
 def _wanted(file: File, dialect: Dialect, recipe: Recipe) -> dict[str, int]:
@@ -96,35 +130,41 @@ def _cutter(dialect: Dialect) -> Cutter:
     return after_last_record
 
 
-def _records(file: File, chunk: Chunk, dialect: Dialect) -> Iterator[Record]:
-    text = chunk.data.decode(errors="surrogateescape")
-    if "\ufeff" in text:  # files that were joined
+def _records(
+    file: File, chunk: Chunk, dialect: Dialect, header: list[str] | None, repeats: list[int]
+) -> Iterator[Record]:
+    """The lines of rows that equal `header` go to `repeats`."""
+    before = max(chunk.before, dialect.header_lines)
+    text = without_lines(chunk.data.decode(errors="surrogateescape"), before - chunk.before)
+    starts: set[int] = set()  # of files that were joined, where a header is certainly no row
+    if "\ufeff" in text:
+        starts = {line for line, own in enumerate(text.split("\n"), before + 1) if own.startswith("\ufeff")}
         text = text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
     reader, width = reader_of(text, dialect.delimiter, dialect.quotes, dialect.spaced), len(dialect.names)
-    header = dialect.names if dialect.header_lines and width > 1 else None
     while True:
-        line = chunk.before + reader.line_num + 1
+        line = before + reader.line_num + 1
         cells: list[str] | str
         try:
             cells = next(reader)
         except StopIteration:
             return
-        except csv.Error as error:
+        except CsvError as error:
             cells = f"its quotes or line ends are misplaced ({str(error).partition(' - ')[0]}); {_QUOTING}"
-            if chunk.before + reader.line_num > line > dialect.header_lines:  # skipping it would lose other rows
+            if before + reader.line_num > line:  # skipping it would lose other rows
                 raise DataError(f"{file.name}, line {line}: {cells}") from None
-        if line <= dialect.header_lines:
-            continue
         if isinstance(cells, str):
             yield line, cells
-        elif is_blank(cells) or cells == header:
+        elif is_blank(cells) or (line in starts and cells == dialect.header):
             continue
+        elif cells == header:
+            repeats.append(line)
         elif len(cells) == width or _lacks_nothing(cells, dialect):
             yield line, cells
         else:
             separator = "tab" if dialect.delimiter == "\t" else repr(dialect.delimiter)
             many = len(cells) > width
             remedy = f"quote cells that hold a {separator}" if many else f"complete or remove {brief(cells)}"
+            remedy += ", or set `delimiter` to a character that no line holds" * (width == 1)
             yield line, f"it has {len(cells)} cell{'s' * (len(cells) > 1)} and the table has {width}; {remedy}"
 
 

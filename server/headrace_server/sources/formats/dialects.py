@@ -1,50 +1,34 @@
 """Finds how a table is written: its delimiter, its header, and whether quotes enclose cells or are text."""
 
-import csv
-import io
 import itertools
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from headrace.errors import DataError
 from headrace_server.sources.formats.base import Dialect
-from headrace_server.sources.formats.streams import MAX_LINE_BYTES, NOT_UTF8, Chunk, TextFile
+from headrace_server.sources.formats.cells import (
+    CsvError,
+    folded,
+    is_blank,
+    is_spaced,
+    looks_like_data,
+    reader_of,
+    without_lines,
+)
+from headrace_server.sources.formats.headers import MOST_TITLE_ROWS, Header, Row, header_among, header_with
+from headrace_server.sources.formats.streams import MAX_LINE_BYTES, NOT_UTF8, TextFile
 from headrace_server.sources.recipe import Recipe
 from headrace_server.sources.rows import brief
 
 DELIMITERS = ",\t;|"
 SAMPLE_ROWS = 200
-MOST_TITLE_ROWS = 30
 
-_DATA = re.compile(r"\[?[-+]?[\d.,]+\]?|\[.*\]")
 _DECIMAL_COMMA = re.compile(r"\s*-?[\d.]+,(\d\d?|\d{4,})\s*")
 _QUOTED_CELL = re.compile(rb'"[^"]*(?:""[^"]*)*"(?=[\t\r\n]|\Z)')
 _OPEN_CELL = re.compile(rb'"[^"]*(?:""[^"]*)*\Z')
 _REST_OF_CELL = re.compile(rb"[^\t\n]*")
 _SAY = "set `quotes: true` or `quotes: false`"
-_USUAL_NAMES = {"text", "label", "labels", "input_ids", "id", "sentence", "prompt", "content", "question", "answer"}
-
-
-def reader_of(text: str, delimiter: str, quotes: bool, spaced: bool = False) -> Any:
-    # Python's reader, as Arrow's drops misplaced quotes without a word. Its limit is one for the whole process.
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_LINE_BYTES))
-    quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
-    lines = io.StringIO(text, "\n")
-    return csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True)
-
-
-def is_blank(cells: Sequence[str]) -> bool:
-    return not any(map(str.strip, cells))
-
-
-def looks_like_data(cell: str) -> bool:
-    return bool(_DATA.fullmatch(cell.strip()))
-
-
-def folded(name: str) -> str:
-    return name.strip().casefold()
 
 
 class _Guess(NamedTuple):
@@ -56,54 +40,102 @@ class _Guess(NamedTuple):
 
 def dialect_of(text: TextFile, recipe: Recipe) -> Dialect:
     reading, file = recipe.reading, text.file
-    head = next((chunk for chunk in text.chunks() if chunk.data.strip()), Chunk(b"", 0))
+    head = _head(text, reading.header)
     tabbed = re.search(r"\.t(sv|ab)(\.\w+)?$", f".{reading.format}" if reading.format else file.name.lower())
-    delimiters = reading.delimiter or dict.fromkeys("\t" * bool(tabbed) + DELIMITERS)
-    guesses = [_guess(head, delimiter, recipe) for delimiter in delimiters]
+    delimiters = list(reading.delimiter or dict.fromkeys("\t" * bool(tabbed) + DELIMITERS))
+    guesses = [_guess(head, delimiter, recipe, delimiter == delimiters[0]) for delimiter in delimiters]
     best = max(guesses, key=lambda guess: (guess.has_fields, guess.agreement))
     dialect = best.dialect
     if not reading.column_names and not (best.has_fields and recipe.fields):
         where = f"{file.name}, line {dialect.header_lines}"
         if any("\ufffd" in name for name in dialect.names):
             raise DataError(f"{where}: the header {NOT_UTF8}")
-        data = [name for name in dialect.names if _DATA.fullmatch(name)]
-        if data and (recipe.fields is None or len(data) == len(dialect.names)):
+        data = [name for name in dialect.names if looks_like_data(name)]
+        if data and not reading.header and (recipe.fields is None or len(data) == len(dialect.names)):
             raise DataError(
                 f"{where}: the header holds {brief(data[0])}, which looks like data; if the file has no header, "
-                "name its fields in `column_names`, and otherwise name those to serve in `columns`"
+                "name its fields in `column_names`, and otherwise name those to serve in `columns`, "
+                "or the header's line in `header`"
             )
     if reading.quotes is None and dialect.delimiter == "\t" and not _tabs_have_quotes(text, dialect.header_lines):
-        best = _guess(head, "\t", recipe, quotes=False)
+        best = _guess(head, "\t", recipe, delimiters[0] == "\t", quotes=False)
     if best.doubt:
-        raise DataError(f"{file.name}, line {best.dialect.header_lines}: {best.doubt}")
+        raise DataError(f"{file.name}, {best.doubt}")
     return best.dialect
 
 
-def _guess(head: Chunk, delimiter: str, recipe: Recipe, quotes: bool = True, spaced: bool = False) -> _Guess:
-    quotes = quotes and recipe.reading.quotes is not False
-    reader = reader_of(head.data.decode(errors="replace"), delimiter, quotes, spaced)
-    records = list(itertools.islice(_records(reader), SAMPLE_ROWS))
-    if not records:
-        return _Guess(False, 0, Dialect(delimiter, quotes, recipe.reading.column_names or [], 0))
-    doubt = ""
-    if names := recipe.reading.column_names:
-        found, line, body = True, 0, records
-        number = next((at for at, (_, cells) in enumerate(records[:MOST_TITLE_ROWS]) if len(cells) >= len(names)), 0)
-        first, stated = [folded(cell) for cell in records[number][1] if cell.strip()], list(map(folded, names))
-        if sorted(first) == sorted(stated):
-            line, body = head.before + records[number][0], records[number:]
-            doubt = "the header has `column_names` in another order; remove that setting" * (first != stated)
+class _Head(NamedTuple):
+    text: str
+    before: int  # lines
+
+
+def _head(text: TextFile, header: int | None) -> _Head:
+    """The file's first rows, from the header on if the job gives its line."""
+    has_rows, chunks = False, text.chunks()
+    for data, before in chunks:
+        has_rows |= bool(data.strip())
+        skipped = max((header or 1) - 1 - before, 0)
+        if (rest := without_lines(data.decode(errors="replace"), skipped)).strip():
+            if header and (before >= header or not rest.partition("\n")[0].strip(DELIMITERS + " \r")):
+                break
+            if rest.count("\n") < SAMPLE_ROWS:  # a last line with no end comes alone
+                rest += next(chunks, (b"", 0))[0].decode(errors="replace")
+            return _Head(rest, before + skipped)
+    if has_rows:
+        raise DataError(f"{text.file.name} has nothing on line {header}; correct `header`, which counts lines from 1")
+    return _Head("", 0)
+
+
+def _guess(
+    head: _Head, delimiter: str, recipe: Recipe, is_own: bool, quotes: bool = True, spaced: bool = False
+) -> _Guess:
+    reading = recipe.reading
+    quotes = quotes and reading.quotes is not False
+    rows = list(itertools.islice(_rows(head, delimiter, quotes, spaced), SAMPLE_ROWS))
+    if not rows:
+        return _Guess(False, 0, Dialect(delimiter, quotes, reading.column_names or [], 0))
+    if names := reading.column_names:
+        found, (number, doubt) = True, _header_with_names(names, rows, reading.header)
     else:
-        number, found = _header_among([cells for _, cells in records], recipe.fields)
-        (line, cells), body = records[number], records[number:]
-        line, names = head.before + line, [name.strip() for name in cells]
-        if not spaced and _is_spaced(cells):
-            return _guess(head, delimiter, recipe, quotes, spaced=True)._replace(doubt=_title_doubt(body, recipe))
-        doubt = _title_doubt(body, recipe)
-    agreement = sum(len(cells) == len(names) for _, cells in body) / len(records) * (len(names) > 1)
-    trailing = len(names) > 1 and all(len(cells) > len(names) for _, cells in body[bool(line) :])
-    unsure = _dot_is_unsure([cells for _, cells in body[bool(line) :]], delimiter)
-    return _Guess(found, agreement, Dialect(delimiter, quotes, names, line, spaced, trailing, unsure), doubt)
+        named = header_with(recipe.fields, rows[:1] if reading.header else rows) if recipe.fields else None
+        header = named or (Header(0) if reading.header else header_among(rows, is_own))
+        found, number = bool(named) or not recipe.fields, header.number
+        names = [name.strip() for name in rows[number].cells]
+        doubt = _doubt(rows, header, delimiter, recipe) if found else ""
+        if not spaced and is_spaced(rows[number].cells):
+            return _guess(head, delimiter, recipe, is_own, quotes, spaced=True)._replace(doubt=doubt)
+    _, line, typed = Row(0, 0, []) if number is None else rows[number]
+    body = [row.cells for row in rows if row.line > line]
+    agreement = sum(len(cells) == len(names) for cells in [typed, *body]) / len(rows) * (len(names) > 1)
+    trailing = len(names) > 1 and all(len(cells) > len(names) for cells in body)
+    unsure = _dot_is_unsure(body, delimiter)
+    return _Guess(found, agreement, Dialect(delimiter, quotes, names, line, spaced, trailing, unsure, typed), doubt)
+
+
+def _header_with_names(names: list[str], rows: list[Row], stated: int | None) -> tuple[int | None, str]:
+    """A file with `column_names` has a header only if the job says so, or its first whole row repeats them."""
+    if stated is not None:
+        return 0 if stated else None, ""
+    number = next((at for at, row in enumerate(rows[:MOST_TITLE_ROWS]) if len(row.cells) >= len(names)), 0)
+    first, wanted = list(map(folded, rows[number].filled)), list(map(folded, names))
+    if sorted(first) != sorted(wanted):
+        full = next((row for row in rows[:MOST_TITLE_ROWS] if len(row.filled) > 1), None)
+        if full and list(map(folded, full.filled)) == wanted:
+            remedy = f"set `header: {full.line}`, or `header: 0` if all rows are data"
+            return None, f"line {full.line}: this may be the header, below a title; {remedy}"
+        return None, ""
+    doubt = f"line {rows[number].line}: the header has `column_names` in another order; remove that setting"
+    return number, doubt * (first != wanted)
+
+
+def _doubt(rows: list[Row], header: Header, delimiter: str, recipe: Recipe) -> str:
+    if header.rival is None:
+        return ""
+    upper, lower = (rows[number] for number in sorted((header.number, header.rival)))
+    return (
+        f"line {upper.line}: {brief(delimiter.join(upper.cells))} may be the header, or a title above the header "
+        f"{brief(delimiter.join(lower.cells))}; set `header: {upper.line}` or `header: {lower.line}`"
+    ) + ", or name the fields to serve in `columns`" * (not recipe.columns)
 
 
 def _dot_is_unsure(rows: list[list[str]], delimiter: str) -> bool:
@@ -114,52 +146,19 @@ def _dot_is_unsure(rows: list[list[str]], delimiter: str) -> bool:
     return not any(re.search(r"\.(\d\d?|\d{4,})\s*$", cell) for column in numeric for cell in column)
 
 
-def _is_spaced(cells: list[str]) -> bool:
-    return len(cells) > 1 and [cell[:1] == " " for cell in cells] == [False] + [True] * (len(cells) - 1)
-
-
-def _title_doubt(records: list[tuple[int, list[str]]], recipe: Recipe) -> str:
-    """A title that is as wide as the table passes for its header, unless `columns` tells which row that is."""
-    if recipe.columns or len(records) < 3:
-        return ""
-    (top, first), (middle, second), (bottom, _) = records[:3]
-    above, below = ({folded(cell) for cell in cells if cell.strip()} for cells in (first, second))
-    if above & _USUAL_NAMES or len(below) < len(second) or any(map(looks_like_data, second)):
-        return ""
-    signs = (
-        _is_spaced(first) and not _is_spaced(second),
-        middle - top > 1 and bottom - middle == 1 and not any("\n" in cell for cell in second),
-        below <= _USUAL_NAMES,
-        len(second) == 1 and len(" ".join(first).split()) > 1 and second[0].isidentifier() and second[0].islower(),
-    )
-    return (
-        f"{brief(','.join(first))} may be the header, or a title above the header {brief(','.join(second))}; "
-        "name the fields to serve in `columns`, or remove the title"
-    ) * any(signs)
-
-
-def _header_among(records: list[list[str]], wanted: list[str] | None) -> tuple[int, bool]:
-    """The first row with the wanted fields, or else the first that is as wide as the table and no padded title."""
-    candidates = list(enumerate(records[: MOST_TITLE_ROWS + 1]))
-    for number, cells in candidates if wanted else ():
-        if set(map(folded, wanted or ())) <= set(map(folded, cells)):
-            return number, True
-    filled = [sum(bool(cell.strip()) for cell in cells) for cells in records]
-    width = max(Counter(map(len, records)).items(), key=lambda item: item[::-1])[0]
-    usual = sorted(filled)[len(filled) // 2]
-    # One name may be missing: pandas gives none to its index.
-    fit = (at for at, cells in candidates if len(cells) >= width - 1 and filled[at] + (not cells[0]) >= usual)
-    return next(fit, 0), wanted is None
-
-
-def _records(reader: Any) -> Iterator[tuple[int, list[str]]]:
-    """The rows that can be read, each with its last line."""
+def _rows(head: _Head, delimiter: str, quotes: bool, spaced: bool) -> Iterator[Row]:
+    reader, lines = reader_of(head.text, delimiter, quotes, spaced), None
     while True:
+        first = reader.line_num + 1
         try:
-            yield from ((reader.line_num, cells) for cells in reader if not is_blank(cells))
-        except csv.Error:
-            continue
-        return
+            cells, last = next(reader), reader.line_num
+        except StopIteration:
+            return
+        except CsvError:  # it may be the header all the same, and must not leave that place to a row of data
+            lines = lines or head.text.split("\n")
+            cells, last = lines[first - 1].split(delimiter), first
+        if not is_blank(cells):
+            yield Row(head.before + first, head.before + last, cells)
 
 
 def _tabs_have_quotes(text: TextFile, header_line: int) -> bool:
