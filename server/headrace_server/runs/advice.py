@@ -54,7 +54,7 @@ def _about_sources(run: Run) -> Iterator[str]:
         yield from (f"source {name!r}: {note}" for note in notes_on_overlap(source.listing.files, held_out))
         if count := source.counts.get("no_target", 0) - source.counts.get("one_sided", 0):
             yield f"source {name!r}: rows with no target are skipped ({count:,}); if that is many, check the labels"
-        if count := source.counts.get("first_label"):
+        if count := source.counts.get("first_label", 0):
             yield (
                 f"source {name!r}: a packed row's first label is always ignored, and {count:,} rows have a real one "
                 "there; to train on those, start each row with a special token, or use the padded layout"
