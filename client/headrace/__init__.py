@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from headrace.batch import Batch, Step
 from headrace.channels import Tls
+from headrace.epochs import Epoch
 from headrace.errors import (
     AccessError,
     CacheError,
@@ -20,7 +21,7 @@ from headrace.errors import (
     VersionError,
 )
 from headrace.job import Job
-from headrace.loader import Epoch, Evaluation, Loader
+from headrace.loader import Evaluation, Loader
 from headrace.stats import Stats
 from headrace.topology import Topology
 from headrace.version import VERSION as __version__

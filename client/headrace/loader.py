@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import os
 import weakref
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from headrace.batch import Step
 from headrace.channels import Endpoint, Tls
 from headrace.cursor import Cursor
+from headrace.epochs import Epoch, Epochs, Skip
 from headrace.errors import EndlessError, LimitError, UsageError
 from headrace.job import Job, JobLike
 from headrace.job.values import MAX_RANKS
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
     import torch
 
     from headrace_proto.v1 import headrace_pb2 as pb
+
+log = logging.getLogger("headrace")
 
 
 class Loader:
@@ -63,7 +67,8 @@ class Loader:
         self._lr_factors: tuple[int, list[float]] = 0, []
         self._listeners: list[Callable[[], object]] = []
         self._moves = 0
-        self._finished = self._closed = False
+        self._skip: Skip | None = None
+        self._finished = self._closed = self._told_of_skip = False
 
     def __enter__(self) -> Loader:
         return self
@@ -119,9 +124,9 @@ class Loader:
         return session.meter.stats(session.backend.reconnects, session.skipped) if session else Stats()
 
     def epochs(self) -> Iterator[Epoch]:
-        """The remaining steps, epoch by epoch. Leaving an epoch early skips the rest of it."""
+        """The remaining steps, epoch by epoch. Leaving an epoch early skips the rest of it, also at a resume."""
         self._check_unfinished()
-        return self._epochs()
+        return Epochs(self)
 
     def eval(self, name: str) -> Evaluation:
         """An evaluation set. Looping over it, any number of times, never moves the training position."""
@@ -139,8 +144,11 @@ class Loader:
         self._move(self._checked(index))
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
-        """The position, or the one just before `step`. It is the same on all ranks, and loads on any world size."""
-        return state_at(self._known().opened.state, self._position if step is None else self._checked(step))
+        """The position, or the one just before `step`. It is the same on all ranks, and loads on any world size.
+
+        After an epoch of `epochs()` was left early, the position saved is the start of the next.
+        """
+        return state_at(self._known().opened.state, self._resume_step() if step is None else self._checked(step))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """A state that is refused leaves the loader as it was."""
@@ -184,23 +192,24 @@ class Loader:
         if self._finished and not self._closed:
             session.backend.flush()
 
-    def _epochs(self) -> Iterator[Epoch]:
-        first, length = self._position, self._open().length
-        while length is None or first < length:
-            location, moves = self._open().locate(first), self._moves
-            epoch = Epoch(self, location.epoch, first, location.epoch_stop if location.HasField("epoch_stop") else None)
-            yield epoch
-            if self._moves != moves:
-                first = self._position
-            elif epoch.stop is None:
-                return
-            else:
-                first = max(epoch.stop, self._position)
+    def _resume_step(self) -> int:
+        skip = self._skip
+        if skip is None or not skip.applies_at(self._position):
+            return self._position
+        if not self._told_of_skip and self.rank == 0:
+            self._told_of_skip = True
+            log.warning(
+                "headrace: an epoch was left early, so this state resumes at step %d and skips the %d steps before it. "
+                "To stop and go on later instead, save inside the loop over the epoch's steps",
+                skip.stop,
+                skip.stop - skip.start,
+            )
+        return skip.stop
 
     def _move(self, position: int, asked: bool = True) -> None:
         self._drop_cursor()
         self._position = self._open().meter.position = position
-        self._finished = False
+        self._finished, self._skip = False, None
         self._moves += asked
         for listener in self._listeners:
             listener()
@@ -261,30 +270,6 @@ class Loader:
                 "this loader has finished its run, and one loop covers all its epochs; set `epochs` in the job, loop "
                 "over `loader.epochs()`, or call `loader.seek(0)` to see the same steps again"
             )
-
-
-class Epoch:
-    """The steps of one epoch that lay ahead when it was reached."""
-
-    def __init__(self, loader: Loader, index: int, first: int, stop: int | None) -> None:
-        self._loader = loader
-        self.index, self.first, self.stop = index, first, stop
-
-    def __len__(self) -> int:
-        if self.stop is None:
-            raise EndlessError("an endless weighted run is one epoch with no length; give the job `steps` or `tokens`")
-        return self.stop - self.first
-
-    def __getitem__(self, _: object) -> NoReturn:
-        raise inside_data_loader()
-
-    def __iter__(self) -> Iterator[Step]:
-        loader = self._loader
-        if self.stop is not None and loader.position >= self.stop:
-            raise UsageError(f"epoch {self.index} has been served; call `loader.seek({self.first})` to see it again")
-        if loader.position < self.first:
-            loader._move(self.first, asked=False)
-        return loader._steps(self.stop)
 
 
 class Evaluation:
