@@ -1,11 +1,13 @@
 """Cuts a sequence of rows into consecutive batches. Every function returns the batches' sizes."""
 
+import bisect
+import functools
 import heapq
 from collections.abc import Callable
 
 import numpy as np
 
-from headrace_server.arrays import Array, Ints, offsets_of
+from headrace_server.arrays import Array, Ints, offsets_of, reduce_pieces
 from headrace_server.planning.limits import UNLIMITED, Limits, cost_of
 
 # The search for the smallest budget stops within this share of it.
@@ -14,10 +16,26 @@ BUDGET_PRECISION = 1024
 
 def cut_greedily(lengths: Array, limits: Limits) -> Ints:
     """Each batch is the longest prefix of the remaining rows that fits, rounded down to `rows_multiple`."""
-    widths = limits.widths(lengths)
     if limits.packed:
-        return cut_by_total(offsets_of(widths), limits.capacity, limits.max_rows or UNLIMITED)
-    return _cut_by_room(limits.rows_that_fit(widths), limits)
+        return cut_by_total(offsets_of(limits.widths(lengths)), limits.capacity, limits.max_rows or UNLIMITED)
+    return cut_runs(*_runs(lengths), limits)
+
+
+def cut_runs(lengths: Array, bounds: Ints | None, limits: Limits) -> Ints:
+    """The same for padded rows. With `bounds`, the lengths descend, and each stands for the rows between two bounds."""
+    return _cut_by_room(limits.rows_that_fit(limits.widths(lengths)), bounds, limits)
+
+
+def _runs(lengths: Array) -> tuple[Array, Ints | None]:
+    """Rows that come longest first are cut by their runs of equal length, which are far fewer."""
+    if not len(lengths) or (lengths[1:] > lengths[:-1]).any():
+        return lengths, None
+    bounds = _bounds_of_runs(lengths)
+    return lengths[bounds[:-1]], bounds
+
+
+def _bounds_of_runs(values: Array) -> Ints:
+    return np.concatenate([[0], np.flatnonzero(values[1:] != values[:-1]) + 1, [len(values)]])
 
 
 def cut_by_total(totals: Ints, most_tokens: int, most_rows: int) -> Ints:
@@ -30,10 +48,13 @@ def cut_by_total(totals: Ints, most_tokens: int, most_rows: int) -> Ints:
     return np.array(sizes, np.int64)
 
 
-def _cut_by_room(room: Array, limits: Limits) -> Ints:
-    """`room` holds, for each row, the most rows that a batch with this row in it may have."""
+def _cut_by_room(room: Array, bounds: Ints | None, limits: Limits) -> Ints:
+    """`room` holds, for each row or run, the most rows that a batch with it in it may have."""
+    if not len(room):
+        return np.zeros(0, np.int64)
     if (room[1:] >= room[:-1]).all():
-        return _cut_longest_first(room, limits)
+        equal = _bounds_of_runs(room)
+        return _cut_longest_first(room[equal[:-1]], equal if bounds is None else bounds[equal], limits)
     sizes, start = [], 0
     counting = np.arange(1, min(int(room.max()), len(room)) + 1)
     reach = 64
@@ -49,14 +70,15 @@ def _cut_by_room(room: Array, limits: Limits) -> Ints:
     return np.array(sizes, np.int64)
 
 
-def _cut_longest_first(room: Array, limits: Limits) -> Ints:
+def _cut_longest_first(room: Array, bounds: Ints, limits: Limits) -> Ints:
     """A batch's first row decides its size, so a whole stretch of equal batches is one turn of the loop."""
-    sizes, repeats, start = [], [], 0
-    while start < len(room):
-        size = limits.round_rows(min(int(room[start]), len(room) - start))
-        stretch = int(room.searchsorted(room[start], "right")) - start
+    sizes, repeats, start, count = [], [], 0, int(bounds[-1])
+    rooms, stops = room.tolist(), bounds[1:].tolist()
+    while start < count:
+        run = bisect.bisect(stops, start)
+        size = limits.round_rows(min(rooms[run], count - start))
         sizes.append(size)
-        repeats.append(min(-(-stretch // size), (len(room) - start) // size))
+        repeats.append(min(-(-(stops[run] - start) // size), (count - start) // size))
         start += size * repeats[-1]
     return np.repeat(np.array(sizes, np.int64), np.array(repeats, np.int64))
 
@@ -71,21 +93,26 @@ def share_out(lengths: Array, limits: Limits, count: int, known: Ints) -> Ints:
     by_rows = limits.fix_row_count(lengths)
     if by_rows and (limits.rows_multiple == 1 or len(lengths) <= count * limits.rows_multiple):
         return even_sizes(len(lengths), count)
-    widths = limits.widths(lengths).astype(np.int64)
-    costs = np.ones_like(widths) if by_rows else widths if limits.packed else cost_of(widths)
+
+    def cost(lengths: Array) -> Ints:
+        widths = limits.widths(lengths).astype(np.int64)
+        return np.ones_like(widths) if by_rows else widths if limits.packed else cost_of(widths)
+
     if limits.packed:
-        totals, most_rows = offsets_of(widths), limits.max_rows or UNLIMITED
+        totals, most_rows = offsets_of(limits.widths(lengths)), limits.max_rows or UNLIMITED
         sizes = _cheapest_cut(lambda budget: cut_by_total(totals, budget, most_rows), limits.capacity, count, known)
     else:
-        room = limits.rows_that_fit(widths)
+        distinct, bounds = _runs(lengths)
+        costs, room = cost(distinct), limits.rows_that_fit(limits.widths(distinct).astype(np.int64))
+        exact = costs.astype(object if costs.max() > 2**32 else np.int64, copy=False)
         sizes = _cheapest_cut(
-            lambda budget: _cut_by_room(np.clip(budget // costs, 1, room), limits),
-            int((np.minimum(room, len(room)) * costs).max()),
+            lambda budget: _cut_by_room(np.clip(budget // costs, 1, room), bounds, limits),
+            int((np.minimum(room, len(lengths)) * costs).max()),
             count,
             known,
-            lowest=int(costs.sum(dtype=object if costs.max() > 2**32 else np.int64)) // count,
+            lowest=int((exact if bounds is None else exact * np.diff(bounds)).sum()) // count,
         )
-    return _split_until(sizes, costs, limits, count)
+    return _split_until(sizes, lengths, cost, limits, count)
 
 
 def even_sizes(rows: int, count: int) -> Ints:
@@ -106,16 +133,19 @@ def _cheapest_cut(cut: Callable[[int], Ints], highest: int, count: int, best: In
     return best
 
 
-def _split_until(sizes: Ints, row_costs: Ints, limits: Limits, count: int) -> Ints:
+def _split_until(sizes: Ints, lengths: Array, cost: Callable[[Array], Ints], limits: Limits, count: int) -> Ints:
     """Halves the costliest batches until there are enough, and adds empty ones if the rows run out."""
     if len(sizes) == count:
         return sizes
     bounds = offsets_of(sizes).tolist()
 
-    def entry(start: int, size: int) -> tuple[int, int, int]:
-        return -size * int(row_costs[start : start + size].max()) if size > 1 else 0, start, size
+    cost_at = functools.cache(lambda length: int(cost(np.array([length]))[0]))
 
-    heap = [entry(start, size) for start, size in zip(bounds, sizes.tolist())]
+    def entry(start: int, size: int, longest: int | None = None) -> tuple[int, int, int]:
+        longest = int(lengths[start : start + size].max()) if longest is None else longest
+        return -size * cost_at(longest) if size > 1 else 0, start, size
+
+    heap = list(map(entry, bounds, sizes.tolist(), reduce_pieces(np.maximum, lengths, sizes).tolist()))
     heapq.heapify(heap)
     while len(bounds) - 1 < count and heap[0][2] > 1:
         _, start, size = heapq.heappop(heap)

@@ -37,9 +37,9 @@ class Rounds:
 
 
 def arrange(plan: Pass, rows: Rows, key: Key) -> Rounds:
-    order, sizes = _cut(plan, rows.lengths, key)
+    order, sizes = cut_rows(plan, rows.lengths, key)
     rows = rows.at(order)
-    sizes, short = _spread_tail(rows.lengths, sizes, plan)
+    sizes, short = spread_tail(rows.lengths, sizes, plan.limits, plan.ranks)
     batches = np.arange(len(sizes))
     grid = batches.reshape(-1, plan.ranks)
     if plan.shuffle and not plan.curriculum:
@@ -51,7 +51,7 @@ def arrange(plan: Pass, rows: Rows, key: Key) -> Rounds:
     return Rounds.of(rows, sizes, grid, plan.limits, short=short)
 
 
-def _cut(plan: Pass, lengths: Array, key: Key) -> tuple[Ints, Ints]:
+def cut_rows(plan: Pass, lengths: Array, key: Key) -> tuple[Ints, Ints]:
     """The order of the rows, and the sizes of the batches cut from it."""
     ties = (*key, "rows") if plan.shuffle else None
     if plan.curriculum:
@@ -95,9 +95,8 @@ def _cut_pools(lengths: Array, limits: Limits, pool: int) -> tuple[Ints, Ints]:
     return order, np.concatenate([sizes for _, sizes in cuts])
 
 
-def _spread_tail(lengths: Array, sizes: Ints, plan: Pass) -> tuple[Ints, int]:
+def spread_tail(lengths: Array, sizes: Ints, limits: Limits, ranks: int) -> tuple[Ints, int]:
     """Recuts the last batches to end on a whole round. Also returns how many rounds are short of a fixed row count."""
-    ranks, limits = plan.ranks, plan.limits
     fixed = limits.fix_row_count(lengths)
     if fixed:
         kept = len(lengths) // (ranks * limits.full_rows) * ranks

@@ -8,9 +8,10 @@ import numpy as np
 from headrace.heap import keep_freed_memory
 from headrace_server.arrays import Array, Ints, reduce_pieces
 from headrace_server.planning.limits import cost_of, summed_costs
-from headrace_server.planning.passes import Index, Pass
+from headrace_server.planning.passes import Index, Pass, Rows
+from headrace_server.planning.repeats import Outline, may_repeat, outlines
 from headrace_server.planning.rounds import Rounds
-from headrace_server.planning.windows import cut_window, needs_census, take_census
+from headrace_server.planning.windows import cut_window, needs_census, read_window, take_census
 
 ROUND = np.dtype(
     [
@@ -50,6 +51,8 @@ def survey_pass(plan: Pass, index: Index) -> Survey:
 def survey_window(plan: Pass, index: Index, window: int, census: Ints | None) -> Array:
     if plan.windows > 1:
         keep_freed_memory()  # or page faults take a quarter of the time
+    if may_repeat(plan) and (rounds := outlines(plan, rows := read_window(plan, index, 0), (*plan.key, 0))):
+        return _survey_outlines(plan, rows, rounds)
     cut = cut_window(plan, index, window, census)
     slots, costs = _slots_and_costs(cut)
     lengths = cut.rows.lengths
@@ -67,6 +70,17 @@ def survey_window(plan: Pass, index: Index, window: int, census: Ints | None) ->
     records["largest"] = slots[cut.grid].max(axis=1)
     records["paid"] = costs[cut.grid].max(axis=1) * float(plan.ranks)
     records["short"][len(records) - cut.short :] = True
+    return records
+
+
+def _survey_outlines(plan: Pass, rows: Rows, rounds: list[Outline]) -> Array:
+    copies, slots, largest, costliest = map(np.array, zip(*rounds))
+    records = np.zeros(len(rounds), ROUND)
+    records["position"] = np.arange(len(records))
+    records["rows"] = copies.sum(axis=1)
+    records["tokens"], records["targets"] = copies @ rows.lengths, copies @ rows.targets.astype(np.int64)
+    records["useful"] = (copies * cost_of(rows.lengths.astype(np.float64))).sum(axis=1)
+    records["slots"], records["largest"], records["paid"] = slots, largest, costliest * float(plan.ranks)
     return records
 
 

@@ -9,6 +9,7 @@ from headrace_server.arrays import Ints, expand_ranges
 from headrace_server.planning.buckets import arrange_buckets, count_by_bucket
 from headrace_server.planning.passes import Index, Pass, Rows
 from headrace_server.planning.randomness import Key, permutation
+from headrace_server.planning.repeats import filling, may_repeat, repeated
 from headrace_server.planning.rounds import Rounds, arrange
 
 
@@ -17,9 +18,9 @@ def cut_window(plan: Pass, index: Index, window: int, census: Ints | None = None
     if plan.limits.buckets:
         arrivals = functools.lru_cache(maxsize=4)(functools.partial(_arrivals, plan, index))
         return arrange_buckets(plan, window, arrivals, census)
-    rows, key = _read(plan, index, window), (*plan.key, window)
-    if plan.repeat is not None and plan.windows == 1 and (filled := _repeat_to_fill(plan, rows, key)):
-        return filled
+    rows, key = read_window(plan, index, window), (*plan.key, window)
+    if may_repeat(plan) and (positions := filling(plan, rows.lengths, key)):
+        return arrange(plan, repeated(rows, positions), key)
     if plan.drop_remainder and window == plan.windows - 1:
         rows = _drop_remainder(plan, rows, key)
     return arrange(plan, rows, key) if len(rows.entries) else _nothing(plan, rows)
@@ -34,7 +35,7 @@ def take_census(plan: Pass, index: Index, window: int) -> Ints:
     return count_by_bucket(index.read(*plan.ranges(window))[0], plan.limits)
 
 
-def _read(plan: Pass, index: Index, window: int) -> Rows:
+def read_window(plan: Pass, index: Index, window: int) -> Rows:
     starts, sizes = plan.ranges(window)
     lengths, targets = index.read(starts, sizes)
     entries = expand_ranges(starts, sizes, np.int32 if plan.shard.first + plan.shard.rows < 2**31 else np.int64)
@@ -43,29 +44,10 @@ def _read(plan: Pass, index: Index, window: int) -> Rows:
 
 
 def _arrivals(plan: Pass, index: Index, window: int) -> Rows:
-    rows = _read(plan, index, window)
-    count = len(rows.entries)
-    if plan.repeat is not None and plan.windows == 1:
-        found = count_by_bucket(rows.lengths, plan.limits).tolist()
-        copies = min(plan.ranks * size // own for (_, size), own in zip(plan.limits.buckets, found) if own)
-        rows = rows.at(np.arange(count * max(1, copies)) % count)
+    rows = read_window(plan, index, window)
+    if may_repeat(plan) and (positions := filling(plan, rows.lengths, (*plan.key, window))):
+        rows = repeated(rows, positions)
     return rows.at(permutation((*plan.key, window, "rows"), len(rows.entries))) if plan.shuffle else rows
-
-
-def _repeat_to_fill(plan: Pass, rows: Rows, key: Key) -> Rounds | None:
-    """One full round of a source smaller than that. No row gets more than one serving ahead of another."""
-    count, limits = len(rows.entries), plan.limits
-    if limits.fix_row_count(rows.lengths):
-        full = plan.ranks * limits.full_rows
-        first = (plan.repeat or 0) * full
-        return arrange(plan, rows.at((first + np.arange(full)) % count), key) if count < full else None
-
-    def copied(copies: int) -> Rounds:
-        return arrange(plan, rows.at(np.arange(copies * count) % count), key)
-
-    most = plan.ranks * plan.rows_per_batch // count
-    copies = bisect.bisect(range(1, most + 1), False, key=lambda copies: len(copied(copies).grid) > 1)
-    return copied(copies) if copies else None
 
 
 def _drop_remainder(plan: Pass, rows: Rows, key: Key) -> Rows:
