@@ -5,6 +5,7 @@ import pyarrow as pa
 
 from headrace_server.arrays import Array, Ints, offsets_of
 from headrace_server.planning.passes import Rows
+from headrace_server.planning.streams import RowSize
 from headrace_server.sources.prepared import PreparedSource
 from headrace_server.storage.cache import Cache
 from headrace_server.storage.columns import NULL_STRING, Column, ColumnType
@@ -12,6 +13,8 @@ from headrace_server.storage.tables import Located, Table
 
 INTEGER = ColumnType("scalar", "int64")
 SHORT_ROW_BYTES = 4096
+# A row's id and offset, and the offset of each of its lists and strings.
+HEAD_BYTES, OFFSET_BYTES = 12, 8
 
 
 class StoredIndex:
@@ -87,6 +90,27 @@ class SourceReader:
             if self._in_pieces:
                 offsets = self._entries.scalars("offset", at).astype(np.int64)
         return self._first_ids[at.numbers] + rows, Located(self._entry_blocks[at.numbers], rows), offsets
+
+
+def row_size(source: PreparedSource) -> RowSize:
+    """The columns that give rows their length count by the token, and the others by their mean size in a row."""
+    blocks, rules = source.contents.blocks, source.rules
+    rows = max(1, sum(block.rows - block.broken for block in blocks))
+    elements = {name: sum(block.columns[name].elements for block in blocks) for name in source.types}
+    leaders = rules.measured if rules.summed else sorted(rules.measured, key=elements.__getitem__)[-1:]
+    tokens, groups = max(1, sum(elements[name] for name in leaders)), {rules.groups[name] for name in leaders}
+    per_row, per_token = float(HEAD_BYTES), 0.0
+    for name, own in source.types.items():
+        # Blocks that are read together are sent in the widest of their types.
+        dtype = np.result_type(*{block.columns[name].dtype for block in blocks})
+        width, mean = dtype.itemsize * (own.features or 1), elements[name] / rows
+        per_row += OFFSET_BYTES * (own.kind != "scalar")
+        if rules.groups.get(name) in groups:
+            per_token += width * elements[name] / tokens
+        else:
+            longest = source.longest if name in rules.groups and rules.lines_up(name) else mean
+            per_row += width * min(mean, longest, rules.limits.get(name, mean))
+    return RowSize(per_row, per_token, source.longest)
 
 
 def _for_wire(column: Column) -> pa.Array:

@@ -7,6 +7,7 @@ from headrace.errors import UsageError
 from headrace.job import Job
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.feeding.feeder import seat_of
+from headrace_server.feeding.frames import check_steps
 from headrace_server.monitoring.dry_run import describe_run
 from headrace_server.monitoring.lookup import look_up, sample_rows
 from headrace_server.monitoring.options import PlanOptions, RowsOptions
@@ -45,5 +46,6 @@ class Question:
         if isinstance(self.options, RowsOptions):
             return look_up(admission.run, cache, self.options)
         run = admission.run
+        check_steps(run, run.record.ranks)
         told = {"samples": sample_rows(run, cache, self.options.rows), "warnings": warnings_for(run)}
         return describe_run(run, self.options) | told

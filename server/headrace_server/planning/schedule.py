@@ -95,6 +95,7 @@ class Schedule:
         records, starts = self.streams.records(stretch.references), offsets_of(stretch.sizes)[:-1]
         for field in ("rows", "tokens", "targets", "slots"):
             steps[field] = np.add.reduceat(records[field], starts)
+        steps["bytes"] = np.add.reduceat(self.streams.bytes_of(stretch.references, records), starts)
         self._draft.add(stretch.epoch, steps, stretch.references)
         tokens = self._reached.tokens + int(steps["tokens"].sum())
         self._reached = Clock(stretch.epoch + 1, self._reached.steps + len(steps), tokens)

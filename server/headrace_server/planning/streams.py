@@ -8,7 +8,7 @@ import numpy as np
 from headrace.errors import DataError, LimitError
 from headrace.job import Job
 from headrace.job.values import MAX_EPOCHS
-from headrace_server.arrays import Array, round_up
+from headrace_server.arrays import Array, Floats, round_up
 from headrace_server.planning.limits import Limits
 from headrace_server.planning.passes import WINDOW_ROWS, Pass, Shard
 from headrace_server.planning.ramps import ramp_value
@@ -27,6 +27,18 @@ class SurveyedPass(NamedTuple):
     survey: Survey
 
 
+class RowSize(NamedTuple):
+    """The bytes that a source's rows are sent in. They decide nothing about the order."""
+
+    per_row: float = 0
+    per_token: float = 0
+    longest: int = 0  # in tokens
+
+    def of(self, rounds: Array) -> Floats:
+        sizes: Floats = rounds["rows"] * self.per_row + rounds["tokens"] * self.per_token
+        return sizes
+
+
 class Streams:
     """Makes the passes of a job's sources as they are needed, and numbers them."""
 
@@ -37,11 +49,13 @@ class Streams:
         shards: Mapping[str, Sequence[Shard]],
         surveyor: Surveyor,
         smallest_window: int = WINDOW_ROWS,
+        sizes: Sequence[RowSize] = (),
     ) -> None:
         self.job = job
         self.ranks = ranks
         self.names = list(job.sources)
         self.shards = [shards[name] for name in self.names]
+        self.sizes = sizes or [RowSize()] * len(self.names)
         for name, own in zip(self.names, self.shards):
             for number, shard in enumerate(own):
                 if not shard.rows:
@@ -89,6 +103,10 @@ class Streams:
             self.passes.append(SurveyedPass(self.names.index(plan.source), plan, survey))
         return [self._numbers[plan] for plan in plans]
 
+    def survey_of(self, plan: Pass) -> Survey | None:
+        """If the run has come to this pass."""
+        return self.passes[self._numbers[plan]].survey if plan in self._numbers else None
+
     def check_repeats(self, numbers: Sequence[int], quotas: Sequence[int]) -> None:
         for number, quota in zip(numbers, quotas):
             if (repeats := quota // len(self.rounds(number))) > MAX_EPOCHS:
@@ -109,6 +127,12 @@ class Streams:
             rounds = self.rounds(int(references["pass"][positions[0]]))
             found[positions] = (rounds[field] if field else rounds)[references["round"][positions]]
         return found
+
+    def bytes_of(self, references: Array, records: Array) -> Floats:
+        """The size of each of these rounds."""
+        per_row, per_token, _ = np.array(self.sizes).T
+        sources = self.sources(references) if len(self.sizes) > 1 else 0
+        return RowSize(per_row[sources], per_token[sources]).of(records)
 
     def sources(self, references: Array) -> Array:
         numbers, inverse = np.unique(references["pass"], return_inverse=True)

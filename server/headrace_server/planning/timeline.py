@@ -18,6 +18,7 @@ STEP = np.dtype(
         ("tokens", "<i8"),
         ("targets", "<i8"),
         ("slots", "<i8"),
+        ("bytes", "<f8"),  # as sent, to all ranks together
         ("mean_targets", "<f8"),
     ]
 )

@@ -10,6 +10,7 @@ from headrace.job.values import MAX_STEPS
 from headrace.version import OLDEST_PROTOCOL, PROTOCOL, VERSION
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.feeding.feeder import checked_fingerprint, seat_of
+from headrace_server.feeding.frames import check_steps
 from headrace_server.runs.advice import OLDER_FILES, warnings_for
 from headrace_server.runs.identity import check_resume, identity_of, read_state, state_of
 from headrace_server.runs.layouts import describe_split
@@ -70,6 +71,7 @@ class Admission:
         return other
 
     def admit(self, request: pb.OpenRequest) -> pb.Opened:
+        check_steps(self.run, request.seat.world_size)
         if request.HasField("state"):
             check_resume(self.run, self._identity, read_state(request.state), request.state.step)
         answer = pb.Opened(protocol=min(PROTOCOL, request.protocol))

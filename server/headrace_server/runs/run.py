@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 from headrace.errors import UsageError
 from headrace.job import Job
 from headrace_server.feeding.memory import Memory
-from headrace_server.feeding.rows import SourceReader
+from headrace_server.feeding.rows import SourceReader, row_size
 from headrace_server.planning.dealing import Dealer
 from headrace_server.planning.rounds import Rounds
 from headrace_server.planning.schedule import Schedule, eval_job
+from headrace_server.planning.sizes import bound_from_settings, largest_possible_step
 from headrace_server.planning.streams import Streams
 from headrace_server.planning.windows import cut_window
 from headrace_server.runs.record import RunRecord
@@ -33,8 +34,8 @@ class Split:
         shards = {name: source.shards for name, source in sources.items()}
         self.cache, self.job = cache, job
         self.readers = list(readers.values())
-        self.bytes_per_token = max(reader.bytes_per_token for reader in self.readers)
-        self.schedule = Schedule(Streams(job, ranks, shards, CachedSurveyor(cache, readers, work)))
+        sizes = [row_size(reader.source) for reader in self.readers]
+        self.schedule = Schedule(Streams(job, ranks, shards, CachedSurveyor(cache, readers, work), sizes=sizes))
         self.schedule.through(1)
         for source, plan in {each.source: each.plan for each in self.schedule.streams.passes}.items():
             # In a large world a frame has as many steps as one or two windows, so it reads from up to three.
@@ -42,6 +43,20 @@ class Split:
             self.readers[source].expect_windows_of(at_once * plan.shard.rows // plan.windows)
         window = functools.partial(_window, self.schedule.streams, self.readers, windows)
         self.dealer = Dealer(self.schedule, window, functools.partial(_remember, object(), windows))
+
+    def largest_step(self, enough: float) -> float:
+        """The bytes of the largest step over all ranks, or some bound on them that is at most `enough`."""
+        return self._step_bound if self._step_bound <= enough else self._largest_step
+
+    @functools.cached_property
+    def _step_bound(self) -> float:
+        return bound_from_settings(self.schedule.streams)
+
+    @functools.cached_property
+    def _largest_step(self) -> float:
+        schedule = self.schedule
+        planned = float(schedule.through(1).steps["bytes"].max())
+        return planned if schedule.length else max(planned, largest_possible_step(schedule.streams))
 
     def size(self) -> int:
         timeline, passes = self.schedule.through(0), self.schedule.streams.passes
