@@ -11,7 +11,7 @@ from headrace_proto.v1 import headrace_pb2 as pb
 
 Result = TypeVar("Result")
 
-# A cache that loses something this often in a row, with no frame between, is not being repaired by opening again.
+# A cache that loses the same things again this often, with no frame between, is not being repaired by opening again.
 MOST_REOPENS = 50
 
 
@@ -87,12 +87,16 @@ class Backend(abc.ABC):
         return self._repairing(lambda: self._locate(request, stop), stop)
 
     def _repairing(self, call: Callable[[], Result], stop: Stop) -> Result:
-        for attempt in range(MOST_REOPENS):
+        causes: set[str] = set()
+        repeats = 0
+        while repeats < MOST_REOPENS:
             try:
                 return call()
             except StaleRunError as error:
-                cause = error
-            stop.check(0.01 * attempt)
+                cause = str(error)
+            repeats += cause in causes
+            causes.add(cause)
+            stop.check(0.01 * repeats)
             self.open(stop)
         raise CacheError(
             f"the cache keeps losing data ({cause}); check its disk, and that all server machines share it"

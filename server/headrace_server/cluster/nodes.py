@@ -51,26 +51,28 @@ class Witness:
     cache: Cache
     mark: str
     version: str
+    is_marked: bool = True  # a read-only cache takes no mark, so it only has to be there
 
     @classmethod
     def of(cls, cache: Cache) -> "Witness":
         """Servers that share a cache each leave a mark of their own."""
-        witness = cls(cache, uuid.uuid4().hex, VERSION)
+        witness = cls(cache, uuid.uuid4().hex, VERSION, not cache.is_read_only)
         witness.renew()
         return witness
 
     def renew(self) -> None:
         """Someone may have emptied the cache."""
-        if self.cache.load_bytes("servers", self.mark) is None:
+        if self.is_marked and self.cache.load_bytes("servers", self.mark) is None:
             self.cache.save_bytes("servers", self.mark, self.version.encode())
 
     def withdraw(self) -> None:
-        self.cache.path("servers", self.mark).unlink(missing_ok=True)
+        if self.is_marked:
+            self.cache.path("servers", self.mark).unlink(missing_ok=True)
 
     def check(self) -> None:
         if self.version != VERSION:
             raise VersionError(f"{own_node()} has Headrace {VERSION}, and the server {self.version}; install the same")
-        if self.cache.load_bytes("servers", self.mark) is None:
+        if not (self.cache.load_bytes("servers", self.mark) if self.is_marked else self.cache.folder.is_dir()):
             raise CacheError(
                 f"the node {own_node()} does not see the cache at {self.cache.root}; mount the same folder there, "
                 "at the same path"

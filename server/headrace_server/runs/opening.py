@@ -1,9 +1,10 @@
 """Opens a job: lists its files, prepares them, pins the result and plans it."""
 
 import contextlib
+import functools
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO
 
@@ -11,20 +12,22 @@ from headrace.errors import AccessError, CacheError, DataError, JobError, LimitE
 from headrace.job import Batching, Job, Source
 from headrace.job.rules import widest_row
 from headrace_server.feeding.feeder import Feeder, checked_fingerprint
+from headrace_server.feeding.frames import max_step_bytes
 from headrace_server.runs.record import RunRecord
 from headrace_server.runs.run import Run
-from headrace_server.sources.contents import check_access, list_source
-from headrace_server.sources.files import Roots
+from headrace_server.sources.contents import check_access, list_source, prepare_contents
+from headrace_server.sources.files import Roots, StatusChangedError
 from headrace_server.sources.prepare import prepare_source
 from headrace_server.sources.prepared import Listing, PreparedSource
 from headrace_server.sources.rules import Use
-from headrace_server.storage.blocks import all_present
+from headrace_server.storage.blocks import Block, all_present, remove_damaged
 from headrace_server.storage.cache import OPENING, key_of
 from headrace_server.work import Work
 
 Listings = tuple[dict[str, Listing], dict[str, Listing]]  # of the sources, and of the evaluation sets
-# Each attempt removes one damaged block, and the next rebuilds it.
-MOST_REPAIRS = 20
+# Attempts that lose only what was lost and made again before. Those that find new damage are not counted.
+MOST_FUTILE_ATTEMPTS = 8
+BLOCKS_PER_CHECK = 64
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class OpenRun:
 class Opener:
     def __init__(self, feeder: Feeder, roots: Roots) -> None:
         self.feeder, self.cache, self.roots = feeder, feeder.cache, roots
+        self._damaged_jobs: set[str] = set()
 
     def job_key(self, wish: Wish) -> str:
         """Ranks may start in different folders, which matters only if the job has a path that could be relative."""
@@ -60,14 +64,23 @@ class Opener:
 
     def is_whole(self, record: RunRecord) -> bool:
         """Whether a feeder would find all of this run in the cache."""
-        return bool(self.cache.load_bytes("runs", record.fingerprint)) and all_present(self.cache, record.all_blocks)
+        recorded = self.cache.is_read_only or bool(self.cache.load_bytes("runs", record.fingerprint))
+        return recorded and all_present(self.cache, record.all_blocks)
 
     def open(self, wish: Wish, work: Work) -> OpenRun:
-        for _ in range(MOST_REPAIRS):
+        lost: set[str] = set()
+        futile = 0
+        while futile < MOST_FUTILE_ATTEMPTS:
+            known = len(lost)
             try:
-                return self._open(wish, work)
-            except StaleRunError as error:
+                return self._open(wish, work, lost)
+            except (StaleRunError, StatusChangedError) as error:
                 cause = error
+            if len(lost) == known:  # no block is to blame, so the message tells one loss from another
+                lost.add(str(cause))
+            futile += len(lost) == known
+        if isinstance(cause, StatusChangedError):
+            raise DataError(str(cause))
         raise CacheError(f"the cache keeps losing data ({cause}); check its disk, and that all machines share it")
 
     def has_changed(self, wish: Wish, record: RunRecord) -> bool:
@@ -76,7 +89,8 @@ class Opener:
             return self._list_all(wish) != _listings_of(record)
         return True
 
-    def _open(self, wish: Wish, work: Work) -> OpenRun:
+    def _open(self, wish: Wish, work: Work, lost: set[str]) -> OpenRun:
+        """What it finds lost is added to `lost`."""
         job_key = self.job_key(wish)
         work.announce("listing files")
         # Listing comes first, as it checks the data roots. A run that is already pinned survives what it finds.
@@ -86,11 +100,11 @@ class Opener:
         except DataError as error:
             listings = error
         with self._turn(OPENING, work, shared=True), self._turn(job_key, work):
-            record, kept = self._pinned(wish, job_key, work), False
+            record, kept = self._pinned(wish, job_key, work, lost), False
             if record is None:
                 if isinstance(listings, DataError):
                     raise listings
-                record = self._prepare(wish, listings, work)
+                record = self._prepare(wish, listings, work, lost)
                 # The same content may be live in other blocks, which only its record keeps from being pruned.
                 if record.fingerprint in self.cache.pinned():
                     live = self.cache.load("runs", record.fingerprint, RunRecord)
@@ -104,10 +118,30 @@ class Opener:
                 self.cache.save("runs", record.fingerprint, record)
             with contextlib.ExitStack() as on_failure:
                 pin = on_failure.enter_context(self.cache.pin(job_key, record.fingerprint))
-                run = Run(self.cache, record, self.feeder.windows, work)
+                try:
+                    run = Run(self.cache, record, self.feeder.windows, work)
+                    run.train.largest_step(max_step_bytes(wish.ranks))  # any survey that this takes is made here
+                except StaleRunError:
+                    lost.update(self._find_damage(wish, record.all_blocks, work))
+                    raise
                 on_failure.pop_all()
         self.feeder.adopt(run)
         return OpenRun(run, pin, not wish.fingerprint and listings != _listings_of(record))
+
+    def _find_damage(self, wish: Wish, blocks: Iterable[Block], work: Work) -> list[str]:
+        """A job's first loss is only made good, as checking all of a large job takes long. A second suggests more."""
+        if (job_key := self.job_key(wish)) not in self._damaged_jobs:
+            self._damaged_jobs.add(job_key)
+            return []
+        own = list({block.name: block for block in blocks}.values())
+        groups = [own[start : start + BLOCKS_PER_CHECK] for start in range(0, len(own), BLOCKS_PER_CHECK)]
+        found = work.map("checking the cache", functools.partial(remove_damaged, self.cache), groups, len(groups) == 1)
+        return [name for names in found for name in names]
+
+    def _contents_of(self, listings: Listings, work: Work) -> Iterator[Block]:
+        for own in listings:
+            for name, listing in own.items():
+                yield from prepare_contents(self.cache, name, listing, work).blocks
 
     @contextlib.contextmanager
     def _turn(self, key: str, work: Work, shared: bool = False) -> Iterator[None]:
@@ -122,7 +156,7 @@ class Opener:
                     work.announce("waiting for another process that is using the cache", blocked=touched == before)
                 time.sleep(0.02)
         with lock:
-            if not shared:
+            if not shared and not self.cache.is_read_only:
                 work.on_pulse = lambda: os.utime(lock.fileno())
             try:
                 yield
@@ -143,7 +177,7 @@ class Opener:
                 listings[name] = list_source(source, self.roots, self.cache, widest_row(batch_of(source)), training)
         return listings
 
-    def _pinned(self, wish: Wish, job_key: str, work: Work) -> RunRecord | None:
+    def _pinned(self, wish: Wish, job_key: str, work: Work, lost: set[str]) -> RunRecord | None:
         """The run that this trainer was reading, or that the job's other ranks are."""
         wanted = [wish.fingerprint] if wish.fingerprint else [] if wish.alone else self.cache.pinned(job_key)
         record = self.cache.load("runs", checked_fingerprint(wanted[0]), RunRecord) if wanted else None
@@ -153,13 +187,14 @@ class Opener:
             check_access(source.listing, self.roots)
         if all_present(self.cache, record.all_blocks):
             return record
+        lost.update(self._find_damage(wish, record.all_blocks, work))
         try:
-            rebuilt = self._prepare(wish, _listings_of(record), work)
+            rebuilt = self._prepare(wish, _listings_of(record), work, lost)
         except DataError:  # the files moved or were written again, perhaps with the same content
             return None
         return rebuilt if rebuilt.fingerprint == record.fingerprint else None
 
-    def _prepare(self, wish: Wish, listings: Listings, work: Work) -> RunRecord:
+    def _prepare(self, wish: Wish, listings: Listings, work: Work, lost: set[str]) -> RunRecord:
         job = wish.job
 
         def prepare(name: str, source: Source, listing: Listing, training: bool) -> PreparedSource:
@@ -168,8 +203,12 @@ class Opener:
             with about("source" if training else "evaluation set", name):
                 return prepare_source(self.cache, name, source, use, listing, work)
 
-        sources = {name: prepare(name, source, listings[0][name], True) for name, source in job.sources.items()}
-        evals = {name: prepare(name, source, listings[1][name], False) for name, source in job.eval.items()}
+        try:
+            sources = {name: prepare(name, source, listings[0][name], True) for name, source in job.sources.items()}
+            evals = {name: prepare(name, source, listings[1][name], False) for name, source in job.eval.items()}
+        except StaleRunError:
+            lost.update(self._find_damage(wish, self._contents_of(listings, work), work))
+            raise
         return RunRecord.of(job.to_json(), wish.ranks, sources, evals)
 
 

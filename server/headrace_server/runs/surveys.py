@@ -65,7 +65,8 @@ class CachedSurveyor:
         for array in survey.rounds, survey.census:
             if array is not None:
                 np.save(stream, array)
-        self._cache.save_bytes("plans", key, stream.getvalue())
+        if not self._cache.is_read_only:
+            self._cache.save_bytes("plans", key, stream.getvalue())
         return survey
 
     def _make(self, plan: Pass) -> Survey:

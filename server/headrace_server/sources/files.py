@@ -27,6 +27,10 @@ PARALLEL_REQUESTS = 32
 _URL = re.compile(r"(\w+)://([\w.-]+)(?:/(.*))?", re.DOTALL)
 
 
+class StatusChangedError(DataError):
+    """Only a file's change time moved, so no writer is at work, and it can be read again at once."""
+
+
 @dataclass(frozen=True)
 class File:
     name: str  # as the job reached it: this gives the order and the format
@@ -47,9 +51,15 @@ class File:
 
     def check_unchanged(self) -> None:
         for file in self, *self.beside:
-            if _describe(file.name, file.location) != File(file.name, file.location, file.size, file.version):
+            now = _describe(file.name, file.location)
+            if (now.size, now.version.partition(" ")[0]) != (file.size, file.version.partition(" ")[0]):
                 raise DataError(
                     f"{file.name} changed while the job was using it; let the writer finish, and start again"
+                )
+            if now.version != file.version:
+                raise StatusChangedError(
+                    f"{file.name} keeps being replaced, or given other permissions or links, while it is read; "
+                    "stop what does that, and start again"
                 )
 
 

@@ -31,7 +31,10 @@ class Store(Protocol):
         """By name."""
 
     def describe(self, location: str) -> tuple[int, str]:
-        """A file's size, and something that changes whenever its content does."""
+        """A file's size, and a version that changes whenever its content does.
+
+        What follows a space in the version may also change while the content stays.
+        """
 
     def open(self, location: str) -> pa.NativeFile: ...
 
@@ -68,7 +71,9 @@ class _Disk:
         status = os.stat(location)  # noqa: PTH116
         if not stat.S_ISREG(status.st_mode):
             raise DataError(f"{location} is a pipe or a device, which cannot be read twice; save its content to a file")
-        return status.st_size, str(status.st_mtime_ns)
+        # `cp -p`, rsync and tar set the modification time, but nothing can set the change time. NFS gives all its
+        # clients the same one. The inode's number is left out, as FUSE mounts make theirs up.
+        return status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}"
 
     def open(self, location: str) -> pa.NativeFile:
         return pa.OSFile(location)

@@ -4,7 +4,7 @@ Segments let a feeder check just the bytes it reads. A block is named by its con
 """
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,8 +53,7 @@ class Block:
 def write_block(cache: Cache, columns: Mapping[str, Column]) -> Block:
     stream = to_ipc({name: column.to_arrow() for name, column in columns.items()})
     content = memoryview(stream)
-    segments = (content[start : start + SEGMENT] for start in range(0, len(content), SEGMENT))
-    checksums = np.fromiter(map(xxhash.xxh3_64_intdigest, segments), CHECKSUM).tobytes()
+    checksums = _checksums(content)
     batch = pa.ipc.open_stream(stream).read_next_batch()
     stored = {name: _locate(column, array, stream) for (name, column), array in zip(columns.items(), batch.columns)}
     broken = int(np.count_nonzero(columns[BROKEN].values)) if BROKEN in columns else 0
@@ -81,6 +80,26 @@ def _locate(column: Column, array: pa.Array, stream: pa.Buffer) -> Stored:
 def bytes_of(blocks: Iterable[Block]) -> int:
     """What they take in the cache, where equal ones are one file."""
     return sum({block.name: block.file_size for block in blocks}.values())
+
+
+def remove_damaged(cache: Cache, blocks: Sequence[Block]) -> list[str]:
+    """Reads these blocks whole, removes those that fail their checksums, and gives the names of all that are lost."""
+    lost = []
+    for block in blocks:
+        try:
+            content = memoryview(cache.path("blocks", block.name).read_bytes())
+        except OSError:
+            lost.append(block.name)
+            continue
+        if len(content) != block.file_size or _checksums(content[: block.size]) != content[block.size :]:
+            cache.remove("blocks", block.name)
+            lost.append(block.name)
+    return lost
+
+
+def _checksums(content: memoryview) -> bytes:
+    segments = (content[start : start + SEGMENT] for start in range(0, len(content), SEGMENT))
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, segments), CHECKSUM).tobytes()
 
 
 def all_present(cache: Cache, blocks: Iterable[Block]) -> bool:

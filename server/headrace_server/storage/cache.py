@@ -1,10 +1,12 @@
 """A folder that all jobs and all server machines share.
 
 Every file appears whole or not at all, and carries a checksum, so a crash or a full disk leaves the cache valid.
+A process that may only read it saves no records, as they can be worked out again, and is refused when it needs a block.
 """
 
 import contextlib
 import dataclasses
+import errno
 import fcntl
 import functools
 import io
@@ -66,6 +68,16 @@ class Cache:
     def path(self, kind: str, key: str) -> Path:
         return self.folder / f"{kind}/{key[:2]}/{key}"
 
+    @property
+    def is_read_only(self) -> bool:
+        return not os.access(self.folder, os.W_OK, effective_ids=True) and os.path.isdir(self.folder)  # noqa: PTH112
+
+    def check_writable(self, consequence: str) -> None:
+        if self.is_read_only:
+            raise CacheError(
+                f"the cache at {self.root} is read-only, so {consequence}; do this as a user who may write to it"
+            )
+
     def write(self, path: Path, *parts: Any) -> None:
         partial = self.folder / "partial" / uuid.uuid4().hex
         try:
@@ -80,7 +92,8 @@ class Cache:
                 partial.unlink()
 
     def save_bytes(self, kind: str, key: str, content: bytes) -> None:
-        self.write(self.path(kind, key), xxhash.xxh3_128_hexdigest(content).encode(), content)
+        if not (self.is_read_only and self.load_bytes(kind, key) == content):
+            self.write(self.path(kind, key), xxhash.xxh3_128_hexdigest(content).encode(), content)
 
     def load_bytes(self, kind: str, key: str) -> bytes | None:
         """None if it is missing or damaged: either way it is made again."""
@@ -91,7 +104,8 @@ class Cache:
         return None
 
     def save(self, kind: str, key: str, record: Any) -> None:
-        self.save_bytes(kind, key, _adapter(type(record)).dump_json(record))  # type: ignore[arg-type]
+        if not self.is_read_only:
+            self.save_bytes(kind, key, _adapter(type(record)).dump_json(record))  # type: ignore[arg-type]
 
     def load(self, kind: str, key: str, schema: type[Record]) -> Record | None:
         """None also if another version wrote it in a form that this one cannot read."""
@@ -121,6 +135,8 @@ class Cache:
 
     def pinned(self, job_key: str = "*") -> list[str]:
         """The fingerprints of live runs, the most recently opened first."""
+        if self.is_read_only:  # a probe is an exclusive lock
+            return []
         live, paths = [], list((self.folder / "pins").glob(f"{job_key}-*"))
         with self.lock("probing") if paths else contextlib.nullcontext():  # another's probe would look like a pin
             for path in paths:
@@ -136,6 +152,8 @@ class Cache:
             path.unlink()
 
     def _lock(self, path: Path, shared: bool, wait: bool, touch: bool = True) -> IO[bytes]:
+        if self.is_read_only:
+            return self._lock_as_reader(path, wait)
         while True:
             with self.explained(), contextlib.ExitStack() as on_failure:
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -147,6 +165,19 @@ class Cache:
                         on_failure.pop_all()
                         return file
 
+    def _lock_as_reader(self, path: Path, wait: bool) -> IO[bytes]:
+        """A reader cannot make a lock's file, and NFS gives it only shared locks. Those still keep writers out."""
+        try:
+            with contextlib.ExitStack() as on_failure:
+                file = on_failure.enter_context(_Lock(path, "rb"))
+                fcntl.flock(file, fcntl.LOCK_SH | (0 if wait else fcntl.LOCK_NB))
+                on_failure.pop_all()
+                return file
+        except BlockingIOError:
+            raise
+        except OSError:
+            return io.BytesIO()
+
     @contextlib.contextmanager
     def explained(self) -> Iterator[None]:
         try:
@@ -155,9 +186,21 @@ class Cache:
             raise
         except OSError as error:
             raise CacheError(
-                f"cannot use the cache at {self.root} ({error.strerror or error}); free space with "
-                "`headrace cache prune`, or choose another folder with --cache or HEADRACE_CACHE"
+                f"cannot use the cache at {self.root} ({error.strerror or error}); {self._remedy(error)}, "
+                "or choose another folder with --cache or HEADRACE_CACHE"
             ) from None
+
+    def _remedy(self, error: OSError) -> str:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return "free space with `headrace cache prune`"
+        if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
+            return "check the folder and its disk"
+        if error.filename and os.path.isfile(error.filename) and not os.access(error.filename, os.R_OK):  # noqa: PTH113
+            return f"let this user read {error.filename}"
+        return (
+            "it is read-only for this user and lacks what the job needs, so first run `headrace plan` on the job "
+            "as a user who may write to it"
+        )
 
 
 class _Lock(io.FileIO):

@@ -109,6 +109,7 @@ def prune(
     """With neither limit, all goes that is not in use. Otherwise what is too old, then the oldest until it fits."""
     if not cache.folder.is_dir():
         return Pruned(0, 0, [])
+    cache.check_writable("it cannot be pruned")
     with contextlib.nullcontext() if dry_run else _alone(cache, on_wait), cache.explained():
         inventory = _Inventory(cache)
         if unknown := inventory.live - inventory.runs.keys():

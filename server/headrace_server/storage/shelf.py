@@ -250,6 +250,7 @@ class Shelf:
             raise self._damaged(number)
 
     def _damaged(self, number: int) -> StaleRunError:
+        self._cache.check_writable(f"the damaged block {self._path(number)} cannot be made again")
         with contextlib.suppress(OSError):
             os.unlink(self._path(number))  # noqa: PTH108
         self._ready[:] = False
