@@ -9,8 +9,11 @@ from pathlib import Path
 import pytest
 
 import headrace
-from headrace_server.sources.tokenizing import templates
-from headrace_server.sources.tokenizing.messages import ChatError, messages_of
+from headrace_server.sources.recipe import ChatRecipe
+from headrace_server.sources.tokenizing import chats as chats_module
+from headrace_server.sources.tokenizing import messages
+from headrace_server.sources.tokenizing.chats import ChatRenderer
+from headrace_server.sources.tokenizing.messages import Chat, ChatError
 from tests.sources.support import (
     GPT2,
     SMOL,
@@ -80,7 +83,18 @@ def turns(*contents):
 
 
 # An answer may repeat its question, or name a role.
-CHATS = [*random_chats(30), turns("yes", "yes", "yes", "yes"), turns("hi", "assistant"), turns("hi", "", "again", "ok")]
+CHATS = [*random_chats(30), turns("yes", "yes", "yes", "yes"), turns("hi", "assistant"), turns("hi", "i", "", "ok")]
+
+
+def messages_of(values):
+    return messages.messages_of(values, "abc"[: len(values)])
+
+
+def trained(template, chat, train_on="assistant"):
+    """The text, and its trained parts."""
+    text, spans, faults = ChatRenderer(template, {}).render(Chat(chat), ChatRecipe(train_on))
+    assert not faults
+    return text, [text[start:stop] for start, stop in spans]
 
 
 def marked(template, opening=OPEN, closing=CLOSE):
@@ -168,9 +182,17 @@ def test_tools_and_calls_of_them_are_rendered_and_their_results_have_no_labels(t
 def test_a_turn_of_weight_zero_has_no_labels_and_all_has_every_label(tmp_path):
     chat = turns("a", "b", "c", "d")
     path = write_jsonl(tmp_path / "a.jsonl", [{"messages": [chat[0], chat[1] | {"weight": 0}, *chat[2:]]}])
+    write_jsonl(tmp_path / "b.jsonl", [{"messages": chat}])
     expected = expected_row(chat, smol_with_markers(), last=True)
     assert served(path, tokenizer=SMOL, columns=CHAT) == [expected]
     everything = served(path, tokenizer=SMOL, columns={"input_ids": {"chat": "messages", "train_on": "all"}})
+    left_out = [each != -100 for each in expected_row(chat[:2], smol_with_markers())["labels"]]
+    assert [each == -100 for each in everything[0]["labels"]] == left_out + [False] * (
+        len(expected["labels"]) - len(left_out)
+    )
+    everything = served(
+        path.with_name("b.jsonl"), tokenizer=SMOL, columns={"input_ids": {"chat": "messages", "train_on": "all"}}
+    )
     assert everything[0]["labels"] == expected["input_ids"]
 
 
@@ -195,9 +217,12 @@ def test_a_chat_with_nothing_to_train_on_is_placed_or_skipped(messages, complain
 @pytest.mark.parametrize(
     ("template", "complaint"),
     [
-        ("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}", "cannot be found"),
-        ("{% for m in messages %}{{ m.content | upper }}{% endfor %}", "cannot be found"),
-        ("{{ messages[0].content }}{% generation %}{% endgeneration %}", "no token to train on"),
+        ("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}", "the chat template leaves out"),
+        ("{% for m in messages %}{{ m.content | upper }}{% endfor %}", "the chat template leaves out"),
+        (
+            "{% for m in messages %}{{ m.content }}{% endfor %}{% generation %}{% endgeneration %}",
+            "outside the turn that is trained",
+        ),
         (
             "{{ raise_exception('Roles must alternate') }}",
             "line 1: column 'messages' is refused by the chat template (Roles",
@@ -252,17 +277,17 @@ def test_a_chat_may_go_on_with_the_same_question():
 
 
 @pytest.mark.parametrize("ending", ["", "\n", "<think>\n"])
-def test_a_template_that_always_adds_the_heading_needs_markers(ending):
+def test_a_heading_that_a_template_always_adds_is_not_trained(ending):
     template = TEMPLATES["no generation prompt"] + "{{ '<|im_start|>assistant\\n' }}" + ending
-    with pytest.raises(headrace.errors.JobError, match="add_generation_prompt"):
-        templates.ChatTemplate(marked(template, "", ""), {}).trained(turns("a", "b"), None, "assistant")
-    text, spans = templates.ChatTemplate(marked(template), {}).trained(turns("a", "b"), None, "assistant")
-    assert [text[start:stop] for start, stop in spans] == ["b<|im_end|>\n"]
+    for own in marked(template), marked(template, "", ""):
+        assert trained(own, turns("a", "b", "c", "d"))[1] == ["b<|im_end|>\n", "d<|im_end|>\n"]
 
 
 def test_a_template_with_no_headings_is_not_taken_for_one_that_always_adds_them():
-    template = templates.ChatTemplate("{% for m in messages %}{{ m.content }}</s>{% endfor %}", {})
-    assert template.trained(turns("a", "b"), None, "assistant") == ("a</s>b</s>", [(5, 10)])
+    assert trained("{% for m in messages %}{{ m.content }}</s>{% endfor %}", turns("a", "b")) == (
+        "a</s>b</s>",
+        ["b</s>"],
+    )
 
 
 @pytest.mark.parametrize(
@@ -289,7 +314,7 @@ def test_a_template_is_stopped_before_it_takes_much_memory_or_time(template):
     tracemalloc.start()
     try:
         with pytest.raises(headrace.errors.JobError, match="the sandbox forbids"):
-            templates.ChatTemplate(template, {}).trained(turns("a", "b"), None, "all")
+            trained(template, turns("a", "b"), "all")
         assert tracemalloc.get_traced_memory()[1] < 10 * 2**20
     finally:
         tracemalloc.stop()
@@ -298,23 +323,24 @@ def test_a_template_is_stopped_before_it_takes_much_memory_or_time(template):
 def test_the_budget_admits_a_long_chat_and_a_template_that_works_hard():
     source = (
         "{% set n = namespace(s='') %}{% for m in messages %}{% for other in messages %}{% endfor %}"
-        "{% set n.s = n.s ~ m.content %}{% endfor %}{{ n.s }}"
+        "{% set n.s = n.s ~ m.content %}{% endfor %}{{ n.s }}</s>"
     )
-    assert templates.ChatTemplate(source, {}).trained(turns(*["x" * 4000] * 500), None, "all")[0] == "x" * 2_000_000
+    assert trained(source, turns(*["x" * 4000] * 500), "all")[0] == "x" * 2_000_000 + "</s>"
 
 
 def test_a_chat_past_the_size_limit_is_rendered_once(monkeypatch):
-    template, renders = templates.ChatTemplate(marked(TEMPLATES["turns with heads"], "", ""), {}), []
-    monkeypatch.setattr(templates, "MAX_TEXT_CHARACTERS", 100)
-    monkeypatch.setattr(template, "_render", lambda *given, real=template._render: renders.append(1) or real(*given))
+    renderer, renders = ChatRenderer(marked(TEMPLATES["turns with heads"], "", ""), {}), []
+    template = renderer._template
+    monkeypatch.setattr(chats_module, "MAX_TEXT_CHARACTERS", 100)
+    monkeypatch.setattr(template, "render", lambda *given, real=template.render: renders.append(1) or real(*given))
     with pytest.raises(ChatError, match="characters, above the limit"):
-        template.trained(turns(*"abcdefgh"), None, "assistant")
+        renderer.render(Chat(turns(*"abcdefgh")), ChatRecipe("assistant"))
     assert len(renders) == 1
 
 
 def test_the_manual_s_job_for_chats_runs_as_written(tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs/data.md").read_text()
-    write(tmp_path / "job.yaml", manual.partition("### Chats\n\n```yaml\n")[2].partition("```")[0])
+    manual = (Path(__file__).parents[2] / "docs/chats.md").read_text()
+    write(tmp_path / "job.yaml", manual.partition("```yaml\n")[2].partition("```")[0])
     for name, chat in zip(["train", "held_out"], CHATS):
         write_jsonl(tmp_path / f"data/{name}.jsonl", [{"messages": chat}])
     monkeypatch.chdir(tmp_path)

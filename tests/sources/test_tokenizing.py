@@ -110,11 +110,32 @@ def test_where_transformers_rebuilds_a_tokenizer_the_file_counts_and_a_saved_cop
     assert column("input_ids", path, tokenizer=str(tmp_path / "saved"), columns=TEXT) == [reference(SMOL).encode(text)]
 
 
-def test_a_prompt_has_no_labels_and_its_answer_has(texts):
-    tokenizer, columns = reference(GPT2), {"input_ids": {"text": ["a", "b"], "train_on": "last", "eos": True}}
-    for row, a, b in zip(served(texts, tokenizer=GPT2, columns=columns), FIRST, SECOND):
-        prompt, answer = tokenizer.encode(a), [*tokenizer.encode(b), tokenizer.eos_token_id]
-        assert row == {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
+@pytest.mark.parametrize("name", [GPT2, T5, SMOL])
+def test_a_prompt_and_its_completion_get_the_ids_of_the_joined_text_and_trl_s_labels(name, tmp_path):
+    from trl.data_utils import common_prefix_length
+
+    pairs = [("The sky is ", "blue"), ("Answer:\n", "\nYes"), ("un", "believable"), ("1", "2"), ("Q:", " A"), ("", "a")]
+    pairs += zip(FIRST[:60], SECOND)
+    path = write_jsonl(tmp_path / "a.jsonl", [{"a": a, "b": b} for a, b in pairs])
+    reference(name).save_pretrained(tmp_path / "saved")
+    tokenizer, columns = reference(name), {"input_ids": {"text": ["a", "b"], "train_on": "last", "eos": True}}
+    for row, (a, b) in zip(served(path, tokenizer=str(tmp_path / "saved"), columns=columns), pairs, strict=True):
+        ids = tokenizer.encode(a + b + tokenizer.eos_token * (name != T5))
+        prompt = common_prefix_length(tokenizer.encode(a), ids)
+        assert row == {"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}
+
+
+@pytest.mark.parametrize("name", [GPT2, BERT, T5, ROBERTA])
+def test_a_text_that_has_its_start_and_end_tokens_already_gets_them_once(name, tmp_path):
+    tokenizer, eos = reference(name), name != BERT
+    ids = tokenizer.encode("a mill") + [tokenizer.eos_token_id] * (name == GPT2)
+    path = write_jsonl(tmp_path / "a.jsonl", [{"a": "a mill"}, {"a": tokenizer.decode(ids)}, {"a": ""}])
+    empty = tokenizer.encode("") or [tokenizer.eos_token_id]
+    assert column("input_ids", path, tokenizer=name, columns={"input_ids": {"text": "a", "eos": eos}}) == [
+        ids,
+        ids,
+        empty,
+    ]
 
 
 def test_cells_that_look_like_numbers_or_dates_reach_the_tokenizer_as_typed(tmp_path):

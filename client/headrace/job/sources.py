@@ -24,6 +24,11 @@ from headrace.job.values import (
 Loss = Annotated[Literal["causal", "tokens", "rows"], AnyCase]
 Dtype = Literal["bool", "int8", "int16", "int32", "int64", "uint8", "float16", "float32", "float64", "string"]
 
+# What can be wrong with a chat, and be served all the same.
+Fault = Literal[
+    "lost_messages", "lost_reasoning", "lost_tool_calls", "lost_tools", "empty_turns", "open_turns", "turn_weights"
+]
+
 MAX_CLASSES = 100_000
 # User info, a port, or a query. A `?` alone is a glob.
 _PRIVATE_URL = re.compile(r"\w+://([^/]*[@:]|.*\?[^/]*=)")
@@ -36,6 +41,10 @@ def _without_secrets(location: str) -> str:
             "set credentials and AWS_ENDPOINT_URL in the server's environment"
         )
     return location
+
+
+def is_system_field(name: str) -> bool:
+    return bool(re.search(r"(^|[\W_])sys(tem)?[\W_]?(prompt|message|msg|text|content|instructions?)?$", name, re.I))
 
 
 def _as_names(given: Any) -> Any:
@@ -56,15 +65,22 @@ class Column(Section):
     )
     prefix: Annotated[str, Field(max_length=10_000)] = Field("", description="Text to put before each `text`.")
     special_tokens: bool = Field(True, description="Whether the tokenizer adds its own tokens around `text`.")
-    eos: bool = Field(False, description="End `text` with the end-of-sequence token, unless the tokenizer does.")
+    eos: bool = Field(
+        False,
+        description="End each row with the end-of-sequence token, unless it ends so already. "
+        "In a `chat`, also each turn that the template leaves open.",
+    )
     chat: Annotated[Names, Field(max_length=3)] | None = Field(
         None, description="Apply the chat template to this field's messages, or to those of several fields in turn."
     )
-    tools: Name | None = Field(None, description="The field that holds the tools of each `chat`.")
+    tools: Name | None = Field(None, description="The field that holds the tools of each `chat`. Default: `tools`.")
+    accept: Annotated[list[Annotated[Fault, AnyCase]], BeforeValidator(as_list)] = Field(
+        default_factory=list, description="Faults of a chat that are served knowingly, and do not make a broken row."
+    )
     train_on: Annotated[Literal["assistant", "last", "all"], AnyCase] | None = Field(
         None,
         description="What `labels` keeps of a `chat`: the `assistant`'s turns (the default), the `last` of them, or "
-        "`all` tokens. For a pair of `text`, `last` keeps the second.",
+        "`all` tokens. For a pair of `text`, `last` keeps the second. For stored ids, `all` ignores a stored mask.",
     )
     classes: Annotated[dict[Name, ClassNumber], Field(min_length=1, max_length=MAX_CLASSES)] | None = Field(
         None, description="Turns names into numbers: a list, counted from 0, or a mapping."
@@ -101,12 +117,17 @@ class Column(Section):
     def _check(self) -> "Column":
         if len(origins := [key.rstrip("_") for key in self.stated("from_", "text", "chat")]) > 1:
             raise ValueError(f"`{origins[0]}` and `{origins[1]}` both name the field to read; keep one")
-        for key in self.stated("prefix", "special_tokens", "eos") if not self.text else ():
+        for key in self.stated("prefix", "special_tokens") if not self.text else ():
             raise ValueError(f"`{key}` has a meaning only with `text`; remove it")
+        if self.eos and not self.is_tokenized:
+            raise ValueError("`eos` has a meaning only with `text` or `chat`; remove it")
         if self.tools and not self.chat:
             raise ValueError("`tools` has a meaning only with `chat`; remove it")
-        if self.train_on and not self.chat and (len(self.text or ()) != 2 or self.train_on == "assistant"):
+        fitting = (None, "all", "last") if len(self.text or ()) == 2 else (None,) if self.text else (None, "all")
+        if not self.chat and self.train_on not in fitting:
             raise ValueError("`train_on` needs a `chat`, or is `last` with a pair such as `text: [prompt, answer]`")
+        if self.accept and not self.makes_labels:
+            raise ValueError("`accept` has a meaning only with `chat`, or a pair with `train_on`; remove it")
         if self.classes and (self.is_tokenized or self.dtype == "string"):
             raise ValueError("`classes` turns names into numbers; remove `text`, `chat` and `dtype: string`")
         if self.is_tokenized and self.dtype and "int" not in self.dtype:
@@ -119,7 +140,7 @@ class Column(Section):
 
     @property
     def makes_labels(self) -> bool:
-        return bool(self.chat or self.train_on)
+        return bool(self.chat or (self.text and self.train_on))
 
 
 class LengthSum(Section):

@@ -12,6 +12,7 @@ from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.feeding.feeder import checked_fingerprint, seat_of
 from headrace_server.feeding.frames import check_steps
 from headrace_server.runs.advice import OLDER_FILES, warnings_for
+from headrace_server.runs.corrections import FIRST_CHECKING_READER, accepting_faults
 from headrace_server.runs.identity import check_resume, identity_of, read_state, state_of
 from headrace_server.runs.layouts import describe_split
 from headrace_server.runs.opening import OpenRun, Wish
@@ -30,11 +31,14 @@ def wish_of(request: pb.OpenRequest) -> Wish:
     job, seat = Job.from_json(request.job), seat_of(request.seat)
     if seat.infeed > 1:
         _check_infeed(job)
-    saved = read_state(request.state).ranks if request.HasField("state") else None
+    saved = read_state(request.state) if request.HasField("state") else None
+    # A trainer that reconnects after an upgrade names the very run that it was reading.
+    if saved and (saved.accepts_faults or (saved.reader < FIRST_CHECKING_READER and not request.fingerprint)):
+        job = accepting_faults(job)
     if request.state.step >= MAX_STEPS and job.epochs == "endless":
         raise LimitError(f"the state is at step {request.state.step:,}, past the limit of {MAX_STEPS:,}")
     fingerprint = request.fingerprint and checked_fingerprint(request.fingerprint)
-    return Wish(job, job.ranks or saved or seat.devices, fingerprint, request.alone)
+    return Wish(job, job.ranks or (saved.ranks if saved else seat.devices), fingerprint, request.alone)
 
 
 def _check_infeed(job: Job) -> None:
@@ -72,9 +76,11 @@ class Admission:
 
     def admit(self, request: pb.OpenRequest) -> pb.Opened:
         check_steps(self.run, request.seat.world_size)
-        if request.HasField("state"):
-            check_resume(self.run, self._identity, read_state(request.state), request.state.step)
         answer = pb.Opened(protocol=min(PROTOCOL, request.protocol))
+        if request.HasField("state"):
+            answer.warnings.extend(
+                check_resume(self.run, self._identity, read_state(request.state), request.state.step)
+            )
         answer.MergeFrom(self._answer)
         if self.opened.joined_older_files:
             answer.warnings.append(OLDER_FILES)

@@ -63,6 +63,10 @@ def _about_sources(run: Run) -> Iterator[str]:
         yield from (f"source {name!r}: {note}" for note in source.listing.notes)
         if left_out := source.contents.left_out:
             yield f"source {name!r}: the columns {left_out} cannot be served; name the others in `columns`"
+        for remark, count in source.contents.remarks.items():
+            yield f"source {name!r}, in {count:,} of {sum(source.contents.file_rows):,} rows: {remark}"
+        for unseen in source.listing.recipe.never_filled(source.contents.filled):
+            yield f"source {name!r}: no row has a value in the field {unseen!r}; check its name in `columns`"
         if fault := source.contents.first_fault:
             yield f"source {name!r}: {source.counts.get('broken', 0):,} broken rows are skipped.{QUOTE}{fault}"
         if count := source.contents.repeated_headers:

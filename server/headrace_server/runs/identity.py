@@ -17,6 +17,7 @@ from headrace_server.planning.ramps import NEVER, ramp_stages
 from headrace_server.planning.steps import Clock
 from headrace_server.planning.weighted import stage_unit
 from headrace_server.planning.weights import normalization
+from headrace_server.runs.corrections import accepts_faults, may_read_otherwise
 from headrace_server.runs.run import Run
 
 STATE_VERSION = 1
@@ -55,6 +56,8 @@ class Identity(BaseModel):
     settings: dict[str, Any] = Field(default_factory=dict)
     staged: dict[str, Staged] = Field(default_factory=dict)
     sources: dict[str, SourceIdentity]
+    reader: int = 1  # the version of the code that made rows of the files
+    accepts_faults: bool = False  # the run began before chats were checked, and goes on as it began
 
 
 def identity_of(run: Run) -> Identity:
@@ -76,7 +79,15 @@ def identity_of(run: Run) -> Identity:
         )
         for name, source in job.sources.items()
     }
-    return Identity(order=ORDER_VERSION, ranks=run.record.ranks, settings=settings, staged=staged, sources=sources)
+    return Identity(
+        order=ORDER_VERSION,
+        ranks=run.record.ranks,
+        settings=settings,
+        staged=staged,
+        sources=sources,
+        reader=min(source.listing.recipe.version for source in run.record.all_sources),
+        accepts_faults=accepts_faults(job),
+    )
 
 
 def _flat(prefix: str, section: Section) -> dict[str, Any]:
@@ -116,8 +127,8 @@ def read_state(state: pb.State) -> Identity:
     return identity
 
 
-def check_resume(run: Run, now: Identity, saved: Identity, step: int) -> None:
-    """Refuses a state unless this run would have served the same steps before it."""
+def check_resume(run: Run, now: Identity, saved: Identity, step: int) -> list[str]:
+    """Refuses a state unless this run would have served the same steps before it. Gives warnings on corrections."""
     schedule = run.train.schedule
     served = step if schedule.length is None else min(step, schedule.length)
     clock = schedule.through(served).clock_at(served - 1) if served else None
@@ -129,8 +140,15 @@ def check_resume(run: Run, now: Identity, saved: Identity, step: int) -> None:
             f"the state was saved with the sources {list(before)}, and the job has {list(after)}; restore them. "
             "Only weighted mixing takes a new source at a resume, with weight 0 until then"
         )
+    corrected = [
+        name
+        for name, own in before.items()
+        if saved.reader < now.reader
+        and (own.data, own.index) != (after[name].data, after[name].index)
+        and (own.data == after[name].data or may_read_otherwise(run.record.sources[name]))
+    ]
     for name, own in before.items():
-        if own.data != after[name].data:
+        if own.data != after[name].data and name not in corrected:
             raise StateError(
                 f"source {name!r} holds other data or columns than when the state was saved; "
                 "restore them, or start a new run"
@@ -143,13 +161,19 @@ def check_resume(run: Run, now: Identity, saved: Identity, step: int) -> None:
                 f"changes the {step:,} steps already served; restore it, or start a new run"
             )
     for name, own in before.items():
-        if own.index != after[name].index:
+        if own.index != after[name].index and name not in corrected:
             raise StateError(
                 f"source {name!r} serves other rows or lengths than when the state was saved; "
                 "restore its columns' `max_length` and the job's limits, or start a new run"
             )
-    if step > served:
+    if step > served and not corrected:
         raise StateError(f"the state is at step {step:,}, and the run now has only {served:,} steps; lengthen it")
+    return [
+        f"source {name!r} has other rows than when the state was saved: this release corrects how the earlier one read "
+        f"such files, unless the files themselves changed. The run goes on from step {step:,} with the corrected rows, "
+        "so in this pass some may come again and some not at all; look at them with `headrace plan`"
+        for name in corrected
+    ]
 
 
 def _past(identity: Identity, sources: dict[str, SourceIdentity], clock: Clock | None) -> dict[str, Any]:

@@ -4,12 +4,12 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO
 
 from headrace.errors import AccessError, CacheError, DataError, JobError, LimitError, StaleRunError, StateError
-from headrace.job import Batching, Job, Source
+from headrace.job import Job, Source
 from headrace.job.rules import widest_row
 from headrace_server.feeding.feeder import Feeder, checked_fingerprint
 from headrace_server.feeding.frames import max_step_bytes
@@ -165,16 +165,14 @@ class Opener:
 
     def _list_all(self, wish: Wish) -> Listings:
         job = wish.job
-        sources = self._list(job.sources, True, job.smallest_batch_of)
-        return sources, self._list(job.eval, False, job.eval_batch_of)
+        return self._list(job, training=True), self._list(job, training=False)
 
-    def _list(
-        self, sources: Mapping[str, Source], training: bool, batch_of: Callable[[Source], Batching]
-    ) -> dict[str, Listing]:
+    def _list(self, job: Job, training: bool) -> dict[str, Listing]:
         listings = {}
-        for name, source in sources.items():
+        for name, source in (job.sources if training else job.eval).items():
+            widest = widest_row(job.smallest_batch_of(source) if training else job.eval_batch_of(source))
             with about("source" if training else "evaluation set", name):
-                listings[name] = list_source(source, self.roots, self.cache, widest_row(batch_of(source)), training)
+                listings[name] = list_source(source, self.roots, self.cache, widest, training, job.loss)
         return listings
 
     def _pinned(self, wish: Wish, job_key: str, work: Work, lost: set[str]) -> RunRecord | None:

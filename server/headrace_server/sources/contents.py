@@ -1,6 +1,7 @@
 """Brings a source's files into the cache, preparing only the pieces that are not there yet."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -27,7 +28,12 @@ SCANNED_AHEAD_BYTES = 512 * 2**20
 
 
 def list_source(
-    source: Source, roots: Roots, cache: Cache, widest: int | None = None, training: bool = True
+    source: Source,
+    roots: Roots,
+    cache: Cache,
+    widest: int | None = None,
+    training: bool = True,
+    loss: str | None = None,
 ) -> Listing:
     matches: dict[str, list[str]] = {}
     clutter: set[str] = set()
@@ -36,7 +42,7 @@ def list_source(
     if source.aligned:
         shards = [grouped(files, source.aligned, roots) for files in shards]
     vocabulary, tokenizer_files = find_vocabulary(source, roots, cache)
-    recipe = Recipe.of(source, vocabulary, find_transform(source.transform) if source.transform else None, widest)
+    recipe = Recipe.of(source, vocabulary, find_transform(source.transform) if source.transform else None, widest, loss)
     locations = {file.name: file.location for files in shards for file in files}
     notes = notes_on_clutter(clutter - locations.keys(), FORMATS, COMPRESSED) + notes_on_splits(matches, training)
     listing = Listing(shards, recipe, tokenizer_files, notes + notes_on_twins(locations.items(), COMPRESSED))
@@ -85,6 +91,9 @@ def prepare_contents(cache: Cache, name: str, listing: Listing, work: Work) -> C
         left_out,
         truncated=sum(piece.truncated for piece in pieces),
         truncated_tokens=sum(piece.truncated_tokens for piece in pieces),
+        remarks=dict(sum((Counter(piece.remarks) for piece in pieces), Counter())),
+        filled=sorted({name for piece in pieces for name in piece.filled}),
+        is_corrected=any(piece.is_corrected for piece in pieces),
         first_fault=first_fault,
         repeated_headers=sum(piece.repeated_headers for piece in pieces),
         first_repeat=next((piece.first_repeat for piece in pieces if piece.first_repeat), ""),

@@ -34,6 +34,9 @@ class PreparedPiece:
     truncated_tokens: int = 0
     repeated_headers: int = 0
     first_repeat: str = ""
+    remarks: dict[str, int] = field(default_factory=dict)
+    filled: list[str] = field(default_factory=list)
+    is_corrected: bool = False
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,9 @@ class _Preparation:
         self._encoder = Encoder(task.cache, vocabulary) if vocabulary and task.recipe.tokenizes else None
         self._assembly = Assembly(task.cache)
         self._left_out: set[str] = set()
-        self._leanings = Counter[str]()
+        self._filled: set[str] = set()
+        self._is_corrected = False
+        self._leanings, self._remarks = Counter[str](), Counter[str]()
         self._truncated, self._truncated_tokens, self._first_fault = 0, 0, ""
         self._repeated_headers, self._first_repeat = 0, ""
 
@@ -118,9 +123,19 @@ class _Preparation:
                 if len(rows):
                     self._add(rows)
         blocks = self._assembly.finish()
-        left_out, leanings = sorted(self._left_out), dict(self._leanings)
-        piece = PreparedPiece(blocks, left_out, self._truncated, self._first_fault, leanings, self._truncated_tokens)
-        return replace(piece, repeated_headers=self._repeated_headers, first_repeat=self._first_repeat)
+        return PreparedPiece(
+            blocks,
+            sorted(self._left_out),
+            self._truncated,
+            self._first_fault,
+            dict(self._leanings),
+            self._truncated_tokens,
+            self._repeated_headers,
+            self._first_repeat,
+            dict(self._remarks),
+            sorted(self._filled),
+            self._is_corrected,
+        )
 
     def _batches(self) -> Iterator[Rows]:
         file, recipe, piece = self._file, self._recipe, self._task.piece
@@ -163,6 +178,9 @@ class _Preparation:
                 )
             self._left_out.update(converted.left_out)
             self._leanings.update(converted.leanings)
+            self._remarks.update(converted.remarks)
+            self._filled.update(converted.filled)
+            self._is_corrected |= converted.is_corrected
             self._truncated += int(np.count_nonzero(converted.truncated))
             self._truncated_tokens += int(converted.truncated.sum())
             self._assembly.add(converted.columns, broken)

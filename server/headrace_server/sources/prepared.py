@@ -43,6 +43,9 @@ class Contents:
     first_file: str = ""  # names these contents in a listing of the cache
     tokenizer: str = ""  # its key in the cache
     truncated_tokens: int = 0  # what the tokenizer cut from those rows
+    remarks: dict[str, int] = field(default_factory=dict)  # warnings, each with the rows that it is about
+    filled: list[str] = field(default_factory=list)  # the optional fields in which some row has a value
+    is_corrected: bool = False  # the first reader may have tokenized or masked these rows otherwise
     repeated_headers: int = 0  # lines of tables that equal their header
     first_repeat: str = ""  # where, and the remedy
 

@@ -3,18 +3,21 @@
 import codecs
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from headrace.errors import JobError
 from headrace.job import Column, Source
-from headrace.job.sources import LengthSum
+from headrace.job.sources import LengthSum, is_system_field
 from headrace_server.storage.cache import key_of
 
 # Raise this when the same file and settings would give other blocks than before.
 READER_VERSION = 2
 # In place of a dtype: whichever numbers the values spell.
 ANY_NUMBER = "number"
+# Fields that TRL reads without being told to.
+TOOLS, TEMPLATE_VARIABLES = "tools", "chat_template_kwargs"
+LOSS_MASKS = "completion_mask", "assistant_masks", "assistant_mask"
 
 _MASKED = re.compile(r"(.*)input_(?:ids|values|features)", re.DOTALL)
 
@@ -47,12 +50,16 @@ class TextRecipe:
     eos: bool = False
     label_last: bool = False
     truncate: int | None = None
+    accept: list[str] = field(default_factory=list)
+    may_stay_open: bool = False  # the job itself says `eos: false`
 
 
 @dataclass(frozen=True)
 class ChatRecipe:
     train_on: str
     tools: str | None = None
+    eos: bool = False
+    accept: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,14 @@ class ColumnRecipe:
     @property
     def is_tokenized(self) -> bool:
         return bool(self.text or self.chat)
+
+    @property
+    def optional(self) -> list[str]:
+        """The named fields that a row may lack: a system's prompt, the input to an instruction, and tools."""
+        if not self.chat:
+            return []
+        count = 2 if len(self.fields) == 3 else int(len(self.fields) == 2 and is_system_field(self.fields[0]))
+        return self.fields[:count] + ([self.chat.tools] if self.chat.tools else [])
 
 
 @dataclass(frozen=True)
@@ -93,6 +108,7 @@ class Recipe:
     # The types that the whole source gives to columns, for files whose own rows would suggest others.
     settled: dict[str, str] = field(default_factory=dict)
     version: int = READER_VERSION
+    obeys_masks: bool = False  # stored masks such as `completion_mask` decide the labels
 
     @classmethod
     def of(
@@ -101,8 +117,9 @@ class Recipe:
         vocabulary: Vocabulary | None = None,
         transform: Transform | None = None,
         widest: int | None = None,
+        loss: str | None = None,
     ) -> "Recipe":
-        """`widest` is the longest row that fits the job's batches."""
+        """`widest` is the longest row that fits the job's batches, and `loss` is the job's."""
         stated = source.columns or {}
         made = {each for name, column in stated.items() for each in _made_beside(name, column, stated, vocabulary)}
         columns = {
@@ -119,7 +136,11 @@ class Recipe:
             dot_is_stated=source.decimal == "." and "decimal" in source.model_fields_set,
             header=source.header,
         )
-        return cls(columns or None, vocabulary, reading, transform, source.on_error == "skip")
+        obeys = (source.loss or loss) == "causal" and not any(own.train_on for own in stated.values())
+        obeys = obeys and (
+            not columns or any(n.endswith("input_ids") and not c.is_tokenized for n, c in columns.items())
+        )
+        return cls(columns or None, vocabulary, reading, transform, source.on_error == "skip", obeys_masks=obeys)
 
     @functools.cached_property
     def key(self) -> str:
@@ -143,7 +164,8 @@ class Recipe:
         """The fields that every row must have, after any transform."""
         if self.columns is None:
             return None
-        return list(dict.fromkeys(name for column in self.columns.values() for name in column.fields))
+        columns = self.columns.values()
+        return list(dict.fromkeys(name for own in columns for name in own.fields if name not in own.optional))
 
     @property
     def masks(self) -> list[str]:
@@ -152,10 +174,43 @@ class Recipe:
         found = (_MASKED.fullmatch(stored) or _MASKED.fullmatch(name) for name, stored in plain.items())
         return [f"{each[1]}attention_mask" for each in found if each]
 
+    def loss_masks(self, name: str) -> list[str]:
+        """Fields that, if the files have them, say which tokens of a column of stored ids are trained."""
+        own = (self.columns or {}).get(name) or ColumnRecipe([name])
+        if not self.obeys_masks or own.is_tokenized or not name.endswith("input_ids"):
+            return []
+        stored = own.fields[0] if own.fields[0].endswith("input_ids") else name
+        return [stored.removesuffix("input_ids") + ending for ending in LOSS_MASKS]
+
+    @property
+    def unused(self) -> dict[str, str]:
+        """Fields that the job does not name although they usually matter, each with what to do about it."""
+        found = {}
+        for name, own in (self.columns or {"input_ids": ColumnRecipe(["input_ids"])}).items():
+            if self.loss_masks(name):
+                found["loss_mask"] = "store it as `completion_mask` to obey it, or give the ids `train_on: all`"
+            if own.chat and len(own.fields) < 3 and not is_system_field(own.fields[0]):
+                fields = ", ".join(own.fields)
+                found |= {each: f"write `chat: [{each}, {fields}]`" for each in ("system", "system_prompt")}
+            if own.chat and own.fields[0] == "instruction" and len(own.fields) == 2:
+                found |= {
+                    each: f"write `chat: [instruction, {each}, {own.fields[1]}]`" for each in ("input", "context")
+                }
+        named = {name for own in (self.columns or {}).values() if own.is_tokenized for name in own.fields}
+        return {name: remedy for name, remedy in found.items() if name not in named}
+
     @property
     def optional(self) -> list[str]:
-        tools = [column.chat.tools for column in (self.columns or {}).values() if column.chat and column.chat.tools]
-        return [name for name in dict.fromkeys(tools + self.masks) if name not in (self.needed or ())]
+        """The fields to read if a file has them."""
+        names = [*self.masks, *self.unused]
+        for name, own in (self.columns or {}).items():
+            names += own.optional + self.loss_masks(name) + [TOOLS, TEMPLATE_VARIABLES] * bool(own.chat)
+        return [name for name in dict.fromkeys(names) if name not in (self.needed or ())]
+
+    def never_filled(self, filled: Collection[str]) -> list[str]:
+        """The optional fields that the job names, and that are not among those with a value."""
+        named = (name for own in (self.columns or {}).values() for name in own.optional)
+        return [name for name in dict.fromkeys(named) if name not in filled and self.version > 1]
 
     @property
     def fields(self) -> list[str] | None:
@@ -186,15 +241,17 @@ def _column(
 ) -> ColumnRecipe:
     if not column.is_tokenized or vocabulary is None:
         return ColumnRecipe([column.from_ or name], column.dtype, column.classes)
+    if column.eos and vocabulary.eos_id is None:
+        raise JobError(f"the tokenizer {source.tokenizer} names no end-of-sequence token; remove `eos` from {name!r}")
+    accept: list[str] = sorted(set(column.accept))
     if column.chat:
         if not vocabulary.templates:
             raise JobError(
                 f"the tokenizer {source.tokenizer} has no chat template; choose that of a chat model, "
                 "or name a Jinja file in `chat_template`"
             )
-        return ColumnRecipe(column.chat, column.dtype, chat=ChatRecipe(column.train_on or "assistant", column.tools))
-    if column.eos and vocabulary.eos_id is None:
-        raise JobError(f"the tokenizer {source.tokenizer} names no end-of-sequence token; remove `eos` from {name!r}")
+        chat = ChatRecipe(column.train_on or "assistant", column.tools, column.eos, accept)
+        return ColumnRecipe(column.chat, column.dtype, chat=chat)
     # The index cuts a row's end off. That would take the closing token, so such tokenizers cut for themselves.
     cuts = source.too_long == "truncate" and vocabulary.closes and column.special_tokens
     text = TextRecipe(
@@ -203,6 +260,8 @@ def _column(
         eos=column.eos and not (column.special_tokens and vocabulary.ends_with_eos),
         label_last=column.train_on == "last",
         truncate=_cut_at(name, source, column, source.max_length or widest) if cuts else None,
+        accept=accept,
+        may_stay_open=column.train_on == "last" and not column.eos and "eos" in column.model_fields_set,
     )
     return ColumnRecipe(column.text or [], column.dtype, text=text)
 

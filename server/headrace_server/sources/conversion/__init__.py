@@ -1,6 +1,7 @@
 """Turns rows into the columns of a block, and refuses what would be served wrongly."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,9 +10,9 @@ import pyarrow as pa
 
 from headrace_server.arrays import Ints
 from headrace_server.sources.conversion import arrays, cells, masks, objects
-from headrace_server.sources.recipe import ANY_NUMBER, ColumnRecipe, Recipe
+from headrace_server.sources.recipe import ANY_NUMBER, TEMPLATE_VARIABLES, TOOLS, ColumnRecipe, Recipe
 from headrace_server.sources.rows import ColumnError, RowError, Rows, Values, listed
-from headrace_server.sources.tokenizing import Encoder
+from headrace_server.sources.tokenizing import Encoded, Encoder
 from headrace_server.storage.columns import Column
 
 MAX_ROW_BYTES = 256 * 2**20
@@ -24,6 +25,9 @@ class Converted(NamedTuple):
     left_out: list[str]  # fields that nobody asked for, and that cannot be served
     truncated: Ints  # the tokens that the tokenizer cut from each row
     leanings: dict[str, int]  # by how many a column's numbers outnumber its strings
+    remarks: Counter[str]  # warnings, each with the rows that it is about
+    filled: list[str]  # the optional fields in which some row has a value
+    is_corrected: bool  # the first reader may have tokenized or masked these rows otherwise
 
 
 def convert(rows: Rows, recipe: Recipe, encoder: Encoder | None) -> Converted:
@@ -41,27 +45,55 @@ def convert(rows: Rows, recipe: Recipe, encoder: Encoder | None) -> Converted:
                 columns[name] = made
             else:
                 left_out.append(name)
+    masked = [
+        (name, field) for name in columns for field in recipe.loss_masks(name) if objects.count_filled(rows.get(field))
+    ]
+    for name, field in masked:
+        labels = name.removesuffix("input_ids") + "labels"
+        with _about([field]):
+            columns[labels] = masks.masked_labels(columns.get(labels, columns[name]), _mask(field, rows, recipe))
+    is_corrected = bool(masked)
     # Last, as a batch with a broken row is converted again without it.
-    truncated = np.zeros(len(rows), np.int64)
+    truncated, remarks = np.zeros(len(rows), np.int64), Counter[str]()
     for name, column in stated.items():
         if column.is_tokenized and encoder:
-            fields = [_field(rows, field) for field in column.fields]
             with _about(column.fields):
-                if column.chat:
-                    tools = rows.get(column.chat.tools) if column.chat.tools else None
-                    chats = [objects.python_values(values) for values in fields]
-                    encoded = encoder.chats(chats, None if tools is None else objects.python_values(tools), column.chat)
-                elif column.text:
-                    encoded = encoder.texts([objects.texts(values) for values in fields], column.text)
+                encoded = _tokenized(rows, column, encoder)
                 for ending, own in encoded.columns.items():
                     own_name = name if ending == "input_ids" else name.removesuffix("input_ids") + ending
                     if own_name == name or (name.endswith("input_ids") and own_name not in stated):
                         columns[own_name] = arrays.as_dtype(own, column.dtype if own_name == name else None)
-                truncated[list(encoded.truncated)] += np.fromiter(encoded.truncated.values(), np.int64)
+            is_corrected |= encoded.is_corrected
+            truncated[list(encoded.truncated)] += np.fromiter(encoded.truncated.values(), np.int64)
+            remarks.update({f"column {name!r} {remark}": count for remark, count in encoded.remarks.items() if count})
+    for name, remedy in recipe.unused.items():
+        if count := objects.count_filled(rows.get(name)):
+            remarks[f"the field {name!r} has a value that the job does not use; {remedy}"] = count
+    filled = [name for own in stated.values() for name in own.optional if objects.count_filled(rows.get(name))]
     masks.drop_masks(columns)
     in_order = {name: columns[name] for name in (*stated, *columns) if name in columns}
     narrowed = {name: own.narrowed() for name, own in in_order.items()}
-    return Converted(narrowed, left_out, truncated, leanings)
+    return Converted(narrowed, left_out, truncated, leanings, remarks, filled, is_corrected)
+
+
+def _tokenized(rows: Rows, column: ColumnRecipe, encoder: Encoder) -> Encoded:
+    if column.text:
+        return encoder.texts([objects.texts(_field(rows, name)) for name in column.fields], column.text)
+    assert column.chat
+    names = [*column.fields, column.chat.tools or TOOLS, TEMPLATE_VARIABLES]
+    found = [
+        _field(rows, name) if name in set(column.fields) - set(column.optional) else rows.get(name) for name in names
+    ]
+    *fields, tools, variables = ([None] * len(rows) if own is None else objects.python_values(own) for own in found)
+    return encoder.chats(column.fields, list(zip(*fields)), tools, variables, column.chat)
+
+
+def _mask(field: str, rows: Rows, recipe: Recipe) -> Column:
+    stored = ColumnRecipe([field], "int64")
+    mask = _plain(field, _as_meant(field, rows.get(field), stored, recipe, rows)[0], stored, recipe)
+    if mask is None:
+        raise ColumnError("must hold a 0 or a 1 for each token; correct it, or give the ids `train_on: all`")
+    return mask
 
 
 def _field(rows: Rows, name: str) -> Values:

@@ -1,14 +1,16 @@
-"""Masks are made from lengths, so a stored one must say nothing more."""
+"""Stored masks. An attention mask must say no more than the lengths do, and a loss mask decides the labels."""
 
 import re
 from collections.abc import Iterable
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace.protocol import IGNORED_LABEL
 from headrace_server.sources.conversion import arrays
-from headrace_server.sources.rows import ColumnError, Rows, Values
-from headrace_server.storage.columns import Column
+from headrace_server.sources.rows import ColumnError, RowError, Rows, Values
+from headrace_server.storage.columns import Column, ColumnType
 
 _SPELT_ZERO = re.compile(r"[\[\s,](0(\.0*)?|[Ff]alse)[\]\s,]")
 
@@ -18,6 +20,18 @@ def drop_masks(columns: dict[str, Column]) -> None:
         name = ids.removesuffix("input_ids") + "attention_mask"
         if (mask := columns.pop(name, None)) and mask.type.kind == "list" and not mask.values.all():
             raise _padded(name)
+
+
+def masked_labels(labels: Column, mask: Column) -> Column:
+    if mask.lengths is None or labels.lengths is None or mask.type.features or labels.type.features:
+        raise ColumnError("must hold a 0 or a 1 for each token; correct it, or give the ids `train_on: all`")
+    if len(wrong := np.flatnonzero(mask.lengths != labels.lengths)):
+        counts = f"{mask.lengths[wrong[0]]} values for {labels.lengths[wrong[0]]} tokens"
+        raise RowError(wrong, f"has {counts}; correct it, or give the ids `train_on: all`")
+    if len(wrong := np.flatnonzero((mask.values != 0) & (mask.values != 1))):
+        raise RowError(arrays.rows_of(wrong, mask.lengths), f"holds {mask.values[wrong[0]]}; write 0 or 1")
+    values = np.where(mask.values, labels.values.astype(np.int64, copy=False), IGNORED_LABEL)
+    return Column(ColumnType("list", "int64"), values, labels.lengths)
 
 
 def check_masks(rows: Rows, names: Iterable[str]) -> None:

@@ -5,9 +5,11 @@ from collections import Counter
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from headrace_server.sources.conversion import arrays
 from headrace_server.sources.rows import ColumnError, RowError, Values, brief
+from headrace_server.sources.tokenizing.messages import parse_json
 
 _NAMES = {str: "text", int: "a number", float: "a number", bool: "true or false", dict: "an object"}
 _SCALARS = {_NAMES[kind] for kind in (str, int, bool)}
@@ -49,7 +51,7 @@ def python_values(values: Values) -> list[Any]:
     if isinstance(values, list):
         return values
     try:
-        return [_without_nulls(value) for value in values.to_pylist()]
+        return [_as_written(value, values.type) for value in values.to_pylist()]
     except UnicodeDecodeError:
         wrong = [at for at in range(len(values)) if not _decodes(values[at])]
         raise RowError(wrong, "is not UTF-8 text; repair it, or remove the row") from None
@@ -63,10 +65,24 @@ def _decodes(scalar: pa.Scalar) -> bool:
     return True
 
 
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
-    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
+def _as_written(value: Any, kind: pa.DataType) -> Any:
+    if value is None or not (kind.num_fields or isinstance(kind, pa.BaseExtensionType)):
+        return value
+    if isinstance(kind, pa.BaseExtensionType):
+        return parse_json(value) if kind.extension_name == "arrow.json" else _as_written(value, kind.storage_type)
+    if pa.types.is_struct(kind):
+        return {key: _as_written(own, kind.field(key).type) for key, own in value.items() if own is not None}
+    if pa.types.is_map(kind):
+        return {key: _as_written(own, kind.item_type) for key, own in value}
+    return [_as_written(own, kind.value_type) for own in value] if arrays.is_list(kind) else value
+
+
+def count_filled(values: Values | None) -> int:
+    """The rows in which a field, which may hold anything, is neither null nor an empty text."""
+    if values is None or isinstance(values, list):
+        return sum(value is not None and value != "" for value in values or ())
+    is_text = values.type in (pa.string(), pa.large_string())
+    return int(pc.binary_length(values).cast(pa.bool_()).true_count if is_text else len(values) - values.null_count)
 
 
 def texts(values: Values) -> list[str]:

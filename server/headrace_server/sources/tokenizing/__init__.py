@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 
 from headrace_server.sources.recipe import Recipe
-from headrace_server.sources.tokenizing.encoder import Encoder, tokenizer_of
+from headrace_server.sources.tokenizing.encoder import Encoded, Encoder, tokenizer_of
 from headrace_server.sources.tokenizing.finding import find_vocabulary
 from headrace_server.storage.cache import Cache
 
-__all__ = ["Encoder", "decoder_of", "find_vocabulary"]
+__all__ = ["Encoded", "Encoder", "decoder_of", "find_vocabulary"]
 
 
 def decoder_of(cache: Cache, recipe: Recipe) -> Callable[[Sequence[int]], str] | None:

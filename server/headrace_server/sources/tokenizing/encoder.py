@@ -1,8 +1,10 @@
 """Turns a batch of texts or chats into columns of token ids and labels."""
 
 import bisect
+import functools
 import itertools
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -15,12 +17,23 @@ from headrace_server.arrays import Array, expand_ranges, offsets_of
 from headrace_server.sources.recipe import ChatRecipe, TextRecipe, Vocabulary
 from headrace_server.sources.rows import ColumnError, RowError
 from headrace_server.sources.tokenizing.finding import load_tokenizer, needs
-from headrace_server.sources.tokenizing.messages import MAX_TEXT_CHARACTERS, ChatError, messages_of, too_long, tools_of
+from headrace_server.sources.tokenizing.messages import (
+    MAX_TEXT_CHARACTERS,
+    Chat,
+    ChatError,
+    messages_of,
+    parse_json,
+    too_long,
+    tools_of,
+)
 from headrace_server.storage.cache import Cache
 from headrace_server.storage.columns import Column, ColumnType
 
 MOST_LOADED = 4
 TOKENS = ColumnType("list", "int64")
+OPEN_COMPLETION = (
+    "ends in no stop token, so the model would not learn to stop; set `eos: true`, or `eos: false` if that is meant"
+)
 
 _loading = threading.Lock()
 _loaded: dict[tuple[str, int | None], Any] = {}  # the least recently used first
@@ -29,6 +42,8 @@ _loaded: dict[tuple[str, int | None], Any] = {}  # the least recently used first
 class Encoded(NamedTuple):
     columns: dict[str, Column]  # input_ids, and perhaps labels or token_type_ids
     truncated: dict[int, int]  # the tokens cut, by row
+    remarks: Counter[str]  # warnings, each with the rows that it is about
+    is_corrected: bool = True  # the first reader may have made other ids or labels
 
 
 def tokenizer_of(cache: Cache, digest: str, truncate: int | None = None) -> Any:
@@ -58,38 +73,66 @@ class Encoder:
             fields = [[recipe.prefix + text for text in fields[0]], *fields[1:]]
         for texts in fields:
             _check_sizes(texts)
-        inputs: Sequence[Any] = fields[0] if len(fields) == 1 else list(zip(*fields))
+        remarks, vocabulary = Counter[str](), self._vocabulary
+        if recipe.label_last and (empty := [row for row, text in enumerate(fields[1]) if not text.strip()]):
+            if "empty_turns" not in recipe.accept:
+                raise RowError(empty, _refusal("empty_turns", "has an empty completion; fill it in, or remove the row"))
+            remarks[_accepted("empty_turns")] = len(empty)
+        # The model will see a prompt and its completion as one text, unless it tells segments apart as BERT does.
+        joins = recipe.label_last and not vocabulary.has_segments
+        is_pair = len(fields) > 1 and not joins
+        inputs: Sequence[Any] = list(zip(*fields)) if is_pair else list(map("".join, zip(*fields)))
         encodings = _encode(self._tokenizer.encode_batch_fast, inputs, recipe.special_tokens)
-        long = self._truncate(encodings, inputs, recipe, pair=len(fields) > 1) if recipe.truncate else {}
+        long = self._truncate(encodings, inputs, recipe, is_pair) if recipe.truncate else {}
         lengths = np.fromiter(map(len, encodings), np.int64, len(encodings))
         made = {"input_ids": _flat(encodings, "ids", lengths)}
-        if len(fields) > 1 and self._vocabulary.has_segments:
+        if is_pair and vocabulary.has_segments:
             made["token_type_ids"] = _flat(encodings, "type_ids", lengths)
         if recipe.label_last:
-            starts = np.array([_start_of_second(encoding.sequence_ids) for encoding in encodings])
+            if joins:
+                prompts = _encode(self._tokenizer.encode_batch_fast, fields[0], recipe.special_tokens)
+                starts = _common_lengths(made["input_ids"], lengths, prompts)
+            else:
+                starts = np.array([_start_of_second(encoding.sequence_ids) for encoding in encodings])
             made["labels"] = _labels(made["input_ids"], offsets_of(lengths)[:-1] + starts, lengths - starts)
+        tokens = len(made["input_ids"])
+        if recipe.special_tokens:
+            made, lengths = _without_doubles(made, lengths, *self._added_around)
+        is_open = _last_tokens(made["input_ids"], lengths) != (-2 if vocabulary.eos_id is None else vocabulary.eos_id)
         if recipe.eos:
-            ends, eos = np.cumsum(lengths), self._vocabulary.eos_id or 0
+            ends, eos = np.cumsum(lengths)[is_open], vocabulary.eos_id or 0
             made = {name: np.insert(own, ends, 1 if name == "token_type_ids" else eos) for name, own in made.items()}
-            lengths = lengths + 1
-        return Encoded({name: Column(TOKENS, own, lengths) for name, own in made.items()}, long)
+            lengths = lengths + is_open
+        elif recipe.label_last and not (recipe.may_stay_open or (recipe.special_tokens and vocabulary.closes)):
+            remarks[OPEN_COMPLETION] = int(is_open.sum())
+        is_corrected = joins or len(made["input_ids"]) != tokens + len(lengths) * recipe.eos
+        return Encoded({name: Column(TOKENS, own, lengths) for name, own in made.items()}, long, remarks, is_corrected)
 
-    def chats(self, fields: list[list[Any]], tools: list[Any] | None, recipe: ChatRecipe) -> Encoded:
+    def chats(
+        self, fields: list[str], rows: list[tuple[Any, ...]], tools: list[Any], variables: list[Any], recipe: ChatRecipe
+    ) -> Encoded:
         needs("jinja2")
-        from headrace_server.sources.tokenizing.templates import template_of
+        from headrace_server.sources.tokenizing.chats import renderer_of
 
-        vocabulary, texts, spans, faults = self._vocabulary, [], [], {}
-        special_tokens = tuple(vocabulary.special_tokens.items())
-        for row, parts in enumerate(zip(*fields)):
+        vocabulary, texts, spans, faults, remarks = self._vocabulary, [], [], {}, Counter[str]()
+        special_tokens, added = tuple(vocabulary.special_tokens.items()), self._added_tokens
+        for row, values in enumerate(rows):
             try:
-                own_tools = tools_of(tools[row]) if tools else None
-                source = (own_tools and vocabulary.templates.get("tool_use")) or vocabulary.templates["default"]
-                text, own = template_of(source, special_tokens).trained(messages_of(parts), own_tools, recipe.train_on)
+                messages, own = messages_of(values, fields), parse_json(variables[row])
+                chat = Chat(
+                    messages, tools_of(tools[row], bool(recipe.tools), messages), own if isinstance(own, dict) else None
+                )
+                source = (chat.tools and vocabulary.templates.get("tool_use")) or vocabulary.templates["default"]
+                rendered = (renderer := renderer_of(source, special_tokens, added)).render(chat, recipe)
+                for fault in rendered.faults:
+                    if fault.kind not in recipe.accept:
+                        raise ChatError(_refusal(*fault))
             except ChatError as error:
                 faults[row] = str(error)
-            else:
-                texts.append(text)
-                spans.append(own)
+                continue
+            texts.append(rendered.text)
+            spans.append(rendered.spans)
+            remarks.update({_accepted(fault.kind) for fault in rendered.faults} | renderer.remarks(rendered))
         if faults:
             raise RowError(list(faults), next(iter(faults.values())))
         # The template has put in all the special tokens that a chat needs.
@@ -101,7 +144,19 @@ class Encoder:
             raise RowError(empty, "has no token to train on; check its turns and the chat template")
         starts, sizes = np.array(list(itertools.chain.from_iterable(ranges))).T
         labels = _labels(ids, starts + np.repeat(offsets_of(lengths)[:-1], list(map(len, ranges))), sizes)
-        return Encoded({"input_ids": Column(TOKENS, ids, lengths), "labels": Column(TOKENS, labels, lengths)}, {})
+        columns = {"input_ids": Column(TOKENS, ids, lengths), "labels": Column(TOKENS, labels, lengths)}
+        return Encoded(columns, {}, remarks)
+
+    @functools.cached_property
+    def _added_tokens(self) -> frozenset[str]:
+        return frozenset(token.content for token in self._tokenizer.get_added_tokens_decoder().values())
+
+    @functools.cached_property
+    def _added_around(self) -> tuple[int | None, int | None]:
+        """The tokens that the tokenizer puts first and last, if it does."""
+        sample = self._tokenizer.encode("a")
+        first, last = (sample.ids[at] if sample.ids and sample.special_tokens_mask[at] else None for at in (0, -1))
+        return first, last
 
     def _truncate(self, encodings: list[Any], inputs: Sequence[Any], recipe: TextRecipe, pair: bool) -> dict[int, int]:
         """Encodes the long rows again, cut as `transformers` cuts them: the longer text first, and no special token."""
@@ -132,6 +187,43 @@ def _encode(method: Any, inputs: Sequence[Any], special_tokens: bool) -> list[An
         if not (faults := {row: reason for row, each in enumerate(inputs) if (reason := refusal([each]))}):
             raise
     raise RowError(list(faults), f"cannot be tokenized ({next(iter(faults.values()))}); repair it, or remove the row")
+
+
+def _refusal(kind: str, reason: str) -> str:
+    return f"{reason}. To train on it as it is, give the column `accept: [{kind}]`"
+
+
+def _accepted(kind: str) -> str:
+    return f"has {kind.replace('_', ' ')}, and is served as it is; without `accept: [{kind}]` these are broken rows"
+
+
+def _last_tokens(ids: Array, lengths: Array) -> Array:
+    return np.where(lengths > 0, np.append(-1, ids)[np.cumsum(lengths)], -1)
+
+
+def _without_doubles(
+    made: dict[str, Array], lengths: Array, first: int | None, last: int | None
+) -> tuple[dict[str, Array], Array]:
+    """Text that was formatted beforehand has the tokens already that the tokenizer puts around it."""
+    ids, bounds = made["input_ids"], offsets_of(lengths)
+    rows = np.flatnonzero(lengths > 1 + (first is not None and last is not None))
+    inner = [(bounds[rows] + 1, first), (bounds[rows + 1] - 2, last)]
+    doubled = np.unique(np.concatenate([rows[:0], *(at[ids[at] == own] for at, own in inner if own is not None)]))
+    if not len(doubled):
+        return made, lengths
+    removed = np.diff(doubled.searchsorted(bounds))
+    return {name: np.delete(own, doubled) for name, own in made.items()}, lengths - removed
+
+
+def _common_lengths(ids: Array, lengths: Array, prompts: list[Any]) -> Array:
+    """How many first tokens each row shares with its prompt. A token that spans the boundary is the completion's."""
+    own = np.fromiter(map(len, prompts), np.int64, len(prompts))
+    sizes: Array = np.minimum(own, lengths)
+    within = expand_ranges(np.zeros_like(sizes), sizes)
+    prompted = _flat(prompts, "ids", own)[within + np.repeat(offsets_of(own)[:-1], sizes)]
+    differs = prompted != ids[within + np.repeat(offsets_of(lengths)[:-1], sizes)]
+    np.minimum.at(sizes, np.repeat(np.arange(len(sizes)), sizes)[differs], within[differs])
+    return sizes
 
 
 def _check_sizes(texts: list[str]) -> None:

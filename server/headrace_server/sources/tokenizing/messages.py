@@ -1,49 +1,70 @@
-"""Chats as people store them, made into the messages that templates expect."""
+"""Makes a chat from a row's fields.
+
+A message stays as it is stored, which is what `transformers` would give a template. Only what has one meaning is
+normalised: other names for roles and keys, and JSON in a place where text cannot be meant.
+"""
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
+from headrace.job.sources import is_system_field
 from headrace_server.sources.rows import brief
 
 Message = dict[str, Any]
 
 # Finding the turns renders each beginning of a chat, so its time grows with the square of this.
 MAX_MESSAGES = 2_000
-# ShareGPT's names, and Gemini's.
-ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
-ROLES_OF_TEXTS = ("system", "user", "assistant")
 # A tokenizer needs about a hundred bytes for each character that it is working on.
 MAX_TEXT_CHARACTERS = 2**25
+ROLES = {
+    **{role: role for role in ("system", "developer", "ipython")},
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response"), "tool"),
+}
+# What frameworks call the switch that leaves a turn untrained. torchtune's `masked` means the opposite.
+WEIGHT_KEYS = frozenset(("weight", "loss_weight", "mask", "loss_mask", "loss", "train", "training", "masked"))
+REASONING_KEYS = "reasoning_content", "thinking", "reasoning"
+TEXT_PARTS = "text", "input_text", "output_text"
+REASONING_PARTS = "thinking", "reasoning"
 
 _OPENS_AN_OBJECT = re.compile(r"""\s*(?:array\()?[\[(]?\s*['"]?\{""")
-_KEYS = re.compile(r"""['"](role|content|tool_calls|from|value)['"]\s*:""")
+_NAMES_A_ROLE = re.compile(rf"""['"](role|from)['"]\s*:\s*['"]({"|".join(ROLES)})['"]""", re.IGNORECASE)
 
 
 class ChatError(Exception):
     """What is wrong with one chat, as the end of a sentence about its column."""
 
 
-def messages_of(parts: Sequence[Any]) -> list[Message]:
-    """Joins a row's fields. Of several, one that is plain text is a turn: the last the assistant's, then the user's."""
+class Chat(NamedTuple):
+    messages: list[Message]
+    tools: list[Any] | None = None
+    variables: dict[str, Any] | None = None  # for the template, such as `enable_thinking`
+
+
+def messages_of(values: Sequence[Any], fields: Sequence[str]) -> list[Message]:
+    """Joins a row's fields. Of several, one that is plain text is a turn."""
+    roles = _roles_of(values, fields)
     messages: list[Message] = []
-    for part, role in zip(parts, ROLES_OF_TEXTS[-len(parts) :]):
-        value = _unquoted(part) if isinstance(part, str) else part
-        if isinstance(value, str) and len(parts) > 1:
-            messages += [{"role": role, "content": value}] if value or role != "system" else []
+    after_text = False
+    for at, (value, role) in enumerate(zip(values, roles)):
+        value = str(value) if type(value) is int and len(values) > 1 else value
+        if isinstance(value, str):
+            value = _decoded(value, messages if after_text else [], last_question=at == len(values) - 2)
+        if isinstance(value, str) and len(values) > 1 and role:
+            messages.append({"role": role, "content": value})
+            after_text = role == "user"
         elif isinstance(value, list | dict):
             own = list(map(_message, value if isinstance(value, list) else [value]))
-            if messages and _repeats(messages, own):
-                raise ChatError(
-                    "has its prompt twice, as a later field of `chat` holds the whole chat; "
-                    "name that field alone, as in `chat: chosen`"
-                )
-            messages += own
-        elif value is not None or role != "system":
+            messages = _joined(messages, own, after_text) if messages and own else messages + own
+            after_text = False
+        elif role:
             raise ChatError(
                 f"holds {brief(value)}, and `chat` needs a list of messages, each with `role` and `content`"
+                + ", or text in quotes" * (len(values) > 1)
             )
     if not messages:
         raise ChatError("has no messages; remove the row")
@@ -52,73 +73,172 @@ def messages_of(parts: Sequence[Any]) -> list[Message]:
     return messages
 
 
-def tools_of(value: Any) -> list[Any] | None:
-    tools = _json(value) if isinstance(value, str) and value else value
-    if isinstance(tools, list):
-        tools = [_json(tool) if isinstance(tool, str) else tool for tool in tools]
+def tools_of(value: Any, is_named: bool, messages: list[Message]) -> list[Any] | None:
+    """A field that the job does not name counts only if it holds schemas which the system's turn lacks."""
+    tools = parse_json(value) or None
+    tools = list(map(parse_json, tools)) if isinstance(tools, list) else [tools] if isinstance(tools, dict) else tools
     if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise ChatError(f"has the tools {brief(value)}; give a list of JSON schemas")
+        if is_named:
+            raise ChatError(f"has the tools {brief(value)}; give a list of JSON schemas")
+        return None
+    if tools and not is_named:
+        system = str(messages[0].get("content")) if messages[0]["role"] == "system" else ""
+        names = [function_of(tool).get("name") for tool in tools]
+        if not any(names) or all(f'"{name}"' in system or f"'{name}'" in system for name in names):
+            return None
     return tools or None
+
+
+def function_of(call: dict[str, Any]) -> dict[str, Any]:
+    """The name and the arguments of a call or a schema, which may or may not be wrapped."""
+    inner = call.get("function")
+    return inner if isinstance(inner, dict) else call
+
+
+def text_of(part: Any) -> str | None:
+    """The words of a part of a message, if it is text or reasoning."""
+    if isinstance(part, str):
+        return part
+    if not isinstance(part, dict) or (kind := part.get("type", "text")) not in TEXT_PARTS + REASONING_PARTS:
+        return None
+    found = [part[key] for key in (kind, "text", "value", "content") if type(part.get(key)) in (str, int)]
+    return next(filter(None, map(str, found)), "") if found else None
+
+
+def has_parts(message: Message) -> bool:
+    """A tool's result may be any list."""
+    content = message.get("content")
+    return isinstance(content, list) and (
+        message["role"] != "tool"
+        or all(isinstance(part, dict) and "type" in part and text_of(part) for part in content)
+    )
+
+
+def weight_of(message: Message) -> float:
+    weight = 1.0
+    for key in WEIGHT_KEYS.intersection(message):
+        if not isinstance(value := parse_json(str(message[key]).lower()), int | float):
+            raise ChatError(f"has a turn whose `{key}` is {brief(message[key])}; write 0 or 1")
+        weight *= not value if key == "masked" else value
+    return weight
+
+
+def parse_json(value: Any) -> Any:
+    """What a string spells in JSON, or else the value as it is."""
+    try:
+        return from_json(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
 
 
 def too_long(text: str) -> str:
     return f"has {len(text):,} characters, above the limit of {MAX_TEXT_CHARACTERS:,}; split the row"
 
 
+def _roles_of(values: Sequence[Any], fields: Sequence[str]) -> list[str | None]:
+    """The role of each field if it is text, or None for an optional field that is blank."""
+    roles: list[str | None] = ["system", "user", "assistant"][-len(values) :]  # type: ignore[assignment]
+    if len(values) == 1:
+        return roles
+    blank = [value is None or (isinstance(value, str) and not value.strip()) for value in values]
+    if is_system_field(fields[0]):
+        roles[0] = "system"
+    elif len(values) == 3 and blank[1] and not blank[0]:  # an instruction with no input, as in Alpaca
+        roles[:2] = "user", None
+    return [None if role == "system" and is_blank else role for role, is_blank in zip(roles, blank)]
+
+
+def _decoded(text: str, question: list[Message], last_question: bool) -> Any:
+    """A table's cell holds messages as JSON. A question or an answer may be JSON too, and then stays as it is."""
+    if not _OPENS_AN_OBJECT.match(text):
+        return text
+    if isinstance(value := parse_json(text), str):
+        if _NAMES_A_ROLE.search(text):
+            raise ChatError(
+                f"holds {brief(text)}, which looks like messages but is not JSON; "
+                "write the cell with `json.dumps`, or save the table as JSON Lines or Parquet"
+            )
+        return text
+    try:
+        messages = list(map(_message, value if isinstance(value, list) else [value]))
+    except ChatError:
+        return text
+    if question:  # only the assistant can go on from there
+        fits = messages[0]["role"] == "assistant" or _repeats(question, messages)
+    else:
+        fits = any(each["role"] in ROLES for each in messages)
+        fits = fits and not (last_question and messages[-1]["role"] == "assistant")
+    return value if fits else text
+
+
+def _joined(earlier: list[Message], later: list[Message], after_text: bool) -> list[Message]:
+    if [each["role"] for each in earlier] == ["system"] and earlier == later[:1]:
+        return later
+    if _repeats(earlier, later):
+        raise ChatError(
+            "has its prompt twice, as a later field of `chat` holds the whole chat; "
+            "name that field alone, as in `chat: chosen`"
+        )
+    if after_text and later[0]["role"] in ("system", "user"):
+        raise ChatError(
+            f"has the text {brief(earlier[-1]['content'])} before a chat that has a question of its own; "
+            "call its field `system` if it is the system's prompt, and otherwise leave it out of `chat`"
+        )
+    return earlier + later
+
+
 def _repeats(earlier: list[Message], later: list[Message]) -> bool:
     """Whether the later messages begin the chat again, as the answers of many preference sets do."""
     before, after = (
-        [(message["role"], str(message["content"]).strip()) for message in own if message["role"] != "system"]
+        [(each["role"], str(each.get("content")).strip()) for each in own if each["role"] != "system"]
         for own in (earlier, later)
     )
     if not before or not after:
-        return earlier == later[: len(earlier)]
+        return False
     return before == after[: len(before)] or (before[-1][0] == after[0][0] == "user" and before[-1] in after)
 
 
-def _unquoted(text: str) -> Any:
-    """A table's cell holds a chat as JSON. An answer may be JSON too, but has no messages."""
-    if not _OPENS_AN_OBJECT.match(text):
-        return text
-    value = _json(text)
-    if isinstance(value, str) and _make_a_message(set(_KEYS.findall(text))):
-        raise ChatError(
-            f"holds {brief(text)}, which looks like messages but is not JSON; "
-            "write the cell with `json.dumps`, or save the table as JSON Lines or Parquet"
-        )
-    if isinstance(value, list):
-        first = _json(value[0]) if isinstance(value[0], str) else value[0]
-        return value if isinstance(first, dict) and ("role" in first or _make_a_message(set(first))) else text
-    return value if isinstance(value, dict) and _make_a_message(set(value)) else text
-
-
-def _make_a_message(keys: set[str]) -> bool:
-    return {"role", "content"} <= keys or {"role", "tool_calls"} <= keys or {"from", "value"} <= keys
-
-
-def _json(text: str) -> Any:
-    try:
-        return from_json(text)
-    except ValueError:
-        return text
-
-
 def _message(given: Any) -> Message:
-    given = _json(given) if isinstance(given, str) else given  # `datasets` keeps messages of unlike keys as JSON
+    given = parse_json(given)  # `datasets` keeps messages of unlike keys as JSON
     message = {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else {}
-    if "role" not in message and {"from", "value"} <= message.keys():
-        message |= {"role": message.pop("from"), "content": message.pop("value")}
-    role = message.get("role")
-    if not isinstance(role, str) or not message.keys() & {"content", "tool_calls"}:
+    if "role" not in message and "from" in message:
+        message["role"] = message.pop("from")
+        message |= {"content": message.pop("value")} if "value" in message else {}
+    if not isinstance(role := message.get("role"), str) or not message.keys() & {
+        "content",
+        "tool_calls",
+        "function_call",
+    }:
         raise ChatError(f"has the message {brief(given)}; give each message a `role` and a `content`")
     role = role.strip().lower()
     message["role"] = ROLES.get(role, role)
-    # Many templates add the content to a string, and would print a list as Python spells it.
-    content = message.setdefault("content", "")
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        message["content"] = "".join(str(part.get("text", "")) for part in content)
-    elif type(content) is int:
+    if role in ("function_call", "tool_call") and "tool_calls" not in message and "function_call" not in message:
+        message["function_call"] = message.pop("content")
+    if calls := parse_json(message.pop("function_call", None)):
+        calls = [{"type": "function", "function": function_of(call)} for call in _calls(calls)]
+        message["tool_calls"] = message.get("tool_calls") or calls
+    elif "tool_calls" in message:
+        message["tool_calls"] = _calls(parse_json(message["tool_calls"]) or [])
+    if type(content := message.get("content", "")) is int:
         message["content"] = str(content)
-    elif not isinstance(content, str) and role != "tool":
-        raise ChatError(f"has the content {brief(content)}; give each message text")
+    elif type(content) is not str and message["role"] != "tool":
+        _check_parts(content)
+    if len(message) > 2:  # `transformers` offers reasoning under both of the names that templates know
+        reasoning = next((message[key] for key in REASONING_KEYS if key in message), None)
+        message = message if reasoning is None else {"thinking": reasoning, **message, "reasoning_content": reasoning}
     return message
+
+
+def _calls(given: Any) -> list[dict[str, Any]]:
+    calls = list(map(parse_json, given)) if isinstance(given, list) else [given]
+    if not all(isinstance(call, dict) and isinstance(function_of(call).get("name"), str) for call in calls):
+        raise ChatError(f"has the tool call {brief(given)}; write it as JSON, with a `name` and `arguments`")
+    return calls
+
+
+def _check_parts(content: Any) -> None:
+    if not isinstance(content, list):
+        raise ChatError(f"has the content {brief(content)}; give each message text")
+    for part in content:
+        if text_of(part) is None:
+            raise ChatError(f"has the part {brief(part)}, which holds no text; give each message text")

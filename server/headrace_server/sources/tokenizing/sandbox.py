@@ -49,7 +49,7 @@ _budget: ContextVar[Budget] = ContextVar("budget")
 class Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(["+", "*", "**", "%"])
 
-    def metered(self, source: str) -> Callable[..., str]:
+    def metered(self, source: str) -> Callable[[Budget, dict[str, Any]], str]:
         """Gives a function that takes a budget and the template's variables. An environment serves one template."""
         del self.globals["lipsum"]
         self.filters = {name: _metered_filter(name, own) for name, own in self.filters.items()}
@@ -59,7 +59,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         _budget.set(Budget())
         template = self.from_string(_Meter().visit(self.parse(source)).set_environment(self))
 
-        def render(budget: Budget, **variables: Any) -> str:
+        def render(budget: Budget, variables: dict[str, Any]) -> str:
             _budget.set(Budget(budget.size, budget.steps))
             return str(_weighed(template.render(variables)))
 
