@@ -41,6 +41,12 @@ def test_a_pair_with_no_labels_on_a_side_is_skipped_counted_and_warned_of(tmp_pa
     assert ask("plan", saved(tmp_path, job))["sources"][0]["skipped"] == {"no_target": 3}
 
 
+def test_a_second_sequence_that_is_no_preference_may_lack_labels(tmp_path):
+    rows = [{name.replace("chosen_", "").replace("rejected", "aux"): own for name, own in row.items()} for row in ROWS]
+    job = {"sources": {"a": stored_source(tmp_path, rows)}, "loss": "tokens", "batch": {"max_rows": 4}}
+    assert ids_in(batches_and_warnings(job)[0]) == [0, 1, 2, 3]
+
+
 def test_a_task_may_lack_labels_in_a_row(tmp_path):
     source = stored_source(tmp_path, ROWS) | {"tasks": {"one": "chosen_labels", "other": "rejected_labels"}}
     assert ids_in(batches_and_warnings({"sources": {"a": source}, "loss": "tokens", "batch": {"max_rows": 4}})[0]) == [

@@ -42,7 +42,7 @@ def one(folder, row, column=CHAT, template=PLAIN):
         [{"type": "text", "value": "Sold out."}],
         [{"type": "output_text", "text": "Sold out."}],
         ["Sold ", "out."],
-        "Sold out.<end>",
+        "Sold out.<end><end>",
         "Sold out.</s>\n",
     ],
     ids=str,
@@ -64,11 +64,12 @@ def test_content_reaches_a_template_in_a_form_that_it_reads(content, template, t
         say("assistant", "", tool_calls=[call("gauge", '{"at": "pond"}')]),
         say("assistant", tool_calls=json.dumps([call("gauge", {"at": "pond"})])),
         say("assistant", tool_calls=[{"name": "gauge", "arguments": {"at": "pond"}}]),
+        say("assistant", tool_calls=[{"name": "gauge", "args": {"at": "pond"}}]),
         say("assistant", function_call={"name": "gauge", "arguments": '{"at": "pond"}'}),
         {"from": "function_call", "value": '{"name": "gauge", "arguments": {"at": "pond"}}'},
         {"from": "function_call", "value": '[{"name": "gauge", "arguments": {"at": "pond"}}]'},
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_tool_call_is_the_same_however_it_is_stored(calling, template, tmp_path):
     text, trained = one(tmp_path, [ASK, calling, {"from": "observation", "value": "214"}, REPLY], template=template)
@@ -89,7 +90,7 @@ def test_arrow_s_json_and_map_types_are_objects(tmp_path):
     path = write_parquet(
         tmp_path / "a.parquet", {"messages": [[ASK, REPLY]], "tools": tools.cast(tools_type(pa.json_()))}
     )
-    assert serve(tmp_path, path, CHAT, WITH_TOOLS)[0][0][0].startswith(
+    assert serve(tmp_path, path, CHAT | {"tools": "tools"}, WITH_TOOLS)[0][0][0].startswith(
         '[{"name": "gauge", "json": {"a": null}, "map": {"b": 1}}]'
     )
 
@@ -97,7 +98,7 @@ def test_arrow_s_json_and_map_types_are_objects(tmp_path):
 def test_the_fields_that_trl_reads_by_itself_reach_the_template(tmp_path):
     row = {"messages": [ASK, REPLY], "tools": json.dumps([TOOL]), "chat_template_kwargs": {"mood": "calm"}}
     assert one(tmp_path, row, template="{{ mood }}" + WITH_TOOLS)[0].startswith("calm" + json.dumps([TOOL]))
-    for tools in ["a hammer"], [TOOL]:  # no schemas, and schemas that the system's turn spells out
+    for tools in [{"name": "hammer"}], [TOOL]:  # no schemas, and schemas that the system's turn spells out
         row = {"messages": [say("system", json.dumps(TOOL)), ASK, REPLY], "tools": tools}
         assert one(tmp_path, row, template=WITH_TOOLS)[0].startswith("(system)")
 
@@ -124,6 +125,8 @@ def test_a_turn_that_its_file_leaves_out_is_not_trained(switch, template, tmp_pa
             {"system": "Hm.", "turns": [say("system", "Hm."), ASK, say("gpt", "Rye.")]},
             "(system)Hm.<end>(user)Rye?<end>",
         ),
+        ({"instruction": "Name one.", "input": float("nan"), "output": "Rye."}, "(user)Name one.<end>"),
+        ({"ask": json.dumps(ASK), "reply": "Rye."}, f"(user){json.dumps(ASK)}<end>"),
         ({"ask": 12, "reply": "Rye."}, "(user)12<end>"),
         ({"ask": json.dumps([ASK, REPLY]), "reply": "Rye."}, f"(user){json.dumps([ASK, REPLY])}<end>"),
     ],
@@ -156,7 +159,7 @@ def test_a_system_field_may_be_missing_and_one_that_is_never_there_is_pointed_ou
     assert [text.startswith("(system)Hm.") for text, _ in rows.values()] == [True, False] and told == []
     assert (
         "no row has a value in the field 'sytem'"
-        in serve(tmp_path, paths[0], {"chat": ["sytem", "ask", "reply"]})[1][0]
+        in serve(tmp_path, paths[0], {"chat": ["sytem", "ask", "reply"]})[1][-1]
     )
 
 
@@ -167,6 +170,14 @@ def test_a_system_field_may_be_missing_and_one_that_is_never_there_is_pointed_ou
         ({"instruction": "a", "input": "b", "c": "d"}, {"chat": ["instruction", "c"]}, "[instruction, input, c]"),
         ({"a": "b", "c": "d"}, {"text": ["a", "c"], "train_on": "last"}, "set `eos: true`"),
         ({"input_ids": [1, 2], "loss_mask": [0, 1]}, {}, "store it as `completion_mask`"),
+        ({"input_ids": [1, 2], "labels": [-100, 2]}, {}, "add it to `columns`"),
+        ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, None, "store them unshifted"),
+        (
+            {"instruction": "a", "input": "b", "c": "d"},
+            {"text": ["instruction", "c"], "train_on": "last", "eos": True},
+            "'input'",
+        ),
+        ({"m": [ASK, say("critic", "Hm."), REPLY]}, {"chat": "m"}, "rename it"),
     ],
 )
 def test_a_job_that_probably_forgot_something_is_told(row, column, advice, tmp_path):
@@ -201,7 +212,12 @@ FAULTS = [
     ("empty_turns", PLAIN, [ASK, say("assistant", " "), ASK, REPLY], "nothing to train on in message 1"),
     ("empty_turns", PLAIN, [say("system", "Hm."), say("user", ""), REPLY], "a user who says nothing"),
     ("open_turns", OPEN, [ASK, REPLY], "set `eos: true`"),
-    ("turn_weights", PLAIN, [ASK, REPLY | {"weight": 0.5}], "the weight 0.5"),
+    ("turn_weights", PLAIN, [ASK, REPLY | {"weight": 0.5}], "a weight other than 0 or 1"),
+    ("turn_weights", PLAIN, [ASK, REPLY | {"mask": [0, 1]}], "a weight other than 0 or 1"),
+    ("empty_turns", PLAIN, [say("system", "Hm."), REPLY], "a user who says nothing"),
+    ("lost_reasoning", WITH_TOOLS, [ASK, REPLY | {"thought": "Look."}, ASK], "reasoning 'Look.'"),
+    ("lost_tool_calls", WITH_TOOLS, [ASK, REPLY | {"function_calls": "gauge()"}], "'gauge()'"),
+    ("lost_tools", PLAIN, {"messages": [say("system", "Use 'gauge'."), ASK, REPLY], "functions": [TOOL]}, "'gauge'"),
 ]
 
 
@@ -211,8 +227,8 @@ def test_a_loss_breaks_the_row_unless_the_job_accepts_it(kind, template, row, co
     with pytest.raises(headrace.DataError) as caught:
         serve(tmp_path, rows, CHAT, template)
     assert all(part in str(caught.value) for part in ("rows.jsonl, line 1", complaint, f"`accept: [{kind}]`"))
-    served, (warning,) = serve(tmp_path, rows, CHAT | {"accept": kind}, template)
-    assert list(served) == [0] and f"in 1 of 1 rows: column 'input_ids' has {kind.replace('_', ' ')}" in warning
+    served, told = serve(tmp_path, rows, CHAT | {"accept": kind}, template)
+    assert list(served) == [0] and f"in 1 of 1 rows: column 'input_ids' has {kind.replace('_', ' ')}" in " ".join(told)
 
 
 @pytest.mark.parametrize(
@@ -229,6 +245,23 @@ def test_a_loss_breaks_the_row_unless_the_job_accepts_it(kind, template, row, co
 def test_a_row_with_no_one_meaning_is_broken(row, column, complaint, tmp_path):
     with pytest.raises(headrace.DataError, match=complaint):
         serve(tmp_path, [row], column)
+
+
+def test_other_spellings_are_served_rightly(tmp_path):
+    row = {"question": "Rye?", "Complex_CoT": "Look.", "answer": "No."}
+    assert one(tmp_path, row, {"chat": list(row)}, WITH_TOOLS)[1] == "<think>Look.</think>No.<end>"
+    results = [say("tool"), say("tool", [{"type": "text", "text": "a", "url": "b"}])]
+    text = one(tmp_path, [say("developer", "Hm."), ASK, *results, REPLY], template=WITH_TOOLS)[0]
+    assert text.startswith("(system)Hm.<end>(user)Rye?<end>(tool)<end>") and '"url": "b"' in text
+    row = {"messages": [ASK, REPLY], "tools": [TOOL["function"]]}
+    assert one(tmp_path, row, template="{{ tools[0].function.name if tools }}" + PLAIN)[0].startswith("gauge")
+    assert one(tmp_path, {"a": "<s>b</s>\n"}, {"text": "a", "prefix": "<s>", "eos": True})[0] == "<s>b</s>\n"
+
+
+@pytest.mark.parametrize("write", [write_jsonl, write_parquet])
+def test_a_row_that_lacks_its_mask_is_broken_wherever_it_lies(write, tmp_path, small_pieces):
+    rows = [{"input_ids": [1, 2], "completion_mask": [0, 1] if at < 3 else None} for at in range(300)]
+    assert list(serve(tmp_path, write(tmp_path / f"a.{write.__name__[6:]}", rows), {}, on_error="skip")[0]) == [0, 1, 2]
 
 
 def test_each_turn_is_trained_through_its_own_stop_token(tmp_path):

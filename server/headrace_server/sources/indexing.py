@@ -147,7 +147,8 @@ def _lacks_a_side(table: Table, rules: RowRules, ranges: Ranges, extents: Ranges
     found = np.zeros(len(rows), bool)
     for name in rules.sides:
         lacks = _targets_in(table, rules, name, *ranges[name]) == 0
-        if rules.keep_untargeted:  # an evaluation set need have no labels, so only those that were cut off count
+        # An evaluation set or an auxiliary task need have no labels, so there only those that were cut off count.
+        if rules.keep_untargeted or not name.startswith(("chosen", "rejected")):
             lacks[lacks] = _targets_in(table, rules, name, *(own[rows[lacks]] for own in extents[name])) > 0
         found |= lacks
     return found

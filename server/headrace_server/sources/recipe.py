@@ -15,9 +15,9 @@ from headrace_server.storage.cache import key_of
 READER_VERSION = 2
 # In place of a dtype: whichever numbers the values spell.
 ANY_NUMBER = "number"
-# Fields that TRL reads without being told to.
-TOOLS, TEMPLATE_VARIABLES = "tools", "chat_template_kwargs"
-LOSS_MASKS = "completion_mask", "assistant_masks", "assistant_mask"
+# Fields that are read without being named, as TRL reads most of them.
+TOOLS, TEMPLATE_VARIABLES = ("tools", "functions"), "chat_template_kwargs"
+LOSS_MASKS = "completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask"
 
 _MASKED = re.compile(r"(.*)input_(?:ids|values|features)", re.DOTALL)
 
@@ -188,15 +188,13 @@ class Recipe:
         found = {}
         for name, own in (self.columns or {"input_ids": ColumnRecipe(["input_ids"])}).items():
             if self.loss_masks(name):
-                found["loss_mask"] = "store it as `completion_mask` to obey it, or give the ids `train_on: all`"
-            if own.chat and len(own.fields) < 3 and not is_system_field(own.fields[0]):
-                fields = ", ".join(own.fields)
-                found |= {each: f"write `chat: [{each}, {fields}]`" for each in ("system", "system_prompt")}
-            if own.chat and own.fields[0] == "instruction" and len(own.fields) == 2:
-                found |= {
-                    each: f"write `chat: [instruction, {each}, {own.fields[1]}]`" for each in ("input", "context")
-                }
-        named = {name for own in (self.columns or {}).values() if own.is_tokenized for name in own.fields}
+                remedy = "store it as `completion_mask` to obey it, or give the ids `train_on: all`"
+                found |= dict.fromkeys(("loss_mask", "labels_mask"), remedy)
+                if self.columns and (labels := name.removesuffix("input_ids") + "labels") not in self.columns:
+                    found[labels] = "add it to `columns`, or give the ids `train_on: all`"
+            if own.chat or (own.text and own.text.label_last):
+                found |= _usually_needed(own.fields, bool(own.chat))
+        named = {name for own in (self.columns or {}).values() for name in own.fields}
         return {name: remedy for name, remedy in found.items() if name not in named}
 
     @property
@@ -204,7 +202,7 @@ class Recipe:
         """The fields to read if a file has them."""
         names = [*self.masks, *self.unused]
         for name, own in (self.columns or {}).items():
-            names += own.optional + self.loss_masks(name) + [TOOLS, TEMPLATE_VARIABLES] * bool(own.chat)
+            names += own.optional + self.loss_masks(name) + [*TOOLS, TEMPLATE_VARIABLES] * bool(own.chat)
         return [name for name in dict.fromkeys(names) if name not in (self.needed or ())]
 
     def never_filled(self, filled: Collection[str]) -> list[str]:
@@ -224,6 +222,20 @@ class Recipe:
     def for_blocks(self) -> "Recipe":
         """Without a tokenizer that only pads and decodes, which would keep equal blocks from being shared."""
         return self if self.tokenizes else replace(self, vocabulary=None)
+
+
+def _usually_needed(fields: list[str], is_chat: bool) -> dict[str, str]:
+    found = {"history": len(fields)} if len(fields) > 1 else {}
+    if not is_system_field(fields[0]):
+        found |= dict.fromkeys(("system", "system_prompt", "system_message"), 0)
+    if "instruction" in fields:
+        found |= dict.fromkeys(("input", "context"), len(fields) - 1)
+    return {
+        name: f"write `chat: [{', '.join([*fields[:at], name, *fields[at:]])}]`"
+        if is_chat and at < len(fields) < 3 and not is_system_field(fields[0])
+        else "join it to another field, as with a `transform`"
+        for name, at in found.items()
+    }
 
 
 def _made_beside(name: str, column: Column, stated: Mapping[str, Column], vocabulary: Vocabulary | None) -> list[str]:

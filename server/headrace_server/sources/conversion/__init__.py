@@ -45,16 +45,10 @@ def convert(rows: Rows, recipe: Recipe, encoder: Encoder | None) -> Converted:
                 columns[name] = made
             else:
                 left_out.append(name)
-    masked = [
-        (name, field) for name in columns for field in recipe.loss_masks(name) if objects.count_filled(rows.get(field))
-    ]
-    for name, field in masked:
-        labels = name.removesuffix("input_ids") + "labels"
-        with _about([field]):
-            columns[labels] = masks.masked_labels(columns.get(labels, columns[name]), _mask(field, rows, recipe))
-    is_corrected = bool(masked)
+    remarks = Counter[str]()
+    is_corrected = any([_obey_masks(name, columns, rows, recipe, remarks) for name in list(columns)])  # noqa: C419
     # Last, as a batch with a broken row is converted again without it.
-    truncated, remarks = np.zeros(len(rows), np.int64), Counter[str]()
+    truncated = np.zeros(len(rows), np.int64)
     for name, column in stated.items():
         if column.is_tokenized and encoder:
             with _about(column.fields):
@@ -80,20 +74,34 @@ def _tokenized(rows: Rows, column: ColumnRecipe, encoder: Encoder) -> Encoded:
     if column.text:
         return encoder.texts([objects.texts(_field(rows, name)) for name in column.fields], column.text)
     assert column.chat
-    names = [*column.fields, column.chat.tools or TOOLS, TEMPLATE_VARIABLES]
-    found = [
-        _field(rows, name) if name in set(column.fields) - set(column.optional) else rows.get(name) for name in names
-    ]
-    *fields, tools, variables = ([None] * len(rows) if own is None else objects.python_values(own) for own in found)
-    return encoder.chats(column.fields, list(zip(*fields)), tools, variables, column.chat)
+    required = set(column.fields) - set(column.optional)
+    names = [*column.fields, *([column.chat.tools] * 2 if column.chat.tools else TOOLS), TEMPLATE_VARIABLES]
+    found = [_field(rows, name) if name in required else rows.get(name) for name in names]
+    *fields, tools, functions, variables = (
+        [None] * len(rows) if own is None else objects.python_values(own) for own in found
+    )
+    tools = [own or other for own, other in zip(tools, functions)]
+    return encoder.chats(column.fields, list(zip(*fields)), tools, variables, column.chat, rows.are_cells)
 
 
-def _mask(field: str, rows: Rows, recipe: Recipe) -> Column:
-    stored = ColumnRecipe([field], "int64")
-    mask = _plain(field, _as_meant(field, rows.get(field), stored, recipe, rows)[0], stored, recipe)
-    if mask is None:
-        raise ColumnError("must hold a 0 or a 1 for each token; correct it, or give the ids `train_on: all`")
-    return mask
+def _obey_masks(name: str, columns: dict[str, Column], rows: Rows, recipe: Recipe, remarks: Counter[str]) -> bool:
+    """Makes the labels of a column of stored ids from the masks beside it, and says whether there were any."""
+    labels, fields = name.removesuffix("input_ids") + "labels", recipe.loss_masks(name)
+    if fields and labels in columns and (count := masks.count_unlike(columns[labels], columns[name])):
+        remarks[f"{labels!r} differ from their ids; if they are shifted, store them unshifted, as the model shifts"] = (
+            count
+        )
+    found = [field for field in fields if masks.is_stored(rows.get(field))]
+    if fields and not found and labels in recipe.settled and labels not in columns:
+        raise RowError(
+            range(len(rows)), "it lacks the mask that other rows have; add it, or give the ids `train_on: all`"
+        )
+    for field in found:
+        with _about([field]):
+            stored = ColumnRecipe([field], "int64")
+            mask = _plain(field, _as_meant(field, rows.get(field), stored, recipe, rows)[0], stored, recipe)
+            columns[labels] = masks.masked_labels(columns.get(labels, columns[name]), mask)
+    return bool(found)
 
 
 def _field(rows: Rows, name: str) -> Values:

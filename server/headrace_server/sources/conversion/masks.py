@@ -22,8 +22,23 @@ def drop_masks(columns: dict[str, Column]) -> None:
             raise _padded(name)
 
 
-def masked_labels(labels: Column, mask: Column) -> Column:
-    if mask.lengths is None or labels.lengths is None or mask.type.features or labels.type.features:
+def is_stored(mask: Values | None) -> bool:
+    """A typed column counts even where all its rows are null, so that it does not matter how the file is cut."""
+    return mask is not None and (
+        any(own is not None for own in mask) if isinstance(mask, list) else mask.type != pa.null()
+    )
+
+
+def count_unlike(labels: Column, ids: Column) -> int:
+    """The rows in which a label is neither ignored nor the id at its place."""
+    if labels.lengths is None or labels.values.shape != ids.values.shape:
+        return 0
+    differs = (labels.values != ids.values) & (labels.values != np.int16(IGNORED_LABEL))
+    return len(arrays.rows_of(np.flatnonzero(differs), labels.lengths))
+
+
+def masked_labels(labels: Column, mask: Column | None) -> Column:
+    if mask is None or mask.lengths is None or labels.lengths is None or mask.type.features or labels.type.features:
         raise ColumnError("must hold a 0 or a 1 for each token; correct it, or give the ids `train_on: all`")
     if len(wrong := np.flatnonzero(mask.lengths != labels.lengths)):
         counts = f"{mask.lengths[wrong[0]]} values for {labels.lengths[wrong[0]]} tokens"

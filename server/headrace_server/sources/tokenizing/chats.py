@@ -16,6 +16,7 @@ from headrace_server.sources.tokenizing.conservation import (
 )
 from headrace_server.sources.tokenizing.messages import (
     MAX_TEXT_CHARACTERS,
+    ROLES,
     Chat,
     ChatError,
     function_of,
@@ -23,9 +24,15 @@ from headrace_server.sources.tokenizing.messages import (
     weight_of,
 )
 from headrace_server.sources.tokenizing.sandbox import Budget
-from headrace_server.sources.tokenizing.spellings import spellings
+from headrace_server.sources.tokenizing.spellings import spellings, tool_spellings
 from headrace_server.sources.tokenizing.templates import MARKS, ChatTemplate, budget_for
 from headrace_server.sources.tokenizing.turns import Span, TurnFinder
+
+UNKNOWN_ROLE = "has a role other than system, user, assistant and tool, which is not trained; rename it if it should be"
+NULL_ARGUMENTS = (
+    "has a call with an argument that is null, which is trained as it is; "
+    "`datasets` adds such arguments when it writes JSON, so save it as Parquet instead"
+)
 
 
 class Rendered(NamedTuple):
@@ -62,7 +69,7 @@ class ChatRenderer:
         trained = [at for at, weight in weights.items() if weight][-1 if recipe.train_on == "last" else 0 :]
         if not trained and recipe.train_on != "all":
             raise ChatError("has no turn of the assistant to train on; remove the row, or set `train_on: all`")
-        faults = faults + _faults_of_turns(chat, {at: weights[at] for at in trained}, parts)
+        faults = faults + _faults_of_turns(chat, {at: weights[at] for at in trained}, parts, recipe.train_on != "all")
         if any(fault.kind not in recipe.accept for fault in faults):
             return Rendered(text, [], faults)
 
@@ -91,21 +98,27 @@ class ChatRenderer:
             faults.append(Fault("open_turns", reason))
         return Rendered(text, spans, faults)
 
-    def remarks(self, rendered: Rendered) -> set[str]:
-        """What suggests that the template was written for another tokenizer."""
-        text, last = (
-            rendered.text,
-            rendered.text[rendered.spans[-1][0] : rendered.spans[-1][1]].rstrip() if rendered.spans else "",
-        )
-        found = [f"has {token} twice in a row" for token in self._bounds if token * 2 in text]
+    def remarks(self, chat: Chat, rendered: Rendered) -> set[str]:
+        """What is served as `transformers` would serve it, and is probably not meant."""
+        last = rendered.text[slice(*rendered.spans[-1])].rstrip() if rendered.spans else ""
+        found = [f"has {token} twice in a row" for token in self._bounds if token * 2 in rendered.text]
         found += [f"ends in {token}, which is no one token" for token in self._unknown_stops if last.endswith(token)]
-        return {f"{each}; check that the chat template and the tokenizer belong together" for each in found}
+        remarks = {f"{each}; check that the chat template and the tokenizer belong together" for each in found}
+        for message in chat.messages:
+            if message["role"] not in ROLES:
+                remarks.add(UNKNOWN_ROLE)
+            for call in message.get("tool_calls", ()):
+                if isinstance(arguments := function_of(call).get("arguments"), dict) and None in arguments.values():
+                    remarks.add(NULL_ARGUMENTS)
+        return remarks
 
     def _best_spelling(self, given: Chat, budget: Budget) -> _Attempt:
         """The first that loses nothing, or else the one that loses least."""
         attempts, errors = [], []
-        for messages in spellings(given.messages, self._bounds):
-            chat = given._replace(messages=messages)
+        forms = tool_spellings(given.tools)
+        for chat in (
+            Chat(own, tools, given.variables) for own in spellings(given.messages, self._bounds) for tools in forms
+        ):
             try:
                 marked = self._template.render(chat, budget)
             except ChatError as error:
@@ -117,7 +130,7 @@ class ChatRenderer:
             attempts.append(_Attempt(chat, marked, parts, faults_in_text(self._template, chat, parts, text)))
             if (
                 not attempts[-1].faults
-                and not (len(attempts) == 1 and self._doubles(parts, text))
+                and not (len(attempts) <= len(forms) and self._doubles(parts, text))
                 and not _misprints(given, chat, text)
             ):
                 return attempts[-1]
@@ -146,16 +159,16 @@ def _misprints(given: Chat, chat: Chat, text: str) -> bool:
     return False
 
 
-def _faults_of_turns(chat: Chat, weights: dict[int, float], parts: list[Part]) -> list[Fault]:
+def _faults_of_turns(chat: Chat, weights: dict[int, float], parts: list[Part], needs_question: bool) -> list[Fault]:
     faults, filled = [], {part.message for part in parts if part.kind != "lost_reasoning"}
     for at, weight in weights.items():
         if at not in filled:
             faults.append(Fault("empty_turns", f"has nothing to train on in message {at}; fill it in, or remove it"))
         if weight != 1:
-            reason = f"gives message {at} the weight {weight:g}, and a turn is either trained or not; write 0 or 1"
+            reason = f"gives message {at} a weight other than 0 or 1, and a turn is either trained or not; correct it"
             faults.append(Fault("turn_weights", reason))
-    asking = [at for at, message in enumerate(chat.messages) if message["role"] == "user"]
-    if asking and filled.isdisjoint(asking):
+    asking = [at for at, message in enumerate(chat.messages) if message["role"] not in ("system", "assistant")]
+    if (asking or needs_question) and filled.isdisjoint(asking):
         faults.append(
             Fault("empty_turns", "has a user who says nothing; check the fields of `chat`, or remove the row")
         )

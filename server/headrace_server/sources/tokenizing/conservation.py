@@ -29,6 +29,11 @@ _SUBJECTS = {
     "lost_tool_calls": "tool call",
     "lost_tools": "tool",
 }
+_OTHER_KEYS = dict.fromkeys(REASONING_KEYS, "lost_reasoning") | {
+    "function_calls": "lost_tool_calls",
+    "functions": "lost_tools",
+    "tools": "lost_tools",
+}
 
 
 class Fault(NamedTuple):
@@ -89,10 +94,7 @@ def lost_part(chat: Chat, part: Part, how: str) -> Fault:
 
 def _final_turn(messages: list[Message]) -> int | None:
     """The turn whose reasoning counts. Templates drop that of earlier turns on purpose."""
-    for at in reversed(range(len(messages))):
-        if (role := messages[at]["role"]) in ("user", "assistant"):
-            return at if role == "assistant" else None
-    return None
+    return next((at for at in reversed(range(len(messages))) if messages[at]["role"] == "assistant"), None)
 
 
 def _words_in(message: Message) -> Iterator[tuple[str, str]]:
@@ -106,7 +108,10 @@ def _words_in(message: Message) -> Iterator[tuple[str, str]]:
             yield "lost_messages", answer
         elif words:
             yield "lost_messages", words
-    yield from (("lost_reasoning", message[key]) for key in REASONING_KEYS if isinstance(message.get(key), str))
+    for key, kind in _OTHER_KEYS.items():
+        for each in own if isinstance(own := message.get(key), list) else [own] * bool(own):
+            name = function_of(each).get("name") if isinstance(each, dict) else None
+            yield kind, str(name or text_of(each) or each)
     yield from (("lost_tool_calls", function_of(call)["name"]) for call in message.get("tool_calls", ()))
 
 

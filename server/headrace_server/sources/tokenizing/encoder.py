@@ -96,9 +96,10 @@ class Encoder:
                 starts = np.array([_start_of_second(encoding.sequence_ids) for encoding in encodings])
             made["labels"] = _labels(made["input_ids"], offsets_of(lengths)[:-1] + starts, lengths - starts)
         tokens = len(made["input_ids"])
-        if recipe.special_tokens:
-            made, lengths = _without_doubles(made, lengths, *self._added_around)
+        made, lengths = _without_doubles(made, lengths, *self._bounding_tokens)
         is_open = _last_tokens(made["input_ids"], lengths) != (-2 if vocabulary.eos_id is None else vocabulary.eos_id)
+        if eos_token := vocabulary.special_tokens.get("eos_token") if recipe.eos or recipe.label_last else None:
+            is_open &= [row in long or not text.rstrip().endswith(eos_token) for row, text in enumerate(fields[-1])]
         if recipe.eos:
             ends, eos = np.cumsum(lengths)[is_open], vocabulary.eos_id or 0
             made = {name: np.insert(own, ends, 1 if name == "token_type_ids" else eos) for name, own in made.items()}
@@ -109,7 +110,13 @@ class Encoder:
         return Encoded({name: Column(TOKENS, own, lengths) for name, own in made.items()}, long, remarks, is_corrected)
 
     def chats(
-        self, fields: list[str], rows: list[tuple[Any, ...]], tools: list[Any], variables: list[Any], recipe: ChatRecipe
+        self,
+        fields: list[str],
+        rows: list[tuple[Any, ...]],
+        tools: list[Any],
+        variables: list[Any],
+        recipe: ChatRecipe,
+        are_cells: bool,
     ) -> Encoded:
         needs("jinja2")
         from headrace_server.sources.tokenizing.chats import renderer_of
@@ -118,7 +125,7 @@ class Encoder:
         special_tokens, added = tuple(vocabulary.special_tokens.items()), self._added_tokens
         for row, values in enumerate(rows):
             try:
-                messages, own = messages_of(values, fields), parse_json(variables[row])
+                messages, own = messages_of(values, fields, are_cells), parse_json(variables[row])
                 chat = Chat(
                     messages, tools_of(tools[row], bool(recipe.tools), messages), own if isinstance(own, dict) else None
                 )
@@ -132,7 +139,9 @@ class Encoder:
                 continue
             texts.append(rendered.text)
             spans.append(rendered.spans)
-            remarks.update({_accepted(fault.kind) for fault in rendered.faults} | renderer.remarks(rendered))
+            remarks.update(
+                sorted({_accepted(fault.kind) for fault in rendered.faults} | renderer.remarks(chat, rendered))
+            )
         if faults:
             raise RowError(list(faults), next(iter(faults.values())))
         # The template has put in all the special tokens that a chat needs.
@@ -152,11 +161,14 @@ class Encoder:
         return frozenset(token.content for token in self._tokenizer.get_added_tokens_decoder().values())
 
     @functools.cached_property
-    def _added_around(self) -> tuple[int | None, int | None]:
-        """The tokens that the tokenizer puts first and last, if it does."""
-        sample = self._tokenizer.encode("a")
-        first, last = (sample.ids[at] if sample.ids and sample.special_tokens_mask[at] else None for at in (0, -1))
-        return first, last
+    def _bounding_tokens(self) -> tuple[list[int], list[int]]:
+        """The tokens that may start a text, and those that may end one."""
+        sample, found = self._tokenizer.encode("a"), []
+        for at, name in (0, "bos_token"), (-1, "eos_token"):
+            added = sample.ids[at] if sample.ids and sample.special_tokens_mask[at] else None
+            named = self._tokenizer.token_to_id(self._vocabulary.special_tokens.get(name, ""))
+            found.append([each for each in (added, named) if each is not None])
+        return found[0], found[1]
 
     def _truncate(self, encodings: list[Any], inputs: Sequence[Any], recipe: TextRecipe, pair: bool) -> dict[int, int]:
         """Encodes the long rows again, cut as `transformers` cuts them: the longer text first, and no special token."""
@@ -202,13 +214,16 @@ def _last_tokens(ids: Array, lengths: Array) -> Array:
 
 
 def _without_doubles(
-    made: dict[str, Array], lengths: Array, first: int | None, last: int | None
+    made: dict[str, Array], lengths: Array, first: list[int], last: list[int]
 ) -> tuple[dict[str, Array], Array]:
     """Text that was formatted beforehand has the tokens already that the tokenizer puts around it."""
     ids, bounds = made["input_ids"], offsets_of(lengths)
-    rows = np.flatnonzero(lengths > 1 + (first is not None and last is not None))
-    inner = [(bounds[rows] + 1, first), (bounds[rows + 1] - 2, last)]
-    doubled = np.unique(np.concatenate([rows[:0], *(at[ids[at] == own] for at, own in inner if own is not None)]))
+    rows = np.flatnonzero(lengths > 1)
+    outer = (bounds[rows], 1, first), (bounds[rows + 1] - 1, -1, last)
+    # Of two equal tokens the later one goes, so that both ends of a short row name the same one.
+    doubled = np.unique(
+        np.concatenate([at[np.isin(ids[at], own) & (ids[at] == ids[at + way])] + (way > 0) for at, way, own in outer])
+    )
     if not len(doubled):
         return made, lengths
     removed = np.diff(doubled.searchsorted(bounds))

@@ -4,6 +4,7 @@ A message stays as it is stored, which is what `transformers` would give a templ
 normalised: other names for roles and keys, and JSON in a place where text cannot be meant.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,16 +22,22 @@ MAX_MESSAGES = 2_000
 MAX_TEXT_CHARACTERS = 2**25
 ROLES = {
     **{role: role for role in ("system", "developer", "ipython")},
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", "bing", "bard"), "assistant"),
+    **dict.fromkeys(("function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response"), "tool"),
 }
 # What frameworks call the switch that leaves a turn untrained. torchtune's `masked` means the opposite.
-WEIGHT_KEYS = frozenset(("weight", "loss_weight", "mask", "loss_mask", "loss", "train", "training", "masked"))
-REASONING_KEYS = "reasoning_content", "thinking", "reasoning"
+WEIGHT_KEYS = frozenset(
+    ("weight", "loss_weight", "loss_scale", "mask", "loss_mask", "loss", "train", "training", "trainable", "masked")
+)
+REASONING_KEYS = "reasoning_content", "thinking", "reasoning", "thought"
+ARGUMENT_KEYS = "arguments", "parameters", "args", "input"
 TEXT_PARTS = "text", "input_text", "output_text"
 REASONING_PARTS = "thinking", "reasoning"
 
+_SCHEMA_KEY = re.compile(r"""['"](function|parameters|input_schema)['"]\s*:""")
+_REASONING_FIELD = re.compile(r"(^|[\W_])(reasoning|thinking|thoughts?|cot|rationale)($|[\W_])", re.IGNORECASE)
 _OPENS_AN_OBJECT = re.compile(r"""\s*(?:array\()?[\[(]?\s*['"]?\{""")
 _NAMES_A_ROLE = re.compile(rf"""['"](role|from)['"]\s*:\s*['"]({"|".join(ROLES)})['"]""", re.IGNORECASE)
 
@@ -45,14 +52,18 @@ class Chat(NamedTuple):
     variables: dict[str, Any] | None = None  # for the template, such as `enable_thinking`
 
 
-def messages_of(values: Sequence[Any], fields: Sequence[str]) -> list[Message]:
+def messages_of(values: Sequence[Any], fields: Sequence[str], are_cells: bool = True) -> list[Message]:
     """Joins a row's fields. Of several, one that is plain text is a turn."""
+    if len(values) == 3 and _REASONING_FIELD.search(fields[1]) and not is_system_field(fields[0]):
+        *earlier, last = messages_of(values[::2], fields[::2], are_cells)
+        return [*earlier, last if _is_blank(values[1]) else _message(last | {"reasoning_content": str(values[1])})]
     roles = _roles_of(values, fields)
     messages: list[Message] = []
     after_text = False
     for at, (value, role) in enumerate(zip(values, roles)):
         value = str(value) if type(value) is int and len(values) > 1 else value
-        if isinstance(value, str):
+        # Only a table has a reason to hold a single message as a string.
+        if isinstance(value, str) and (are_cells or len(values) == 1 or not value.lstrip().startswith("{")):
             value = _decoded(value, messages if after_text else [], last_question=at == len(values) - 2)
         if isinstance(value, str) and len(values) > 1 and role:
             messages.append({"role": role, "content": value})
@@ -75,17 +86,15 @@ def messages_of(values: Sequence[Any], fields: Sequence[str]) -> list[Message]:
 
 def tools_of(value: Any, is_named: bool, messages: list[Message]) -> list[Any] | None:
     """A field that the job does not name counts only if it holds schemas which the system's turn lacks."""
-    tools = parse_json(value) or None
-    tools = list(map(parse_json, tools)) if isinstance(tools, list) else [tools] if isinstance(tools, dict) else tools
-    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        if is_named:
-            raise ChatError(f"has the tools {brief(value)}; give a list of JSON schemas")
+    if value is None or not (is_named or _SCHEMA_KEY.search(str(value))):
         return None
-    if tools and not is_named:
-        system = str(messages[0].get("content")) if messages[0]["role"] == "system" else ""
-        names = [function_of(tool).get("name") for tool in tools]
-        if not any(names) or all(f'"{name}"' in system or f"'{name}'" in system for name in names):
-            return None
+    tools = parse_json(value) or []
+    tools = list(map(parse_json, tools)) if isinstance(tools, list) else [tools]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise ChatError(f"has the tools {brief(value)}; give a list of JSON schemas")
+    system = str(messages[0].get("content")) if messages[0]["role"] == "system" and not is_named else ""
+    if _SCHEMA_KEY.search(system) and all(str(function_of(tool).get("name")) in system for tool in tools):
+        return None
     return tools or None
 
 
@@ -107,19 +116,19 @@ def text_of(part: Any) -> str | None:
 
 def has_parts(message: Message) -> bool:
     """A tool's result may be any list."""
-    content = message.get("content")
-    return isinstance(content, list) and (
-        message["role"] != "tool"
-        or all(isinstance(part, dict) and "type" in part and text_of(part) for part in content)
+    if not isinstance(content := message.get("content"), list):
+        return False
+    return message["role"] != "tool" or all(
+        isinstance(part, dict) and len(part) == 2 and "type" in part and text_of(part) for part in content
     )
 
 
 def weight_of(message: Message) -> float:
+    """0, 1, or NaN for any other value."""
     weight = 1.0
     for key in WEIGHT_KEYS.intersection(message):
-        if not isinstance(value := parse_json(str(message[key]).lower()), int | float):
-            raise ChatError(f"has a turn whose `{key}` is {brief(message[key])}; write 0 or 1")
-        weight *= not value if key == "masked" else value
+        value = parse_json(str(message[key]).lower())
+        weight *= math.nan if value not in (0, 1) else not value if key == "masked" else value
     return weight
 
 
@@ -140,12 +149,17 @@ def _roles_of(values: Sequence[Any], fields: Sequence[str]) -> list[str | None]:
     roles: list[str | None] = ["system", "user", "assistant"][-len(values) :]  # type: ignore[assignment]
     if len(values) == 1:
         return roles
-    blank = [value is None or (isinstance(value, str) and not value.strip()) for value in values]
+    blank = list(map(_is_blank, values))
     if is_system_field(fields[0]):
         roles[0] = "system"
     elif len(values) == 3 and blank[1] and not blank[0]:  # an instruction with no input, as in Alpaca
         roles[:2] = "user", None
     return [None if role == "system" and is_blank else role for role, is_blank in zip(roles, blank)]
+
+
+def _is_blank(value: Any) -> bool:
+    """pandas writes NaN for an empty cell."""
+    return value is None or value != value or (isinstance(value, str) and not value.strip())
 
 
 def _decoded(text: str, question: list[Message], last_question: bool) -> Any:
@@ -204,16 +218,15 @@ def _message(given: Any) -> Message:
     if "role" not in message and "from" in message:
         message["role"] = message.pop("from")
         message |= {"content": message.pop("value")} if "value" in message else {}
-    if not isinstance(role := message.get("role"), str) or not message.keys() & {
-        "content",
-        "tool_calls",
-        "function_call",
-    }:
+    role = message.get("role")
+    role = role.strip().lower().replace("-", "_") if isinstance(role, str) else None
+    if not role or not (
+        message.keys() & {"content", "tool_calls", "function_call", "function_calls"} or role == "tool"
+    ):
         raise ChatError(f"has the message {brief(given)}; give each message a `role` and a `content`")
-    role = role.strip().lower()
     message["role"] = ROLES.get(role, role)
     if role in ("function_call", "tool_call") and "tool_calls" not in message and "function_call" not in message:
-        message["function_call"] = message.pop("content")
+        message["function_call"] = message.pop("content", None)
     if calls := parse_json(message.pop("function_call", None)):
         calls = [{"type": "function", "function": function_of(call)} for call in _calls(calls)]
         message["tool_calls"] = message.get("tool_calls") or calls

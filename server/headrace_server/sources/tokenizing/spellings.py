@@ -1,10 +1,12 @@
 """The forms in which one chat can be given to a template, which may understand only one of them."""
 
 import json
+import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
 from headrace_server.sources.tokenizing.messages import (
+    ARGUMENT_KEYS,
     REASONING_PARTS,
     Message,
     function_of,
@@ -29,6 +31,11 @@ def spellings(messages: list[Message], bounds: Collection[str]) -> Iterator[list
                 yield spelling
 
 
+def tool_spellings(tools: list[Any] | None) -> list[list[Any] | None]:
+    wrapped = tools and [each if "function" in each else {"type": "function", "function": each} for each in tools]
+    return [tools] if wrapped == tools else [tools, wrapped]
+
+
 def _with_content(message: Message, form: str, bounds: Collection[str]) -> Message:
     content = message.get("content", "")
     if has_parts(message):
@@ -38,9 +45,12 @@ def _with_content(message: Message, form: str, bounds: Collection[str]) -> Messa
         content = "".join(text_of(part) or "" for part in content if part not in thoughts)
     elif not isinstance(content, str):
         content = json.dumps(content, ensure_ascii=False)
-    for token in bounds:
-        content = content.removeprefix(token)
-        content = content.rstrip().removesuffix(token) if content.rstrip().endswith(token) else content
+    if either := "|".join(map(re.escape, bounds)):
+        content = re.sub(rf"\A(?:{either})+", "", content)
+        while token := next((token for token in bounds if content.rstrip().endswith(token)), None):
+            content = content.rstrip().removesuffix(token)
+    if message["role"] == "developer":  # OpenAI's newer name for it
+        message = message | {"role": "system"}
     return message | {"content": content if form == "text" else [{"type": "text", "text": content}]}
 
 
@@ -54,9 +64,10 @@ def _with_calls(message: Message, form: str) -> Message:
 
 def _call(call: dict[str, Any], form: str) -> dict[str, Any]:
     function = function_of(call)
-    if "arguments" not in function and form == "stored":
+    stored = next((function[key] for key in ARGUMENT_KEYS if function.get(key) is not None), None)
+    if stored is None and form == "stored":
         return call
-    arguments = function.get("arguments", function.get("parameters")) or {}
+    arguments = stored or {}
     if form == "string":
         arguments = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     elif isinstance(parsed := parse_json(arguments), dict):
