@@ -14,11 +14,12 @@ from benchmarks.corpus import lengths_of
 from benchmarks.synthetic import utterance_lengths, write_rows
 from headrace import Job
 from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.core.tasks import TaskRunner
 from headrace_server.feeding.feeder import Feeder
-from headrace_server.runs.opening import Opener, Wish
-from headrace_server.sources.files import Roots
+from headrace_server.ingest.files import Roots
+from headrace_server.runs.opening import Opener
+from headrace_server.runs.requests import RunSpec
 from headrace_server.storage.cache import Cache
-from headrace_server.work import Work
 
 RANKS, FEEDERS = 16, (1, 2, 4, 8, 16)
 
@@ -32,7 +33,7 @@ def bytes_read(cache: Cache, fingerprint: str, steps: int, ranks: range) -> int:
     for rank in ranks:
         request = pb.ReadRequest(fingerprint=fingerprint, seat=pb.Seat(rank=rank, world_size=RANKS), max_bytes=2**26)
         while request.first_step < steps:
-            request.first_step += sum(len(parcel.frame.steps.batches) for parcel in feeder.read(request))
+            request.first_step += sum(len(wire_frame.frame.steps.batches) for wire_frame in feeder.read(request))
     feeder.release_idle(0)
     return psutil.Process().io_counters().read_bytes - before
 
@@ -40,7 +41,7 @@ def bytes_read(cache: Cache, fingerprint: str, steps: int, ranks: range) -> int:
 def growth(folder: Path, lengths: np.ndarray, speech: bool) -> list[float]:
     size, cache = write_rows(folder / "rows.arrow", lengths, speech), Cache(folder / "cache")
     job = Job(sources=str(folder / "rows.arrow"), batch={"max_tokens": 16_384})
-    opened = Opener(Feeder(cache), Roots()).open(Wish(job, RANKS), Work())
+    opened = Opener(Feeder(cache), Roots()).open(RunSpec(job, RANKS), TaskRunner())
     run = opened.run.record.fingerprint, opened.run.train.schedule.length
     opened.close()
     del opened  # pages that are still mapped cannot be dropped

@@ -21,8 +21,8 @@ import pyarrow.parquet as pq
 import torch
 
 import headrace
-from headrace.padding import padder_for
-from headrace.padding.device import DevicePadder
+from headrace._padding import padder_for
+from headrace._padding.device import DevicePadder
 
 Inputs = dict[str, torch.Tensor]
 Way = Callable[[dict, torch.device], Iterator[Inputs]]
@@ -39,7 +39,7 @@ def tensors_of(job: dict, device: torch.device | str) -> Iterator[Inputs]:
 
 def on_the_device(job: dict, device: torch.device) -> Iterator[Inputs]:
     # Left to itself, a loader would take the host's padder for the rehearsal.
-    with mock.patch("headrace.session.padder_for", lambda _: DevicePadder(device)):
+    with mock.patch("headrace._runtime.session.padder_for", lambda _: DevicePadder(device)):
         yield from tensors_of(job, device)
 
 

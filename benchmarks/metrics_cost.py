@@ -21,7 +21,7 @@ import psutil
 import headrace
 from benchmarks.corpus import DATA, corpus
 from benchmarks.delivery import SLOTS, WARM_TOKENS, consume, dictionary_job
-from headrace_server.monitoring.counts import Counts
+from headrace_server.core.counters import Counts
 from tests.support.servers import Server
 
 TURNS, TURN_SECONDS = 12, 2

@@ -16,11 +16,11 @@ from pathlib import Path
 import numpy as np
 
 from headrace.job import Job
-from headrace_server.planning.dealing import Dealer, Seat
+from headrace_server.planning.catalog import PassCatalog
+from headrace_server.planning.dealing import Dealer, RankSpec
 from headrace_server.planning.passes import Shard
 from headrace_server.planning.schedule import Schedule
-from headrace_server.planning.streams import Streams
-from headrace_server.planning.survey import survey_pass
+from headrace_server.planning.summary import summarize_pass
 from headrace_server.planning.windows import cut_window
 
 MAX_TOKENS = 16_384
@@ -65,15 +65,15 @@ def measure(lengths: np.ndarray, layout: str, rows: int, ranks: int) -> str:
     job = Job.load({"sources": "rows", "loss": "causal", "batch": {"max_tokens": MAX_TOKENS, "layout": layout}})
     index, shards = RepeatingIndex(lengths), {"train": [Shard(0, rows, int(rows * lengths.mean()))]}
     started = time.process_time()
-    schedule = Schedule(Streams(job, ranks, shards, lambda plans: [survey_pass(plan, index) for plan in plans]))
+    schedule = Schedule(PassCatalog(job, ranks, shards, lambda plans: [summarize_pass(plan, index) for plan in plans]))
     seconds = time.process_time() - started
     assert schedule.through(1).steps["rows"].sum() == rows
 
-    dealer = Dealer(schedule, lambda _, window: cut_window(schedule.streams.passes[0].plan, index, window), None)
+    dealer = Dealer(schedule, lambda _, window: cut_window(schedule.catalog.passes[0].plan, index, window), None)
 
     def seek(step: int) -> str:
         started = time.process_time()
-        dealer.deal(step, step + 1, Seat(0, ranks))
+        dealer.deal(step, step + 1, RankSpec(0, ranks))
         return f"{1000 * (time.process_time() - started):.0f}"
 
     plan = f"{schedule.length:,} | {seconds:.1f} | {rows / seconds / 1e6:.1f} | {peak_megabytes():.0f}"

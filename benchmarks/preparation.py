@@ -41,17 +41,17 @@ def decode(path: Path, cache: str, threads: int) -> Callable[[], object]:
 def prepare(path: Path, cache: str, threads: int, settings: dict[str, Any]) -> Callable[[], object]:
     """Lists the files, writes the blocks and indexes them."""
     from headrace.job import Batching, Source
-    from headrace_server.sources.contents import list_source
-    from headrace_server.sources.files import Roots
-    from headrace_server.sources.prepare import prepare_source
-    from headrace_server.sources.rules import Use
+    from headrace_server.core.tasks import TaskRunner, Threads
+    from headrace_server.datasets.prepare import prepare_source
+    from headrace_server.datasets.rules import Use
+    from headrace_server.ingest.contents import list_source
+    from headrace_server.ingest.files import Roots
     from headrace_server.storage.cache import Cache
-    from headrace_server.work import Threads, Work
 
     source, use, own = Source(path=path, **settings), Use("causal", Batching(max_rows=64), True), Cache(cache)
     list_source(source, Roots(), own)  # fetches the tokenizer, which `datasets` too has before its clock starts
-    work = Work(Threads() if threads > 1 else None)
-    return lambda: prepare_source(own, "data", source, use, list_source(source, Roots(), own), work)
+    runner = TaskRunner(Threads() if threads > 1 else None)
+    return lambda: prepare_source(own, "data", source, use, list_source(source, Roots(), own), runner)
 
 
 def map_with_datasets(path: Path, cache: str, processes: int | None) -> Callable[[], object]:

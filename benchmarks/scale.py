@@ -19,10 +19,10 @@ from benchmarks.corpus import DATA, lengths_of
 from benchmarks.delivery import SLOTS, dictionary_job
 from benchmarks.memory import memory_of, own_memory_of, sampling
 from benchmarks.synthetic import write_rows
-from headrace.channels import OPTIONS
-from headrace.heap import keep_freed_memory
-from headrace.parcels import READ_METHOD, Parcel
-from headrace.prefetch import next_read_bytes
+from headrace._runtime.prefetch import next_read_bytes
+from headrace._transport.channels import OPTIONS
+from headrace._wire.encoding import READ_METHOD, WireFrame
+from headrace._wire.heap import keep_freed_memory
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_proto.v1 import headrace_pb2_grpc as rpc
 from tests.support.faults import feeders_of
@@ -81,17 +81,17 @@ async def read_as_ranks(server: Server, job: str, ranks: int) -> tuple[float, in
     def connect(port):
         return grpc.aio.insecure_channel(f"127.0.0.1:{port}", list(OPTIONS.items()))
 
-    async def join(seat):
-        request = pb.OpenRequest(protocol=1, job=job, seat=seat, trainer=f"{ranks}-{seat.rank}")
+    async def join(rank_spec):
+        request = pb.OpenRequest(protocol=1, job=job, seat=rank_spec, trainer=f"{ranks}-{rank_spec.rank}")
         call = rpc.CoordinatorStub(channel := connect(server.port)).Open(request)
         while not (reply := await call.read()).HasField("opened"):
             pass
         return channel, call, reply.opened
 
-    async def read(seat, opened):
+    async def read(rank_spec, opened):
         async with connect(port) as channel:
-            ask = channel.unary_stream(READ_METHOD, pb.ReadRequest.SerializeToString, Parcel.from_wire)
-            request, tokens = pb.ReadRequest(fingerprint=opened.fingerprint, seat=seat, max_bytes=1), 0
+            ask = channel.unary_stream(READ_METHOD, pb.ReadRequest.SerializeToString, WireFrame.from_wire)
+            request, tokens = pb.ReadRequest(fingerprint=opened.fingerprint, seat=rank_spec, max_bytes=1), 0
             while request.first_step < opened.train.steps:
                 began = time.perf_counter()
                 async for frame, _ in ask(request, timeout=120):
@@ -104,7 +104,7 @@ async def read_as_ranks(server: Server, job: str, ranks: int) -> tuple[float, in
     keep_freed_memory()
     joined = await asyncio.gather(*map(join, seats))
     began = time.perf_counter()
-    tokens = sum(await asyncio.gather(*(read(seat, opened) for seat, (_, _, opened) in zip(seats, joined))))
+    tokens = sum(await asyncio.gather(*(read(rank_spec, opened) for rank_spec, (_, _, opened) in zip(seats, joined))))
     seconds = time.perf_counter() - began
     await asyncio.gather(*(channel.close() for channel, _, _ in joined))
     return tokens / seconds, tokens

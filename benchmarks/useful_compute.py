@@ -19,9 +19,9 @@ import numpy as np
 
 from benchmarks.corpus import lengths_of
 from headrace.job import Job
-from headrace_server.arrays import expand_ranges
+from headrace_server.core.arrays import expand_ranges
+from headrace_server.planning.catalog import PassCatalog
 from headrace_server.planning.passes import Shard
-from headrace_server.planning.streams import Streams
 from headrace_server.planning.windows import cut_window
 
 RANKS = (8, 64)
@@ -51,7 +51,7 @@ class Lengths:
 
 def headrace(lengths: np.ndarray, max_tokens: int, ranks: int, layout: str) -> Batches:
     job = Job.load({"sources": "rows", "loss": "tokens", "batch": {"max_tokens": max_tokens, "layout": layout}})
-    plan = Streams(job, ranks, {"train": [Shard(0, len(lengths), int(lengths.sum()))]}, list).plan(0, 0, 0)
+    plan = PassCatalog(job, ranks, {"train": [Shard(0, len(lengths), int(lengths.sum()))]}, list).plan(0, 0, 0)
     batches = []
     for window in range(plan.windows):
         cut = cut_window(plan, Lengths(lengths), window)

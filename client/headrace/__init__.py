@@ -3,9 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from headrace._runtime.epochs import Epoch
+from headrace._transport.channels import Tls
 from headrace.batch import Batch, Step
-from headrace.channels import Tls
-from headrace.epochs import Epoch
 from headrace.errors import (
     AccessError,
     CacheError,

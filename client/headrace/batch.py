@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
+from headrace._padding.geometry import place
+from headrace._wire.frames import Array, SourceRows
 from headrace.errors import UsageError
-from headrace.frames import Array, Rows
-from headrace.padding.geometry import place
 
 if TYPE_CHECKING:
     import torch
@@ -30,7 +30,7 @@ class Batch(MutableMapping[str, Any]):
     def __init__(
         self,
         inputs: dict[str, Any],
-        rows: Rows,
+        rows: SourceRows,
         number: int,
         split: str,
         tokens: int,

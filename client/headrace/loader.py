@@ -10,17 +10,17 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from headrace._runtime.cursor import Cursor
+from headrace._runtime.epochs import Epoch, Epochs, Skip
+from headrace._runtime.session import Session, Settings, inside_data_loader, refuse_data_loader
+from headrace._runtime.state import state_at, state_from
+from headrace._runtime.world import World, whole_number
+from headrace._transport.channels import Endpoint, Tls
 from headrace.batch import Step
-from headrace.channels import Endpoint, Tls
-from headrace.cursor import Cursor
-from headrace.epochs import Epoch, Epochs, Skip
 from headrace.errors import EndlessError, LimitError, UsageError
 from headrace.job import Job, JobLike
 from headrace.job.values import MAX_RANKS
-from headrace.session import Session, Settings, inside_data_loader, refuse_data_loader
-from headrace.state import state_at, state_from
 from headrace.stats import Stats
-from headrace.world import World, whole_number
 
 if TYPE_CHECKING:
     import torch

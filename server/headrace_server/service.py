@@ -15,19 +15,19 @@ from headrace_server.api.feeder import FeederService
 from headrace_server.api.ports import Port, reserve
 from headrace_server.cluster.attached import attached_ray
 from headrace_server.cluster.private import private_ray
+from headrace_server.coordinator.registry import Registry
+from headrace_server.core.settings import Listening, Settings, Token, join_address
 from headrace_server.feeding.feeder import Feeder
+from headrace_server.ingest.files import Roots
 from headrace_server.monitoring.http import HttpPort
 from headrace_server.monitoring.monitor import Monitor
 from headrace_server.monitoring.routes import routes_of
 from headrace_server.runs.opening import Opener
-from headrace_server.runs.registry import Registry
-from headrace_server.settings import Listening, Settings, Token, join_address
-from headrace_server.sources.files import Roots
 from headrace_server.storage.cache import Cache
 
 if TYPE_CHECKING:
     from headrace_server.cluster.feeders import FeederPool
-    from headrace_server.work import Workers
+    from headrace_server.core.tasks import Workers
 
 log = logging.getLogger("headrace")
 
@@ -70,18 +70,18 @@ class Service:
         # These import Ray, which has to wait until its settings are made.
         from headrace_server.cluster.feeder_actor import FeederSettings
         from headrace_server.cluster.feeders import FeederPool
-        from headrace_server.cluster.nodes import Witness, check_nodes
+        from headrace_server.cluster.nodes import NodeCheck, check_nodes
         from headrace_server.cluster.workers import RayWorkers
 
-        settings, witness = self._settings, Witness.of(self._cache)
-        parts.callback(witness.withdraw)
-        silent = check_nodes(witness) if settings.ray_address else []
+        settings, node_check = self._settings, NodeCheck.of(self._cache)
+        parts.callback(node_check.withdraw)
+        silent = check_nodes(node_check) if settings.ray_address else []
         own = FeederSettings(
-            witness, self._listening, settings.feeder_ports or [0], settings.feeder_memory * 2**20, self._roots
+            node_check, self._listening, settings.feeder_ports or [0], settings.feeder_memory * 2**20, self._roots
         )
         feeders = FeederPool(own, settings.host, settings.feeders, self._monitor)
         feeders.start(silent)
-        return RayWorkers(witness), feeders
+        return RayWorkers(node_check), feeders
 
     async def _serve(self, reserved: socket.socket, http: HttpPort, workers: "Workers", feeders: "FeederPool") -> None:
         settings, monitor, stopping = self._settings, self._monitor, asyncio.Event()

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from headrace_server.feeding import memory
-from headrace_server.feeding.memory import Memory
+from headrace_server.core import lru as memory
+from headrace_server.core.lru import SizedLruCache
 
 
 def fill(kept, keys, made):
@@ -15,7 +15,7 @@ def fill(kept, keys, made):
 
 def test_the_least_recently_used_goes_when_the_budget_is_passed(monkeypatch):
     monkeypatch.setattr(memory, "WORTH_KEEPING", 0)
-    kept, made = Memory(30), []
+    kept, made = SizedLruCache(30), []
     fill(kept, "abcadab", made)
     assert made == list("abcdb") and kept.bytes == 30
     kept.forget_idle(0)
@@ -24,13 +24,13 @@ def test_the_least_recently_used_goes_when_the_budget_is_passed(monkeypatch):
 
 def test_what_is_not_wanted_again_stays_within_the_budget_however_costly(monkeypatch):
     monkeypatch.setattr(memory, "WORTH_KEEPING", 1e12)
-    fill(kept := Memory(30), range(100), [])
+    fill(kept := SizedLruCache(30), range(100), [])
     assert kept.bytes == 30
 
 
 def test_what_is_wanted_again_stays_past_the_budget_but_not_without_end(monkeypatch):
     monkeypatch.setattr(memory, "WORTH_KEEPING", 1e12)
-    kept, made = Memory(30), []
+    kept, made = SizedLruCache(30), []
     fill(kept, [*range(10)] * 5, made)
     assert made == [*range(10), *range(7)]
     fill(kept, [*range(100)] * 2, made)
@@ -40,7 +40,7 @@ def test_what_is_wanted_again_stays_past_the_budget_but_not_without_end(monkeypa
 
 
 def test_callers_share_one_making_and_a_failure_is_not_kept():
-    kept, makers = Memory(100), []
+    kept, makers = SizedLruCache(100), []
 
     def make():
         makers.append(threading.get_ident())

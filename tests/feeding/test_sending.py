@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 import headrace
-from headrace.backend import Backend
+from headrace._runtime.prefetch import next_read_bytes
+from headrace._transport.backend import Backend
+from headrace._wire.encoding import WireFrame
 from headrace.errors import StaleRunError
-from headrace.parcels import Parcel
-from headrace.prefetch import next_read_bytes
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.api import feeder
+from headrace_server.core.counters import Counts
 from headrace_server.feeding.frames import frame_size
-from headrace_server.monitoring.counts import Counts
 from tests.support.data import write_tokens
 
 
@@ -29,7 +29,7 @@ class Frames:
             if step == self._lost_at:
                 raise StaleRunError("lost")
             self.built.append((request.seat.rank, step))
-            yield Parcel(pb.Frame(first_step=step + 1), [])
+            yield WireFrame(pb.Frame(first_step=step + 1), [])
 
 
 class Reader:
@@ -41,7 +41,7 @@ class Reader:
 
     async def write(self, wire):
         await self.awake.wait()
-        self.got.append(Parcel.from_wire(wire).frame.first_step)
+        self.got.append(WireFrame.from_wire(wire).frame.first_step)
 
     async def abort(self, code, *_):
         self.got.append(code.name)
@@ -129,7 +129,7 @@ def test_reads_grow_only_after_the_trainer_had_to_wait(tmp_path, monkeypatch):
         threading.Timer(0.5, may_answer.release).start()
 
     monkeypatch.setattr(Backend, "frames", held)
-    monkeypatch.setattr("headrace.prefetch.QUICK_SECONDS", 600)
+    monkeypatch.setattr("headrace._runtime.prefetch.QUICK_SECONDS", 600)
     job = {"sources": write_tokens(tmp_path / "rows.parquet", np.full(4, 3)), "batch": {"max_rows": 1}}
     with headrace.Loader(job, device="cpu") as loader:
         steps = iter(loader)

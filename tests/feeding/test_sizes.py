@@ -10,7 +10,7 @@ import pytest
 
 import headrace
 from headrace_proto.v1 import headrace_pb2 as pb
-from headrace_server.cli.asking import ask_about_job
+from headrace_server.cli.queries import ask_about_job
 from headrace_server.feeding import frames
 from tests.support.data import random_lengths, write_tokens
 
@@ -58,8 +58,8 @@ def test_a_rare_source_of_large_rows_does_not_count_for_the_others(mixed, length
 
 def test_frames_of_small_rows_are_not_cut_short_by_a_source_of_large_ones(mixed):
     with headrace.Loader(mixed | {"steps": 20}) as loader:
-        seat = pb.Seat(world_size=1)
-        request = pb.ReadRequest(fingerprint=run_of(loader).record.fingerprint, seat=seat, max_bytes=2**22)
+        rank_spec = pb.Seat(world_size=1)
+        request = pb.ReadRequest(fingerprint=run_of(loader).record.fingerprint, seat=rank_spec, max_bytes=2**22)
         assert len(next(loader._open().backend._feeder.read(request)).frame.steps.batches) == 20
 
 
@@ -69,7 +69,9 @@ def test_a_steps_size_is_that_of_its_frame(tmp_path, settings):
     with headrace.Loader({"sources": {"train": {"path": path, **settings}}, "batch": {"max_rows": 4}}) as loader:
         split = run_of(loader).train
         for step, size in enumerate(split.schedule.through(1).steps["bytes"]):
-            assert size == pytest.approx(frames.build_frame(split, step, step + 1, frames.Seat(0, 1)).size, rel=0.02)
+            assert size == pytest.approx(
+                frames.build_frame(split, step, step + 1, frames.RankSpec(0, 1)).size, rel=0.02
+            )
 
 
 def growing(features, **job):

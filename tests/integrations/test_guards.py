@@ -130,8 +130,10 @@ def new_threads(address):
 
 @pytest.mark.parametrize("steps_of", [iter, lambda each: next(each.epochs()), lambda each: each.eval("valid")])
 def test_a_break_or_an_exception_ends_the_prefetching(job, address, new_threads, steps_of, monkeypatch):
-    monkeypatch.setattr("headrace.prefetch.read_bytes", lambda _: 0)
-    monkeypatch.setattr("headrace.prefetch.FEWEST_FRAMES", 0)  # so that the thread cannot end by having read everything
+    monkeypatch.setattr("headrace._runtime.prefetch.read_bytes", lambda _: 0)
+    monkeypatch.setattr(
+        "headrace._runtime.prefetch.FEWEST_FRAMES", 0
+    )  # so that the thread cannot end by having read everything
     with headrace.Loader(job | {"batch": {"max_rows": 1}, "epochs": 50}, server=address) as loader:
         for _ in steps_of(loader):
             break

@@ -2,7 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from headrace.parcels import Parcel
+from headrace._wire.encoding import WireFrame
 from headrace_proto.v1 import headrace_pb2 as pb
 
 
@@ -17,13 +17,13 @@ def test_a_parcel_is_a_plain_frame_on_the_wire_in_both_directions(sizes):
     rows = [pa.record_batch({"values": np.full(size, number, np.uint8)}) for number, size in enumerate(sizes)]
     head = pb.Frame(first_step=7, steps=pb.Steps(batches=[1, 2]))
     whole = pb.Frame(first_step=7, steps=head.steps, rows=list(map(stream_of, rows)))
-    assert pb.Frame.FromString(Parcel(head, rows).to_wire()) == whole
-    for wire in Parcel(head, rows).to_wire(), whole.SerializeToString():
-        parcel = Parcel.from_wire(wire)
-        assert (parcel.frame.first_step, parcel.frame.steps, parcel.rows) == (7, head.steps, rows)
+    assert pb.Frame.FromString(WireFrame(head, rows).to_wire()) == whole
+    for wire in WireFrame(head, rows).to_wire(), whole.SerializeToString():
+        wire_frame = WireFrame.from_wire(wire)
+        assert (wire_frame.frame.first_step, wire_frame.frame.steps, wire_frame.rows) == (7, head.steps, rows)
 
 
 def test_rows_are_read_where_they_lie():
-    wire = Parcel(pb.Frame(), [pa.record_batch({"values": np.arange(size)}) for size in (3, 1000)]).to_wire()
-    for rows in Parcel.from_wire(wire).rows:
+    wire = WireFrame(pb.Frame(), [pa.record_batch({"values": np.arange(size)}) for size in (3, 1000)]).to_wire()
+    for rows in WireFrame.from_wire(wire).rows:
         assert np.shares_memory(np.frombuffer(rows[0].buffers()[1], np.uint8), np.frombuffer(wire, np.uint8))

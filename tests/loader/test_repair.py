@@ -8,7 +8,7 @@ import pytest
 
 import headrace
 from headrace_server.runs import opening
-from headrace_server.storage import shelf
+from headrace_server.storage import mapped as mapped
 from headrace_server.storage.cache import OPENING, Cache
 from tests.support.data import bytes_of, random_lengths, write_tokens
 
@@ -54,12 +54,12 @@ def test_a_block_written_to_between_its_check_and_its_use_is_not_served(tmp_path
         sound = bytes_of(loader.step(0))
         harm = [max(cache_folder.glob("*/blocks/*/*"), key=lambda path: path.stat().st_size)]
 
-        def harmed_first(*arguments, join=shelf.join_ranges):
+        def harmed_first(*arguments, join=mapped.join_ranges):
             if harm:
                 flip_a_byte(harm.pop())
             return join(*arguments)
 
-        monkeypatch.setattr(shelf, "join_ranges", harmed_first)
+        monkeypatch.setattr(mapped, "join_ranges", harmed_first)
         assert bytes_of(loader.step(0)) == sound and not harm
 
 

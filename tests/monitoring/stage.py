@@ -4,15 +4,16 @@ import itertools
 
 from headrace.job import Job
 from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.coordinator.registry import LiveRun, Trainer
+from headrace_server.core.tasks import TaskRunner
 from headrace_server.feeding.feeder import Feeder
+from headrace_server.ingest.files import Roots
 from headrace_server.monitoring.monitor import Monitor
 from headrace_server.monitoring.routes import routes_of
-from headrace_server.runs.admission import Admission
-from headrace_server.runs.opening import Opener, Wish
-from headrace_server.runs.registry import LiveRun, Trainer
-from headrace_server.sources.files import Roots
+from headrace_server.runs.admission import OpenedRun
+from headrace_server.runs.opening import Opener
+from headrace_server.runs.requests import RunSpec
 from headrace_server.storage.cache import Cache
-from headrace_server.work import Work
 from tests.monitoring.support import value
 from tests.support.data import random_lengths, write_tokens
 
@@ -26,13 +27,13 @@ class Stage:
 
     def open(self, **keys):
         job = Job.load({"name": "lm", "sources": self.path, "batch": {"max_rows": 2}, "steps": 5000} | keys)
-        admission = Admission(Opener(Feeder(self.cache), Roots()).open(Wish(job, 1), Work()))
+        admission = OpenedRun(Opener(Feeder(self.cache), Roots()).open(RunSpec(job, 1), TaskRunner()))
         admission.opened.close()
         return LiveRun(admission, "key")
 
     def join(self, run, rank=0, world=1, name=None, returning=False, step=0):
-        seat = pb.Seat(rank=rank, world_size=world)
-        trainer = Trainer(name or next(self._names), run, seat, f"ipv4:10.0.0.{rank % 250}:5000", returning, step)
+        rank_spec = pb.Seat(rank=rank, world_size=world)
+        trainer = Trainer(name or next(self._names), run, rank_spec, f"ipv4:10.0.0.{rank % 250}:5000", returning, step)
         self.monitor.trainer_joined(trainer)
         return trainer
 

@@ -11,12 +11,12 @@ import pytest
 
 from headrace.errors import DataError
 from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.coordinator.registry import Opening
+from headrace_server.core.counters import Counts
+from headrace_server.core.tasks import TaskRunner
 from headrace_server.monitoring import disk
-from headrace_server.monitoring.counts import Counts
-from headrace_server.runs.opening import Wish
-from headrace_server.runs.registry import Opening
+from headrace_server.runs.requests import RunSpec
 from headrace_server.storage.cache import Cache
-from headrace_server.work import Work
 from tests.monitoring.stage import Stage
 from tests.monitoring.support import samples_in, value, values
 
@@ -158,9 +158,9 @@ def test_a_visitor_to_a_seat_leaves_no_trace(stage):
 
 
 def test_an_opening_shows_its_progress_and_then_its_outcome(stage):
-    opening = Opening(Wish(stage.open().admission.run.job, 1), Work(), Future())
+    opening = Opening(RunSpec(stage.open().admission.run.job, 1), TaskRunner(), Future())
     stage.monitor.opening_began(opening)
-    opening.work.announce("preparing train", 3, 12)
+    opening.runner.announce("preparing train", 3, 12)
     assert value(stage.scrape(), "opening_progress_ratio", run="lm") == 0.25
     opening.future.set_exception(DataError("x" * 10**6))
     stage.monitor.opening_ended(opening)

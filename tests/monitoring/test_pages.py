@@ -5,12 +5,12 @@ from concurrent.futures import Future
 
 import pytest
 
+from headrace_server.coordinator.registry import Opening
+from headrace_server.core.settings import Token
+from headrace_server.core.tasks import TaskRunner
 from headrace_server.monitoring.http import HttpPort
 from headrace_server.monitoring.routes import routes_of
-from headrace_server.runs.opening import Wish
-from headrace_server.runs.registry import Opening
-from headrace_server.settings import Token
-from headrace_server.work import Work
+from headrace_server.runs.requests import RunSpec
 from tests.monitoring.browsers import chromium, find_chromium
 from tests.monitoring.stage import Stage
 from tests.monitoring.support import HOSTILE, Training, ask, run_command, saved
@@ -93,8 +93,8 @@ def test_a_guarded_page_shows_many_jobs_and_outlasts_its_server(page, tmp_path):
 
     oldest, *_ = (stage.world(2, name=f"job-{number}", steps=None, epochs="endless") for number in range(14))
     stage.monitor.trainer_left(oldest[1])
-    opening = Opening(Wish(oldest[0].run.admission.run.job, 1), Work(), Future())
-    opening.work.announce(HOSTILE, 3, 12)
+    opening = Opening(RunSpec(oldest[0].run.admission.run.job, 1), TaskRunner(), Future())
+    opening.runner.announce(HOSTILE, 3, 12)
     stage.monitor.opening_began(opening)
     with HttpPort("127.0.0.1", http.server_address[1], *guard):
         expect(page.locator(".job")).to_have_count(12)

@@ -11,7 +11,7 @@ import yaml
 
 import headrace
 from headrace.errors import DataError, UsageError
-from headrace_server.monitoring import dry_run, lengths, sampling
+from headrace_server.inspection import dry_run, lengths, sampling
 from tests.monitoring.support import HOSTILE, ask, run_command, saved, served
 from tests.support.data import random_lengths, write_tokens
 

@@ -87,7 +87,9 @@ def feeders_of(server):
 def test_every_query_of_the_dashboard_has_data_and_the_counters_equal_what_trainers_received(
     server, query, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("headrace.remote.FAREWELL_SECONDS", 30)  # the last report must arrive, however busy the machine
+    monkeypatch.setattr(
+        "headrace._transport.remote.FAREWELL_SECONDS", 30
+    )  # the last report must arrive, however busy the machine
     long = write_tokens(tmp_path / "long.parquet", random_lengths(300, 2000))
     sources = {"books": {"path": long, "weight": 3, "max_length": 1900, "too_long": "skip"}, HOSTILE: long}
     tiny = write_tokens(tmp_path / "tiny.parquet", [5])
@@ -133,7 +135,7 @@ def test_every_query_of_the_dashboard_has_data_and_the_counters_equal_what_train
 
 def test_slowing_the_server_raises_the_waiting_metric(server, tmp_path, monkeypatch):
     # A larger buffer could last until the frozen feeders are passed over.
-    monkeypatch.setattr("headrace.prefetch.read_bytes", lambda _: 2**20)
+    monkeypatch.setattr("headrace._runtime.prefetch.read_bytes", lambda _: 2**20)
 
     def metric(name):
         return max(values(server.get("/metrics"), name, "rank", run="starved").values(), default=0)

@@ -8,8 +8,8 @@ from collections import defaultdict
 import pytest
 
 from headrace.errors import LimitError, UsageError
-from headrace_server.monitoring import lookup, options, origins, sampling
-from headrace_server.planning.streams import Streams
+from headrace_server.inspection import lookup, options, origins, sampling
+from headrace_server.planning.catalog import PassCatalog
 from headrace_server.runs import run
 from tests.monitoring.support import HOSTILE, ask, run_command, saved, served
 from tests.support.data import random_lengths, tokens_of, write_tokens
@@ -54,7 +54,7 @@ def places_in(by_rank):
 
 @pytest.mark.parametrize(("source", "keys"), JOBS.values(), ids=JOBS)
 def test_steps_and_rows_are_those_that_loaders_serve(tmp_path, files, monkeypatch, source, keys):
-    monkeypatch.setattr(run, "Streams", functools.partial(Streams, smallest_window=1))
+    monkeypatch.setattr(run, "PassCatalog", functools.partial(PassCatalog, smallest_window=1))
     monkeypatch.setattr(sampling, "STRETCH_ROUNDS", 50)
     tiny = write_tokens(tmp_path / "tiny.parquet", [3] * 14 + [2])
     job = {"sources": {"web": {"path": files} | source, "tiny": tiny}, "ranks": 2} | keys

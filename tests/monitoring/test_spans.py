@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from headrace.errors import UsageError
-from headrace_server.monitoring.spans import spans_of
+from headrace_server.inspection.spans import spans_of
 from tests.monitoring.support import ask, run_command, saved
 from tests.rules.ranks import batches_and_warnings
 from tests.support.byte_tokens import byte_tokenizer, chat, stored_source, text_source

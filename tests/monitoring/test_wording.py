@@ -3,7 +3,7 @@
 import pytest
 
 from headrace.errors import AccessError
-from headrace_server.api import asking
+from headrace_server.api import inspect_client as asking
 from tests.monitoring.support import ask, run_command, saved
 from tests.sources.support import served, write, write_parquet
 from tests.support.data import random_lengths, write_tokens

@@ -4,9 +4,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from headrace.frames import Rows
+from headrace._wire.frames import SourceRows
 from headrace_proto.v1 import headrace_pb2 as pb
-from headrace_server.storage.columns import Column, ColumnType
+from headrace_server.core.columns import Column, ColumnType
 
 LIST, SCALAR = pb.ColumnLayout.KIND_LIST, pb.ColumnLayout.KIND_SCALAR
 # The type served, the type on the wire, and pad values: some fit the wire's type and some do not.
@@ -66,7 +66,7 @@ class Case:
     def rows(self):
         ids = pa.array(np.arange(self.sizes.sum()))
         batch = pa.record_batch({"\x00id": ids, "\x00offset": ids, **self._wire})
-        return Rows(self.layout, batch, self.sizes, self.shape_rows, self.widths)
+        return SourceRows(self.layout, batch, self.sizes, self.shape_rows, self.widths)
 
     def expected(self):
         stops = np.cumsum(self.sizes)

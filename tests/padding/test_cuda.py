@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import headrace
-from headrace.padding import padder_for
+from headrace._padding import padder_for
 from tests.padding.layouts import Case
 from tests.support.data import random_lengths, write_tokens
 

@@ -5,9 +5,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import headrace
-from headrace.padding import padder_for
-from headrace.padding.device import DevicePadder
-from headrace.padding.host import HostPadder
+from headrace._padding import padder_for
+from headrace._padding.device import DevicePadder
+from headrace._padding.host import HostPadder
 from tests.padding.layouts import Case, assert_same
 from tests.support.data import random_lengths, write_tokens
 
@@ -40,7 +40,7 @@ def test_random_frames_equal_a_plain_reference(make):
 
 
 def test_long_stretches_are_padded_like_short_ones(monkeypatch):
-    monkeypatch.setattr("headrace.padding.host.LONG_STRETCH_BYTES", 0)
+    monkeypatch.setattr("headrace._padding.host.LONG_STRETCH_BYTES", 0)
     for case in map(Case, range(200)):
         assert_same(HostPadder().start([case.rows()])()[0], case.expected())
 
@@ -118,7 +118,7 @@ def test_a_loader_serves_the_same_steps_through_the_device_code(tmp_path, monkey
     with headrace.Loader(job, device="meta") as loader:
         batch = loader.step(0)[0]
         assert batch["labels"].is_meta and batch.lengths().is_meta and batch.mask().is_meta
-    monkeypatch.setattr("headrace.session.padder_for", lambda _: DevicePadder(CPU))
+    monkeypatch.setattr("headrace._runtime.session.padder_for", lambda _: DevicePadder(CPU))
     with headrace.Loader(job) as loader:
         assert_same([batch for step in loader for batch in step], expected)
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.padding import transfer
-from headrace.padding.transfer import CudaTransfer, Ring
+from headrace._padding import transfer
+from headrace._padding.transfer import CudaTransfer, Ring
 
 
 class Event:
@@ -83,11 +83,11 @@ def cuda(monkeypatch):
 def test_the_trainer_waits_for_the_work_only_when_it_takes_the_results(cuda):
     log, side = cuda
 
-    def work(copies):
+    def runner(copies):
         log.append("work")
         return [copy + 1 for copy in copies]
 
-    hand_over = CudaTransfer(torch.device("cpu")).launch([np.arange(3, dtype=np.int16), np.ones((2, 2))], work)
+    hand_over = CudaTransfer(torch.device("cpu")).launch([np.arange(3, dtype=np.int16), np.ones((2, 2))], runner)
     assert log == ["enter side", "side records 1", "work", "side records 2", "leave side"]
     log.clear()
     assert [result.tolist() for result in hand_over()] == [[1, 2, 3], [[2, 2], [2, 2]]]

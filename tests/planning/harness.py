@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from headrace.job import Job
-from headrace_server.arrays import expand_ranges, offsets_of
-from headrace_server.planning.dealing import Dealer, Seat
+from headrace_server.core.arrays import expand_ranges, offsets_of
+from headrace_server.planning.catalog import PassCatalog
+from headrace_server.planning.dealing import Dealer, RankSpec
 from headrace_server.planning.passes import WINDOW_ROWS, Shard
 from headrace_server.planning.schedule import Schedule
-from headrace_server.planning.streams import Streams
-from headrace_server.planning.survey import survey_pass
+from headrace_server.planning.summary import summarize_pass
 from headrace_server.planning.windows import cut_window
 
 
@@ -55,8 +55,8 @@ class Planned:
             self.indexes[name] = ArrayIndex(own, targets[self.job.loss_of(self.job.sources[name])])
             bounds = offsets_of((parts or {}).get(name, [len(own)])).tolist()
             shards[name] = [Shard(a, b - a, int(own[a:b].sum())) for a, b in itertools.pairwise(bounds)]
-        self.streams = Streams(self.job, ranks, shards, self._survey, window)
-        self.schedule = Schedule(self.streams)
+        self.catalog = PassCatalog(self.job, ranks, shards, self._summarize, window)
+        self.schedule = Schedule(self.catalog)
         recut = {}
         self.dealer = Dealer(
             self.schedule,
@@ -64,12 +64,12 @@ class Planned:
             lambda key, make: recut[key] if key in recut else recut.setdefault(key, make()),
         )
 
-    def _survey(self, plans):
-        return [survey_pass(plan, self.indexes[plan.source]) for plan in plans]
+    def _summarize(self, plans):
+        return [summarize_pass(plan, self.indexes[plan.source]) for plan in plans]
 
     def _cut(self, number, window):
-        _, plan, survey = self.streams.passes[number]
-        return cut_window(plan, self.indexes[plan.source], window, survey.census)
+        _, plan, summary = self.catalog.passes[number]
+        return cut_window(plan, self.indexes[plan.source], window, summary.bucket_counts)
 
     def __len__(self):
         return self.schedule.length
@@ -78,24 +78,31 @@ class Planned:
     def records(self):
         return self.schedule.through(1).steps
 
-    def hand(self, seat, first=0, stop=None):
+    def dealt_batches(self, rank_spec, first=0, stop=None):
         """A seat's batches, step by step."""
-        hand = self.dealer.deal(first, len(self) if stop is None else stop, seat)
-        taken = dict.fromkeys(hand.rows, 0)
+        dealt_batches = self.dealer.deal(first, len(self) if stop is None else stop, rank_spec)
+        taken = dict.fromkeys(dealt_batches.rows, 0)
         batches = []
-        for at, (source, size) in enumerate(zip(hand.sources.tolist(), hand.sizes.tolist())):
-            rows = hand.rows[source].at(slice(taken[source], taken[source] + size))
+        for at, (source, size) in enumerate(zip(dealt_batches.sources.tolist(), dealt_batches.sizes.tolist())):
+            rows = dealt_batches.rows[source].at(slice(taken[source], taken[source] + size))
             taken[source] += size
-            entries = () if hand.dummies[at] else tuple(rows.entries.tolist())
-            figures = int(hand.targets[at]), int(hand.slots[at]), tuple(hand.shapes[at].tolist()), hand.weights[at]
-            batches.append(Dealt(self.streams.names[source], entries, tuple(rows.lengths.tolist()), *figures))
-        bounds = offsets_of(hand.counts)
+            entries = () if dealt_batches.dummies[at] else tuple(rows.entries.tolist())
+            figures = (
+                int(dealt_batches.targets[at]),
+                int(dealt_batches.slots[at]),
+                tuple(dealt_batches.shapes[at].tolist()),
+                dealt_batches.weights[at],
+            )
+            batches.append(Dealt(self.catalog.names[source], entries, tuple(rows.lengths.tolist()), *figures))
+        bounds = offsets_of(dealt_batches.counts)
         return [batches[a:b] for a, b in itertools.pairwise(bounds)]
 
     def steps(self, world_size=None, first=0, stop=None, infeed=1):
         """Batches by step, then rank, then position."""
         world_size = world_size or self.ranks
-        return list(zip(*(self.hand(Seat(rank, world_size, infeed), first, stop) for rank in range(world_size))))
+        return list(
+            zip(*(self.dealt_batches(RankSpec(rank, world_size, infeed), first, stop) for rank in range(world_size)))
+        )
 
     def batches(self, stop=None):
         """Every batch of the run as planned: round by round, and rank by rank within a round."""
@@ -115,7 +122,7 @@ def rows_of(batches, source=None):
 
 def contents(step):
     """What a step holds, whichever rank has it."""
-    return sorted((batch.source, row) for hand in step for batch in hand for row in batch.rows)
+    return sorted((batch.source, row) for dealt_batches in step for batch in dealt_batches for row in batch.rows)
 
 
 def skewed(count, longest=200, seed=0):

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from headrace.errors import DataError
-from headrace_server.planning.advice import advise
 from headrace_server.planning.limits import Limits, cost_of
 from headrace_server.planning.packing import pack
 from headrace_server.planning.passes import Pass, Shard
 from headrace_server.planning.randomness import ascending, permutation
+from headrace_server.planning.warnings import plan_warnings
 from headrace_server.planning.windows import cut_window
 from tests.planning.harness import ArrayIndex, Planned, contents, rows_of, skewed
 
@@ -30,7 +30,7 @@ def sizes(plan):
 
 
 def useful_compute(plan):
-    rounds = plan.streams.rounds(0)
+    rounds = plan.catalog.rounds(0)
     return rounds["useful"].sum() / rounds["paid"].sum()
 
 
@@ -85,7 +85,7 @@ def test_a_last_batch_that_is_no_multiple_is_kept():
 @pytest.mark.parametrize("pool", [None, 0, 3])
 def test_with_a_fixed_row_count_only_the_last_round_is_short(pool):
     plan = Planned(skewed(1003), batch={"max_rows": 4, "pool": pool}, ranks=2, window=1)
-    assert plan.streams.passes[0].plan.windows == 3
+    assert plan.catalog.passes[0].plan.windows == 3
     assert sizes(plan) == [4] * 250 + [2, 1]
 
 
@@ -142,7 +142,7 @@ def test_dropping_every_row_is_refused():
 
 def test_another_world_size_gets_equal_shares():
     (step,) = Planned([10] * 24, batch={"max_tokens": 60}, ranks=4).steps(3)
-    assert [[len(batch.rows) for batch in hand] for hand in step] == [[4, 4]] * 3
+    assert [[len(batch.rows) for batch in dealt_batches] for dealt_batches in step] == [[4, 4]] * 3
 
 
 @pytest.mark.parametrize(("layout", "least"), [("padded", 0.98), ("packed", 0.995)])
@@ -156,7 +156,9 @@ def test_little_compute_is_lost_to_padding_or_waiting(layout, least):
 
 def test_packed_ranks_are_balanced_on_attention_and_not_only_on_tokens():
     plan = Planned([4096] * 8 + [16] * 2048, batch={"max_tokens": 4096, "layout": "packed"}, ranks=4, loss="causal")
-    assert all(len({cost_of(np.array(hand[0].lengths)).sum() for hand in step}) == 1 for step in plan.steps())
+    assert all(
+        len({cost_of(np.array(dealt_batches[0].lengths)).sum() for dealt_batches in step}) == 1 for step in plan.steps()
+    )
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -208,5 +210,5 @@ def test_every_order_of_three_is_about_as_likely():
     ],
 )
 def test_uneven_targets_under_a_fixed_row_count_draw_a_warning(job, warns):
-    messages = advise(Planned(skewed(2000), **{"batch": {"max_rows": 16}, "loss": "causal"} | job).schedule)
+    messages = plan_warnings(Planned(skewed(2000), **{"batch": {"max_rows": 16}, "loss": "causal"} | job).schedule)
     assert ["normalize: mean" in message for message in messages] == [True] * warns

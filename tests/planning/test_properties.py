@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from headrace.errors import DataError
-from headrace_server.arrays import round_up
-from headrace_server.planning.dealing import Seat
+from headrace_server.core.arrays import round_up
+from headrace_server.planning.dealing import RankSpec
 from tests.planning.harness import Planned, contents, rows_of
 
 LONGEST = 48
@@ -111,9 +111,11 @@ def check_limits(plan, step, batch):
 
 
 def check_step(plan, index, step):
-    assert len({tuple(batch.source for batch in hand) for hand in step}) == 1, "the ranks differ in sources or counts"
+    assert len({tuple(batch.source for batch in dealt_batches) for dealt_batches in step}) == 1, (
+        "the ranks differ in sources or counts"
+    )
     assert all(any(batch.rows for batch in turn) for turn in zip(*step)), "a round holds only dummies"
-    batches = [batch for hand in step for batch in hand]
+    batches = [batch for dealt_batches in step for batch in dealt_batches]
     for batch in batches:
         check_limits(plan, index, batch)
         if batch.rows:
@@ -173,8 +175,10 @@ def test_a_random_job_keeps_every_promise_on_any_world_size(seed):
 def test_a_step_is_the_same_whichever_steps_are_dealt_with_it(seed):
     plan = plan_of(seed)
     stop = min(len(plan), 15)
-    for seat in Seat(plan.ranks - 1, plan.ranks), Seat(1, 5):
-        assert [plan.hand(seat, index, index + 1)[0] for index in range(stop)] == plan.hand(seat, 0, stop)
+    for rank_spec in RankSpec(plan.ranks - 1, plan.ranks), RankSpec(1, 5):
+        assert [plan.dealt_batches(rank_spec, index, index + 1)[0] for index in range(stop)] == plan.dealt_batches(
+            rank_spec, 0, stop
+        )
 
 
 @pytest.mark.parametrize("seed", SEEDS[1::5])
@@ -196,7 +200,10 @@ def test_an_infeed_batch_joins_the_batches_of_its_devices(seed):
     for index, (hosts, devices) in enumerate(zip(plan.steps(2, stop=stop, infeed=2), plan.steps(4, stop=stop))):
         assert contents(hosts) == contents(devices)
         assert len(hosts[0]) == len(hosts[1])
-        weights = [sum(batch.weight for hand in step for batch in hand) / len(step) for step in (hosts, devices)]
+        weights = [
+            sum(batch.weight for dealt_batches in step for batch in dealt_batches) / len(step)
+            for step in (hosts, devices)
+        ]
         assert weights[0] == pytest.approx(weights[1]), index
         for batch in hosts[0] + hosts[1]:
             assert batch.shape == (0, 0) or (max(batch.lengths) <= batch.shape[0] and len(batch.rows) <= batch.shape[1])

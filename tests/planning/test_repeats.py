@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from headrace_server.planning import survey
+from headrace_server.planning import summary as summary
 from tests.planning.harness import Planned, skewed
 
 WEIGHTED = {"mix": {"mode": "weighted"}, "loss": "causal"}
@@ -24,16 +24,16 @@ BATCHES = [
 def test_a_survey_from_counts_equals_one_from_rows(monkeypatch, batch, rows, ranks):
     def surveys():
         plan = Planned(skewed(rows), ranks=ranks, batch=batch, steps=3, **WEIGHTED)
-        return [each.survey.rounds.tolist() for each in plan.streams.passes]
+        return [each.summary.rounds.tolist() for each in plan.catalog.passes]
 
     from_counts = surveys()
-    monkeypatch.setattr(survey, "outlines", lambda *_: None)
+    monkeypatch.setattr(summary, "outlines", lambda *_: None)
     assert from_counts == surveys()
 
 
 @pytest.mark.parametrize("batch", [*BATCHES[:5], BATCHES[-1]], ids=str)
 def test_planning_lays_out_no_round(monkeypatch, batch):
-    monkeypatch.setattr(survey, "cut_window", None)
+    monkeypatch.setattr(summary, "cut_window", None)
     assert len(Planned(skewed(1000), ranks=1024, batch=batch, steps=200, **WEIGHTED)) == 200
 
 

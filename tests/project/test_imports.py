@@ -39,7 +39,13 @@ def test_the_client_knows_the_server_only_as_a_backend():
 
 def test_the_planner_imports_nothing_that_does_io_or_tells_the_time():
     pure = "bisect collections dataclasses decimal fractions functools hashlib heapq itertools json math numpy"
-    own = "headrace.errors", "headrace.heap", "headrace.job", "headrace_server.planning", "headrace_server.arrays"
+    own = (
+        "headrace.errors",
+        "headrace._wire.heap",
+        "headrace.job",
+        "headrace_server.planning",
+        "headrace_server.core.arrays",
+    )
     names = {name.partition(".")[0] for _, name in imports_in(SERVER / "planning") if not name.startswith(own)}
     assert "numpy" in names and names <= {*pure.split(), "threading", "typing"}
 

@@ -51,7 +51,7 @@ def service(shared_service):
 @pytest.fixture(autouse=True)
 def small_reads(monkeypatch):
     """Reads that grow could fetch the whole run before the fault strikes."""
-    monkeypatch.setattr("headrace.prefetch.read_bytes", lambda _: 2**22)
+    monkeypatch.setattr("headrace._runtime.prefetch.read_bytes", lambda _: 2**22)
 
 
 @pytest.fixture(scope="module")
@@ -208,9 +208,9 @@ def set_timeout(loader, seconds):
 
 
 def test_an_outage_that_ends_before_the_prefetched_steps_do_is_no_error(service, job, expected, monkeypatch):
-    monkeypatch.setattr("headrace.prefetch.next_read_bytes", lambda *_: 2**20)
-    monkeypatch.setattr("headrace.prefetch.read_bytes", lambda _: 2**20)
-    monkeypatch.setattr("headrace.prefetch.FEWEST_FRAMES", 10)  # about 150 steps
+    monkeypatch.setattr("headrace._runtime.prefetch.next_read_bytes", lambda *_: 2**20)
+    monkeypatch.setattr("headrace._runtime.prefetch.read_bytes", lambda _: 2**20)
+    monkeypatch.setattr("headrace._runtime.prefetch.FEWEST_FRAMES", 10)  # about 150 steps
     with headrace.Loader(job, server=service.address, rank=0, world_size=2) as loader:
         digests = []
         for step in loader:

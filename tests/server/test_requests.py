@@ -8,10 +8,11 @@ import grpc
 import pytest
 
 import headrace
-from headrace import remote, session
-from headrace.channels import Endpoint, refusal_in
+from headrace._runtime import session
+from headrace._transport import remote
+from headrace._transport.channels import Endpoint, refusal_in
+from headrace._wire.protocol import ERROR_KEY, MAX_REQUEST_BYTES
 from headrace.errors import StaleRunError
-from headrace.protocol import ERROR_KEY, MAX_REQUEST_BYTES
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_proto.v1 import headrace_pb2_grpc as rpc
 from headrace_server.feeding import frames

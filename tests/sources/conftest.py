@@ -7,8 +7,8 @@ import subprocess
 import pytest
 from pyarrow import fs
 
-from headrace_server.sources import pieces
-from headrace_server.sources.formats import base, batches, json_rows, parquet, streams, text
+from headrace_server.ingest import pieces
+from headrace_server.ingest.formats import base, batches, json_rows, parquet, streams, text
 from headrace_server.storage.cache import Cache
 from tests.support.servers import own_port, wait_until
 

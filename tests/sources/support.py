@@ -12,10 +12,10 @@ import pytest
 
 import headrace
 from headrace.job import Source
-from headrace_server.sources.contents import list_source, prepare_contents
-from headrace_server.sources.files import Roots
+from headrace_server.core.tasks import TaskRunner
+from headrace_server.ingest.contents import list_source, prepare_contents
+from headrace_server.ingest.files import Roots
 from headrace_server.storage.cache import Cache
-from headrace_server.work import Work
 
 GPT2 = "openai-community/gpt2"
 BERT = "google-bert/bert-base-uncased"
@@ -84,9 +84,9 @@ def refusal(path, **source):
     return str(caught.value)
 
 
-def contents_of(path, work=None, roots=None, **source):
+def contents_of(path, runner=None, roots=None, **source):
     listing = list_source(Source(path=path, **source), Roots(roots), Cache())
-    return prepare_contents(Cache(), "data", listing, work or Work())
+    return prepare_contents(Cache(), "data", listing, runner or TaskRunner())
 
 
 def write(path, content):

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 import headrace
-from headrace_server.sources.recipe import ChatRecipe
-from headrace_server.sources.tokenizing import chats as chats_module
-from headrace_server.sources.tokenizing import messages
-from headrace_server.sources.tokenizing.chats import ChatRenderer
-from headrace_server.sources.tokenizing.messages import Chat, ChatError
+from headrace_server.ingest.recipe import ChatRecipe
+from headrace_server.ingest.tokenizing import chats as chats_module
+from headrace_server.ingest.tokenizing import messages
+from headrace_server.ingest.tokenizing.chats import ChatRenderer
+from headrace_server.ingest.tokenizing.messages import Chat, ChatError
 from tests.sources.support import (
     GPT2,
     SMOL,

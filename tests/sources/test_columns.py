@@ -165,7 +165,7 @@ def test_a_string_that_is_not_utf8_is_placed(tmp_path):
 
 
 def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("headrace_server.sources.conversion.MAX_ROW_BYTES", 100)
+    monkeypatch.setattr("headrace_server.ingest.conversion.MAX_ROW_BYTES", 100)
     assert "row 1: column 'x' has 160 bytes" in refusal(write_parquet(tmp_path / "a.parquet", {"x": [[1], [1] * 20]}))
 
 

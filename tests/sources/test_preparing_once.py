@@ -1,4 +1,4 @@
-"""Work is done once, survives interruptions, and is done again where the cache is damaged."""
+"""TaskRunner is done once, survives interruptions, and is done again where the cache is damaged."""
 
 import collections
 import errno
@@ -13,8 +13,8 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from headrace.errors import CacheError, DataError
-from headrace_server.sources import contents, pieces
-from headrace_server.sources.tokenizing import encoder
+from headrace_server.ingest import contents, pieces
+from headrace_server.ingest.tokenizing import encoder
 from headrace_server.storage.cache import Cache
 from tests.sources.support import column, compressed, contents_of, served, write, write_jsonl, write_parquet
 
@@ -50,10 +50,10 @@ def interrupt(path, after):
     script = f"""
 import os, pathlib
 from headrace.job import Source
-from headrace_server.sources import contents, files, formats
-from headrace_server.sources.tokenizing import encoder
+from headrace_server.ingest import contents, files, formats
+from headrace_server.ingest.tokenizing import encoder
 from headrace_server.storage.cache import Cache
-from headrace_server.work import Work
+from headrace_server.core.tasks import TaskRunner
 
 formats.base.PIECE_BYTES, formats.streams.BATCH_BYTES = 4000, 700
 replace, blocks = pathlib.Path.replace, []
@@ -64,7 +64,7 @@ def die(partial, target):
 
 pathlib.Path.replace = die
 listing = contents.list_source(Source(path={str(path)!r}), files.Roots(), Cache())
-contents.prepare_contents(Cache(), "data", listing, Work())
+contents.prepare_contents(Cache(), "data", listing, TaskRunner())
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 9
 
@@ -149,13 +149,13 @@ def test_tokenized_parquet_is_prepared_without_pandas(tmp_path):
     script = f"""
 import sys
 from headrace.job import Source
-from headrace_server.sources import contents, files
-from headrace_server.sources.tokenizing import encoder
+from headrace_server.ingest import contents, files
+from headrace_server.ingest.tokenizing import encoder
 from headrace_server.storage.cache import Cache
-from headrace_server.work import Work
+from headrace_server.core.tasks import TaskRunner
 
 listing = contents.list_source(Source(path={str(path)!r}), files.Roots(), Cache())
-contents.prepare_contents(Cache(), "data", listing, Work())
+contents.prepare_contents(Cache(), "data", listing, TaskRunner())
 assert not {{"pandas", "tokenizers", "jinja2"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

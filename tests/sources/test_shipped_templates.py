@@ -6,7 +6,7 @@ from importlib import resources
 import pytest
 
 import headrace
-from headrace_server.sources.tokenizing.templates import FIXED_DATE
+from headrace_server.ingest.tokenizing.templates import FIXED_DATE
 from tests.sources.chat_support import byte_tokenizer, call, say, serve
 
 FOLDER = resources.files("trl") / "chat_templates"

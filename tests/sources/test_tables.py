@@ -191,5 +191,5 @@ def test_long_cells_are_read_without_the_limit_of_the_csv_module(tmp_path, monke
         assert (limit(), next(calls)) == (100, 0)
     finally:
         limit(before)
-    code = "import csv, headrace_server.sources.formats; assert csv.field_size_limit() == 131072"
+    code = "import csv, headrace_server.ingest.formats; assert csv.field_size_limit() == 131072"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -10,9 +10,10 @@ import pytest
 
 import headrace
 from headrace.job import Source
-from headrace_server.sources.contents import list_source
-from headrace_server.sources.files import Roots
-from headrace_server.sources.tokenizing import decoder_of, find_vocabulary, finding
+from headrace_server.ingest.contents import list_source
+from headrace_server.ingest.files import Roots
+from headrace_server.ingest.tokenizing import decoder_of, find_vocabulary
+from headrace_server.ingest.tokenizing import loading as finding
 from headrace_server.storage.cache import Cache
 from tests.sources.support import (
     BERT,
@@ -197,13 +198,13 @@ def test_prepared_text_opens_without_the_hub_the_tokenizer_or_pandas(texts):
     script = f"""
 import sys
 from headrace.job import Source
-from headrace_server.sources.contents import list_source, prepare_contents
-from headrace_server.sources.files import Roots
+from headrace_server.ingest.contents import list_source, prepare_contents
+from headrace_server.ingest.files import Roots
 from headrace_server.storage.cache import Cache
-from headrace_server.work import Work
+from headrace_server.core.tasks import TaskRunner
 
 listing = list_source(Source(path={str(texts)!r}, tokenizer={GPT2!r}, columns={TEXT!r}), Roots(), Cache())
-print(prepare_contents(Cache(), "data", listing, Work()).file_rows)
+print(prepare_contents(Cache(), "data", listing, TaskRunner()).file_rows)
 print(sorted({{"huggingface_hub", "tokenizers", "transformers", "torch", "pandas"}} & set(sys.modules)))
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout

@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from headrace_server.sources import transforms
+from headrace_server.ingest import transforms
 from tests.sources.support import column, refusal, served, served_by_id, write, write_jsonl
 
 CODE = """

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from headrace.errors import StaleRunError
+from headrace_server.core.columns import Column, ColumnType
+from headrace_server.core.digests import Digest
 from headrace_server.storage.blocks import all_present, write_block
 from headrace_server.storage.cache import Cache
-from headrace_server.storage.columns import Column, ColumnType
-from headrace_server.storage.digests import Digest
 from headrace_server.storage.tables import Table
 
 LISTS = ColumnType("list", "int64")

@@ -5,8 +5,8 @@ import os
 import pytest
 
 import headrace
+from headrace_server.ingest import pieces
 from headrace_server.runs import opening
-from headrace_server.sources import pieces
 from headrace_server.storage.cache import Cache
 from tests.support.data import bytes_of, tokens_of, write_tokens
 

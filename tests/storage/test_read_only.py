@@ -7,8 +7,8 @@ import sys
 import pytest
 
 import headrace
+from headrace_server.runs.pruning import prune
 from headrace_server.storage.cache import Cache
-from headrace_server.storage.pruning import prune
 from tests.support.data import random_lengths, row_ids, write_tokens
 from tests.support.servers import HEADRACE, Server
 

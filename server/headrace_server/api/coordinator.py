@@ -12,13 +12,13 @@ import grpc
 from headrace.errors import HeadraceError
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_proto.v1 import headrace_pb2_grpc as rpc
-from headrace_server.api.feeder import Streams
-from headrace_server.api.refusals import Busy, Context, answering
+from headrace_server.api.errors import Busy, Context, answering
+from headrace_server.api.feeder import StreamLimiter
+from headrace_server.coordinator.registry import Registry, RunHandle
+from headrace_server.core.tasks import in_background
+from headrace_server.inspection.queries import Query
 from headrace_server.monitoring.monitor import Monitor
-from headrace_server.monitoring.questions import Question
-from headrace_server.runs.admission import check_protocol, wish_of
-from headrace_server.runs.registry import Registry, Visit
-from headrace_server.work import in_background
+from headrace_server.runs.requests import check_protocol, run_spec_of
 
 Result = TypeVar("Result")
 
@@ -32,12 +32,12 @@ class CoordinatorService(rpc.CoordinatorServicer):
         self, registry: Registry, monitor: Monitor, feeders: Callable[[], Sequence[str]], max_streams: int
     ) -> None:
         self._registry, self._monitor, self._feeders = registry, monitor, feeders
-        self._streams = Streams(max_streams)
+        self._streams = StreamLimiter(max_streams)
         self._draining = False
 
     async def Open(self, request: pb.OpenRequest, context: Context) -> None:
         async with answering(context, self._monitor.counts):
-            with self._streams.held(), self._registry.visit(await asyncio.to_thread(wish_of, request)) as visit:
+            with self._streams.held(), self._registry.visit(await asyncio.to_thread(run_spec_of, request)) as visit:
                 await self._await_run(visit, context, pb.OpenReply)
                 admission = visit.enter().admission
                 if request.state.step:  # an endless run may have to be planned up to there
@@ -46,7 +46,7 @@ class CoordinatorService(rpc.CoordinatorServicer):
                 else:
                     opened = admission.admit(request)
                 opened.directions.CopyFrom(self._directions())
-                visit.seat(request, context.peer())
+                visit.add_trainer(request, context.peer())
                 await context.write(pb.OpenReply(opened=opened))
                 await visit.left.wait()
             if self._draining:
@@ -61,12 +61,12 @@ class CoordinatorService(rpc.CoordinatorServicer):
     async def Inspect(self, request: pb.InspectRequest, context: Context) -> None:
         async with answering(context, self._monitor.counts):
             check_protocol(request.protocol)
-            question = await asyncio.to_thread(Question.read, request)
+            question = await asyncio.to_thread(Query.read, request)
             with self._streams.held():
-                if question.wish is None:
+                if question.spec is None:
                     answer = await asyncio.to_thread(self._monitor.jobs)
                 else:
-                    with self._registry.visit(question.wish) as visit:
+                    with self._registry.visit(question.spec) as visit:
                         await self._await_run(visit, context, pb.InspectReply)
                         admission = visit.enter().admission
                         working = in_background(lambda: question.answer(admission, self._registry.cache))
@@ -78,9 +78,9 @@ class CoordinatorService(rpc.CoordinatorServicer):
         self._draining = True
         self._registry.dismiss_all()
 
-    async def _await_run(self, visit: Visit, context: Context, reply: type[Any]) -> None:
-        future, work = visit.opening.future, visit.opening.work
-        await self._wait(future, lambda: pb.Progress(**work.progress._asdict(), pulse=work.pulse), context, reply)
+    async def _await_run(self, visit: RunHandle, context: Context, reply: type[Any]) -> None:
+        future, runner = visit.opening.future, visit.opening.runner
+        await self._wait(future, lambda: pb.Progress(**runner.progress._asdict(), pulse=runner.pulse), context, reply)
 
     async def _wait(
         self, future: Future[Result], progress: Callable[[], pb.Progress], context: Context, reply: type[Any]

@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 
 import grpc
 
+from headrace._wire.encoding import WireFrame
+from headrace._wire.heap import keep_freed_memory
+from headrace._wire.protocol import USUAL_READ_BYTES
 from headrace.errors import LimitError
-from headrace.heap import keep_freed_memory
-from headrace.parcels import Parcel
-from headrace.protocol import USUAL_READ_BYTES
 from headrace_proto.v1 import headrace_pb2 as pb
-from headrace_server.api.refusals import Busy, Context, answering
+from headrace_server.api.errors import Busy, Context, answering
+from headrace_server.core.counters import Counts
 from headrace_server.feeding.feeder import Feeder
-from headrace_server.monitoring.counts import Counts
 
 Result = TypeVar("Result")
 Sending = asyncio.Future[None]
@@ -35,7 +35,7 @@ READ_SECONDS = 2
 IDLE_SECONDS = 600
 
 
-class Streams:
+class StreamLimiter:
     """Counts the calls that are open on one port."""
 
     def __init__(self, limit: int) -> None:
@@ -55,7 +55,7 @@ class Streams:
 class FeederService:
     def __init__(self, feeder: Feeder, max_streams: int, counts: Counts) -> None:
         keep_freed_memory()  # each frame is joined into a new buffer
-        self.streams = Streams(max_streams)
+        self.streams = StreamLimiter(max_streams)
         self._feeder, self._counts = feeder, counts
         self._threads = ThreadPoolExecutor(THREADS, "headrace-feed")
         self._turns: weakref.WeakValueDictionary[str, asyncio.Semaphore] = weakref.WeakValueDictionary()
@@ -88,7 +88,7 @@ class FeederService:
         self._counts.set("streams", self.streams.open)
         self._counts.set("plan_bytes", self._feeder.windows.bytes + self._feeder.runs.bytes)
 
-    async def _send_all(self, fingerprint: str, frames: Iterator[Parcel], context: Context) -> None:
+    async def _send_all(self, fingerprint: str, frames: Iterator[WireFrame], context: Context) -> None:
         """Each frame is built while the one before it is on its way."""
         end = time.monotonic() + READ_SECONDS
         last: Sending = asyncio.ensure_future(asyncio.sleep(0))
@@ -102,7 +102,7 @@ class FeederService:
         await last
 
     async def _begin_next(
-        self, fingerprint: str, frames: Iterator[Parcel], context: Context, before: Sending
+        self, fingerprint: str, frames: Iterator[WireFrame], context: Context, before: Sending
     ) -> Sending | None:
         places = self._places.setdefault(fingerprint, asyncio.Semaphore(FRAMES_PER_RUN))
         with contextlib.ExitStack() as building:
@@ -117,13 +117,13 @@ class FeederService:
         sending.add_done_callback(lambda done: done.cancelled() or done.exception())  # or asyncio logs it
         return sending
 
-    def _build(self, frames: Iterator[Parcel]) -> bytes | None:
+    def _build(self, frames: Iterator[WireFrame]) -> bytes | None:
         if self._sending > SENDING_BYTES:
             raise Busy("this feeder has too much data waiting for the network")
         start = time.perf_counter()
-        if (parcel := next(frames, None)) is None:
+        if (wire_frame := next(frames, None)) is None:
             return None
-        wire = parcel.to_wire()
+        wire = wire_frame.to_wire()
         self._counts.observe("frame", time.perf_counter() - start)
         return wire
 
@@ -140,12 +140,12 @@ class FeederService:
         self._counts.observe("send", time.perf_counter() - start)
         self._counts.add("sent_bytes", size)
 
-    async def _in_turn(self, fingerprint: str, work: Callable[[], Result]) -> Result:
+    async def _in_turn(self, fingerprint: str, runner: Callable[[], Result]) -> Result:
         turns = self._turns.setdefault(fingerprint, asyncio.Semaphore(THREADS_PER_RUN))
         start = time.perf_counter()
         await turns.acquire()
         self._counts.observe("queue", time.perf_counter() - start)
-        future = asyncio.get_running_loop().run_in_executor(self._threads, work)
+        future = asyncio.get_running_loop().run_in_executor(self._threads, runner)
 
         def end_turn(done: asyncio.Future[Result]) -> None:
             turns.release()

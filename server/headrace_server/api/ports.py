@@ -8,13 +8,13 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from headrace._wire.protocol import KEEPALIVE_MS, MAX_FRAME_BYTES, MAX_REQUEST_BYTES
 from headrace.errors import UnavailableError
-from headrace.protocol import KEEPALIVE_MS, MAX_FRAME_BYTES, MAX_REQUEST_BYTES
 from headrace_proto.v1 import headrace_pb2_grpc as rpc
+from headrace_server.api.errors import TokenCheck
 from headrace_server.api.feeder import FeederService
-from headrace_server.api.refusals import TokenCheck
-from headrace_server.monitoring.counts import Counts
-from headrace_server.settings import Listening, join_address
+from headrace_server.core.counters import Counts
+from headrace_server.core.settings import Listening, join_address
 
 # A trainer that vanishes without a word is noticed in about two of these, and its job is released.
 SERVER_KEEPALIVE_MS = 20_000

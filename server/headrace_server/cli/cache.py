@@ -8,13 +8,13 @@ from typing import Any
 
 import click
 
-from headrace.progress import printable
-from headrace_server.cli.asking import json_option
+from headrace._runtime.progress import printable
 from headrace_server.cli.printing import console, print_json, table
-from headrace_server.monitoring.figures import counted, size
+from headrace_server.cli.queries import json_option
+from headrace_server.core.formatting import counted, size
+from headrace_server.runs.pruning import DataSet, holdings
+from headrace_server.runs.pruning import prune as prune_cache
 from headrace_server.storage.cache import Cache
-from headrace_server.storage.pruning import DataSet, holdings
-from headrace_server.storage.pruning import prune as prune_cache
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 BYTES = {"b": 1} | {

@@ -8,12 +8,12 @@ import click
 from rich.console import Group, RenderableType
 from rich.live import Live
 
-from headrace.channels import DEFAULT_PORT
+from headrace._transport.channels import DEFAULT_PORT
 from headrace.errors import UnavailableError
 from headrace_proto.v1 import headrace_pb2 as pb
-from headrace_server.cli import asking
+from headrace_server.cli import queries as asking
 from headrace_server.cli.printing import console, plain, print_json, table
-from headrace_server.monitoring.figures import duration, percent, short, size
+from headrace_server.core.formatting import duration, percent, short, size
 
 WATCH_SECONDS = 2
 SHOWN_ENDED = 8

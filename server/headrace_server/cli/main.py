@@ -5,8 +5,8 @@ import sys
 
 import click
 
+from headrace._runtime.progress import printable
 from headrace.errors import HeadraceError
-from headrace.progress import printable
 from headrace.version import VERSION
 
 # Each is a module here, with a command of its name. Only the one that is called gets imported.

@@ -10,15 +10,15 @@ import click
 from rich.console import RenderableType
 from rich.text import Text
 
+from headrace._runtime.progress import printable
 from headrace.errors import UsageError
-from headrace.progress import printable
-from headrace_server.cli import asking
+from headrace_server.cli import queries as asking
 from headrace_server.cli.contents import LEGEND, has_marks, lines_of
 from headrace_server.cli.printing import console, plain, print_json, table
-from headrace_server.monitoring.figures import counted, percent, short, size
-from headrace_server.monitoring.options import DEFAULT_SAMPLES
-from headrace_server.monitoring.pages import plan_report
-from headrace_server.runs.advice import QUOTE
+from headrace_server.core.formatting import counted, percent, short, size
+from headrace_server.inspection.options import DEFAULT_SAMPLES
+from headrace_server.pages import plan_report
+from headrace_server.runs.warnings import QUOTE
 
 SHOWN_EPOCH_GROUPS = 12
 UNITS = "token", "target"

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from headrace.progress import printable
+from headrace._runtime.progress import printable
 
 
 def plain(text: str, style: str = "") -> Text:

@@ -7,13 +7,13 @@ from typing import Any
 import click
 from rich.cells import cell_len
 
-from headrace.progress import printable
-from headrace_server.cli import asking
+from headrace._runtime.progress import printable
+from headrace_server.cli import queries as asking
 from headrace_server.cli.contents import LEGEND, has_marks, lines_of
 from headrace_server.cli.printing import console, print_json
-from headrace_server.monitoring.figures import counted
-from headrace_server.monitoring.options import DEFAULT_CHARS, DEFAULT_ROWS
-from headrace_server.sources.formats import FORMATS
+from headrace_server.core.formatting import counted
+from headrace_server.ingest.formats import FORMATS
+from headrace_server.inspection.options import DEFAULT_CHARS, DEFAULT_ROWS
 
 WHY_SKIPPED = {
     "too_long": "it is too long, and the source has `too_long: skip`",

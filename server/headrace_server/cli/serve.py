@@ -11,7 +11,7 @@ import click
 
 from headrace.errors import UsageError
 from headrace_server.cli.logs import start_logging
-from headrace_server.settings import Settings
+from headrace_server.core.settings import Settings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 PORT, FILE = click.IntRange(0, 65_535), click.Path(path_type=Path)

@@ -9,18 +9,18 @@ from typing import Any, TypeVar
 
 from headrace_server.api.feeder import FeederService
 from headrace_server.api.ports import Port
-from headrace_server.cluster.nodes import Witness
+from headrace_server.cluster.nodes import NodeCheck
+from headrace_server.core.counters import Counts, Snapshot
+from headrace_server.core.settings import Listening
 from headrace_server.feeding.feeder import Feeder
-from headrace_server.monitoring.counts import Counts, Snapshot
-from headrace_server.settings import Listening
-from headrace_server.sources.files import Roots
+from headrace_server.ingest.files import Roots
 
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class FeederSettings:
-    witness: Witness
+    node_check: NodeCheck
     listening: Listening
     ports: Sequence[int]
     memory_bytes: int
@@ -35,8 +35,8 @@ class FeederActor:
 
     def start(self, settings: FeederSettings, host: str) -> tuple[int, int]:
         """Its port, and its process."""
-        settings.witness.check()
-        feeder = Feeder(settings.witness.cache, settings.memory_bytes, settings.roots)
+        settings.node_check.check()
+        feeder = Feeder(settings.node_check.cache, settings.memory_bytes, settings.roots)
 
         async def listen() -> int:
             self._service = FeederService(feeder, settings.listening.max_streams, self._counts)
@@ -57,5 +57,5 @@ class FeederActor:
     def drain(self, seconds: float) -> None:
         self._on_loop(self._port.drain(seconds))
 
-    def _on_loop(self, work: Coroutine[Any, Any, Result]) -> Result:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+    def _on_loop(self, runner: Coroutine[Any, Any, Result]) -> Result:
+        return asyncio.run_coroutine_threadsafe(runner, self._loop).result()

@@ -18,9 +18,9 @@ import ray
 from headrace.errors import HeadraceError, UnavailableError
 from headrace_server.cluster.feeder_actor import FeederActor, FeederSettings
 from headrace_server.cluster.nodes import Node, live_nodes, own_node
-from headrace_server.monitoring import harmless
-from headrace_server.monitoring.counts import Snapshot
-from headrace_server.settings import is_loopback, join_address
+from headrace_server.core.counters import Snapshot
+from headrace_server.core.observers import logging_errors
+from headrace_server.core.settings import is_loopback, join_address
 
 log = logging.getLogger("headrace")
 
@@ -127,14 +127,14 @@ class FeederPool:
             self._remove(member, "died", cause)
             return
         if member.address:
-            with harmless():
+            with logging_errors():
                 self._observer.feeder_reported(member.name, answer)
             return
         port, pid = answer
         nearby = self._private or is_loopback(member.node.ip)
         member.address, member.asked = f":{port}" if nearby else join_address(member.node.ip, port), time.monotonic()
         log.info("%s is process %d on %s, at port %d", member.name, pid, member.node, port)
-        with harmless():
+        with logging_errors():
             self._observer.feeder_started(member.name, str(member.node), member.address, pid)
 
     def _remove(self, member: _Member, reason: str, cause: str) -> None:
@@ -148,7 +148,7 @@ class FeederPool:
             member.node,
             cause,
         )
-        with harmless():
+        with logging_errors():
             self._observer.feeder_ended(member.name, reason)
 
     def _balance(self) -> None:
@@ -169,7 +169,7 @@ class FeederPool:
             self._add(node)
 
     def _add(self, node: Node) -> None:
-        self._settings.witness.renew()
+        self._settings.node_check.renew()
         everywhere = self._host in ("0.0.0.0", "::")
         host = self._host if self._private or everywhere or is_loopback(node.ip) else node.ip
         actor = self._actor.options(scheduling_strategy=node.only_there).remote()

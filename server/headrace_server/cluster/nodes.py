@@ -45,7 +45,7 @@ def own_node() -> Node:
 
 
 @dataclass(frozen=True)
-class Witness:
+class NodeCheck:
     """Goes with every task and feeder, as nodes may join at any time. It proves that they share cache and code."""
 
     cache: Cache
@@ -54,11 +54,11 @@ class Witness:
     is_marked: bool = True  # a read-only cache takes no mark, so it only has to be there
 
     @classmethod
-    def of(cls, cache: Cache) -> "Witness":
+    def of(cls, cache: Cache) -> "NodeCheck":
         """Servers that share a cache each leave a mark of their own."""
-        witness = cls(cache, uuid.uuid4().hex, VERSION, not cache.is_read_only)
-        witness.renew()
-        return witness
+        node_check = cls(cache, uuid.uuid4().hex, VERSION, not cache.is_read_only)
+        node_check.renew()
+        return node_check
 
     def renew(self) -> None:
         """Someone may have emptied the cache."""
@@ -79,11 +79,11 @@ class Witness:
             )
 
 
-def _examine(witness: Witness) -> HeadraceError | None:
+def _examine(node_check: NodeCheck) -> HeadraceError | None:
     try:
-        witness.check()
+        node_check.check()
         try:
-            witness.cache.lock(witness.mark, shared=True).close()
+            node_check.cache.lock(node_check.mark, shared=True).close()
         except CacheError as error:
             raise CacheError(f"on the node {own_node()}: {error}") from None
     except HeadraceError as error:
@@ -91,10 +91,10 @@ def _examine(witness: Witness) -> HeadraceError | None:
     return None
 
 
-def check_nodes(witness: Witness) -> list[Node]:
+def check_nodes(node_check: NodeCheck) -> list[Node]:
     """Returns the nodes that gave no answer. That is no fault, as Ray lists a dead one for up to a minute."""
     examine = ray.remote(num_cpus=0)(_examine)
-    checks = {examine.options(scheduling_strategy=node.only_there).remote(witness): node for node in live_nodes()}
+    checks = {examine.options(scheduling_strategy=node.only_there).remote(node_check): node for node in live_nodes()}
     answered, _ = ray.wait(list(checks), num_returns=len(checks), timeout=CHECK_SECONDS)
     for check in answered:
         try:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import ray
 
 from headrace.errors import HeadraceError, UnavailableError
-from headrace_server.cluster.nodes import Witness
+from headrace_server.cluster.nodes import NodeCheck
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -15,17 +15,17 @@ Result = TypeVar("Result")
 RETRIES = 5
 
 
-def _run(witness: Witness, function: Callable[[Item], Result], item: Item) -> Result | HeadraceError:
+def _run(node_check: NodeCheck, function: Callable[[Item], Result], item: Item) -> Result | HeadraceError:
     try:
-        witness.check()
+        node_check.check()
         return function(item)
     except HeadraceError as error:
         return error  # raised, it would come back wrapped in Ray's own class and traceback
 
 
 class RayWorkers:
-    def __init__(self, witness: Witness) -> None:
-        self._witness = witness
+    def __init__(self, node_check: NodeCheck) -> None:
+        self._node_check = node_check
         self._task: Any = ray.remote(num_cpus=1, max_retries=RETRIES, scheduling_strategy="SPREAD")(_run)
 
     def width(self) -> int:
@@ -34,9 +34,9 @@ class RayWorkers:
         return cpus and cpus + 1
 
     def submit(self, function: Callable[[Item], Result], item: Item) -> Future[Result]:
-        self._witness.renew()
+        self._node_check.renew()
         result: Future[Result] = Future()
-        reference: Any = self._task.remote(self._witness, function, item)
+        reference: Any = self._task.remote(self._node_check, function, item)
 
         def finish(done: Future[Any], _kept: Any = reference) -> None:
             outcome = done.exception() or done.result()

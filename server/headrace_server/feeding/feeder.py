@@ -1,57 +1,40 @@
 """Serves any step of any run in the cache to any rank. It keeps no cursor, so any feeder can answer any request."""
 
 import contextlib
-import re
 import weakref
 from collections.abc import Iterator
 
-from headrace.errors import LimitError, StaleRunError, UsageError
-from headrace.job.values import MAX_RANKS, MAX_STEPS
-from headrace.parcels import Parcel
+from headrace._wire.encoding import WireFrame
+from headrace.errors import StaleRunError, UsageError
+from headrace.job.values import MAX_STEPS
 from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.core.lru import SizedLruCache
+from headrace_server.core.tasks import TaskRunner
 from headrace_server.feeding.frames import build_frame, frame_size, frame_stop
-from headrace_server.feeding.memory import Memory
-from headrace_server.planning.dealing import Seat
+from headrace_server.ingest.contents import check_access
+from headrace_server.ingest.files import Roots
 from headrace_server.runs.record import RunRecord
+from headrace_server.runs.requests import checked_fingerprint, rank_spec_of
 from headrace_server.runs.run import Run
-from headrace_server.sources.contents import check_access
-from headrace_server.sources.files import Roots
 from headrace_server.storage.cache import Cache
-from headrace_server.work import Work
 
 DEFAULT_MEMORY = 256 * 2**20
 MAX_READ_BYTES = 64 * 2**20
 
 
-def seat_of(message: pb.Seat) -> Seat:
-    seat = Seat(message.rank, message.world_size, message.infeed or 1)
-    if seat.rank >= seat.world_size:
-        raise UsageError(f"rank {seat.rank} is outside a world of {seat.world_size}; ranks count from 0")
-    if seat.devices > MAX_RANKS:
-        raise LimitError(f"a world of {seat.devices:,} is past the limit of {MAX_RANKS:,} ranks; use model parallelism")
-    return seat
-
-
-def checked_fingerprint(text: str) -> str:
-    """A fingerprint becomes a file's name, so nothing else may pass for one."""
-    if not re.fullmatch("[0-9a-f]{32}", text):
-        raise UsageError("the fingerprint is malformed; use the one that Open returned")
-    return text
-
-
 class Feeder:
     def __init__(self, cache: Cache, memory_bytes: int = DEFAULT_MEMORY, roots: Roots | None = None) -> None:
         self.cache, self._roots = cache, roots
-        self.windows = Memory(memory_bytes)
-        self.runs = Memory(memory_bytes)
+        self.windows = SizedLruCache(memory_bytes)
+        self.runs = SizedLruCache(memory_bytes)
         self._opened: weakref.WeakValueDictionary[str, Run] = weakref.WeakValueDictionary()
 
     def adopt(self, run: Run) -> None:
         """Serves a run that this process opened, for as long as its opener keeps it."""
         self._opened[run.record.fingerprint] = run
 
-    def read(self, request: pb.ReadRequest) -> Iterator[Parcel]:
-        seat = seat_of(request.seat)
+    def read(self, request: pb.ReadRequest) -> Iterator[WireFrame]:
+        rank_spec = rank_spec_of(request.seat)
         with self._using(request.fingerprint) as run:
             split = run.split(request.eval)
             for reader in split.readers:
@@ -62,10 +45,12 @@ class Feeder:
             room = min(max(request.max_bytes, 1), MAX_READ_BYTES)
             size = frame_size(room)
             while first < stop and room > size // 2:
-                parcel = build_frame(split, first, frame_stop(split, first, stop, seat, min(size, room)), seat)
-                first += len(parcel.frame.steps.batches)
-                room -= parcel.size
-                yield parcel
+                wire_frame = build_frame(
+                    split, first, frame_stop(split, first, stop, rank_spec, min(size, room)), rank_spec
+                )
+                first += len(wire_frame.frame.steps.batches)
+                room -= wire_frame.size
+                yield wire_frame
 
     def locate(self, request: pb.LocateRequest) -> pb.Location:
         with self._using(request.fingerprint) as run:
@@ -95,7 +80,7 @@ class Feeder:
         if self._roots:
             for source in record.all_sources:
                 check_access(source.listing, self._roots)
-        return Run(self.cache, record, self.windows, Work())
+        return Run(self.cache, record, self.windows, TaskRunner())
 
 
 def _check_step(step: int, length: int) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from headrace_server.monitoring.figures import counted, duration, percent
+from headrace_server.core.formatting import counted, duration, percent
 from headrace_server.monitoring.views import STARVED_SHARE, View
 
 # Ranks in lockstep are one step apart for a moment in every step, and a report takes a moment to arrive.

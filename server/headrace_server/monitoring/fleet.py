@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from headrace_server.monitoring.counts import Counts, Latency, Snapshot
+from headrace_server.core.counters import Counts, Latency, Snapshot
 
 READ_STAGES = "queue", "frame", "send"
 ENDINGS = "died", "silent", "moved"

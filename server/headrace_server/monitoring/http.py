@@ -15,8 +15,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from headrace.errors import UnavailableError
+from headrace_server.core.settings import Token, join_address
 from headrace_server.monitoring.routes import Page
-from headrace_server.settings import Token, join_address
 
 log = logging.getLogger("headrace")
 

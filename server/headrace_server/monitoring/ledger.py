@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 
 from headrace.job.values import MAX_STEPS
 from headrace_proto.v1 import headrace_pb2 as pb
-from headrace_server.monitoring.course import source_labels
+from headrace_server.coordinator.registry import Trainer
+from headrace_server.inspection.sampling import mixture_unit
 from headrace_server.monitoring.pace import Front, Pace
+from headrace_server.monitoring.plan_progress import source_labels
 from headrace_server.monitoring.reports import Marks, no_totals, seconds_or_zero
-from headrace_server.monitoring.sampling import mixture_unit
-from headrace_server.runs.registry import Trainer
 from headrace_server.runs.run import Run
 
 # A job that has ended stays for the last scrapes.
@@ -35,7 +35,7 @@ class Account:
         return Account(self.totals.copy(), self.source_tokens.copy())
 
 
-class Crew:
+class TrainerGroup:
     """The trainers that read one run at one world size, from the first that joins to the last that leaves."""
 
     def __init__(self, run: Run, world_size: int) -> None:
@@ -55,10 +55,10 @@ class Crew:
 
 
 @dataclass(frozen=True)
-class Roll:
+class GroupSnapshot:
     """A copy of a crew's books."""
 
-    crew: Crew
+    crew: TrainerGroup
     ended: float
     present: list[Pace]
     left: list[Pace]
@@ -69,7 +69,7 @@ class Roll:
 
 @dataclass
 class _Member:
-    crew: Crew
+    crew: TrainerGroup
     marks: Marks
     leaving: bool = False
 
@@ -79,16 +79,16 @@ class Ledger:
         self._clock = clock
         self._lock = threading.Lock()
         self._accounts: dict[str, Account] = {}
-        self._live: dict[tuple[str, int], Crew] = {}
-        self._ended: OrderedDict[tuple[str, int], tuple[Crew, float]] = OrderedDict()
+        self._live: dict[tuple[str, int], TrainerGroup] = {}
+        self._ended: OrderedDict[tuple[str, int], tuple[TrainerGroup, float]] = OrderedDict()
         self._members: dict[str, _Member] = {}
         self._lost: OrderedDict[str, tuple[Marks, float]] = OrderedDict()
 
     def join(self, trainer: Trainer) -> None:
-        key, rank = _key_of(trainer), trainer.seat.rank
+        key, rank = _key_of(trainer), trainer.rank_spec.rank
         with self._lock:
             if (crew := self._live.get(key)) is None:
-                crew = self._live[key] = Crew(trainer.run.admission.run, trainer.seat.world_size)
+                crew = self._live[key] = TrainerGroup(trainer.run.admission.run, trainer.rank_spec.world_size)
                 self._ended.pop(key, None)
                 account = self._accounts.setdefault(crew.name, Account())
                 account.source_tokens.update(dict.fromkeys(crew.labels.values(), 0))
@@ -151,15 +151,15 @@ class Ledger:
                 self._lost.popitem(last=False)
             self._accounts = {crew.name: self._accounts[crew.name] for crew in self._crews()}
 
-    def crews(self) -> list[Crew]:
+    def crews(self) -> list[TrainerGroup]:
         """Live ones first, and among both kinds the newest first."""
         with self._lock:
             return self._crews()
 
-    def roll_of(self, crew: Crew) -> Roll:
+    def roll_of(self, crew: TrainerGroup) -> GroupSnapshot:
         with self._lock:
             present, left, lost = (list(paces.values()) for paces in (crew.present, crew.left, crew.lost))
-            return Roll(crew, crew.ended, present, left, lost, crew.totals.copy(), crew.mixture.copy())
+            return GroupSnapshot(crew, crew.ended, present, left, lost, crew.totals.copy(), crew.mixture.copy())
 
     def accounts(self) -> dict[str, Account]:
         with self._lock:
@@ -169,9 +169,9 @@ class Ledger:
     def trainers(self) -> int:
         return len(self._members)
 
-    def _crews(self) -> list[Crew]:
+    def _crews(self) -> list[TrainerGroup]:
         return [*reversed(self._live.values()), *(crew for crew, _ in reversed(self._ended.values()))]
 
 
 def _key_of(trainer: Trainer) -> tuple[str, int]:
-    return trainer.run.fingerprint, trainer.seat.world_size
+    return trainer.run.fingerprint, trainer.rank_spec.world_size

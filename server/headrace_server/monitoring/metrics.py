@@ -12,11 +12,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from headrace.version import VERSION
-from headrace_server.monitoring.counts import LATENCY_BOUNDS, Latency
+from headrace_server.core.counters import LATENCY_BOUNDS, Latency
+from headrace_server.datasets.prepared import SKIP_REASONS
 from headrace_server.monitoring.fleet import READ_STAGES
 from headrace_server.monitoring.monitor import Monitor
 from headrace_server.monitoring.views import View
-from headrace_server.sources.prepared import SKIP_REASONS
 
 # Each table gives a metric's name, its key in the monitor's figures, and its help.
 SERVED = (

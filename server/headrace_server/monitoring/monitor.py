@@ -14,14 +14,14 @@ from typing import Any
 from headrace.errors import HeadraceError, UnavailableError
 from headrace.version import VERSION
 from headrace_proto.v1 import headrace_pb2 as pb
-from headrace_server.monitoring import harmless
-from headrace_server.monitoring.counts import Counts, Snapshot
+from headrace_server.coordinator.registry import Opening, Trainer
+from headrace_server.core.counters import Counts, Snapshot
+from headrace_server.core.observers import logging_errors
 from headrace_server.monitoring.disk import CacheGauge
 from headrace_server.monitoring.findings import findings_of
 from headrace_server.monitoring.fleet import Fleet
-from headrace_server.monitoring.ledger import Crew, Ledger
+from headrace_server.monitoring.ledger import Ledger, TrainerGroup
 from headrace_server.monitoring.views import View, Watch
-from headrace_server.runs.registry import Opening, Trainer
 from headrace_server.storage.cache import Cache
 
 LOOK_SECONDS = 2
@@ -41,7 +41,7 @@ class Monitor:
         self._openings: dict[Opening, None] = {}
         self._failures: deque[View] = deque(maxlen=MOST_FAILURES)
         self._looking = threading.Lock()
-        self._watches: dict[Crew, Watch | View] = {}  # an ended crew has only its last view
+        self._watches: dict[TrainerGroup, Watch | View] = {}  # an ended crew has only its last view
         for name, work in ("headrace-monitor", self.look), ("headrace-cache-size", self.cache.measure):
             threading.Thread(target=_repeat, args=[weakref.WeakMethod(work)], name=name, daemon=True).start()
 
@@ -63,13 +63,13 @@ class Monitor:
         }
 
     def views(self, history: bool = False, note: bool = False) -> list[View]:
-        stages, views = self.fleet.recent_stages(), dict[Crew, View]()
+        stages, views = self.fleet.recent_stages(), dict[TrainerGroup, View]()
         busiest = max(stages, key=lambda stage: stages[stage]["seconds"]) if stages["frame"]["calls"] else None
         with self._looking:
             crews = self.ledger.crews()
             self._watches = {crew: self._watches[crew] for crew in crews if crew in self._watches}
             for crew in crews:
-                with harmless():  # one job must not hide the others
+                with logging_errors():  # one job must not hide the others
                     view = self._view(crew, note)
                     if not _was_only_opened(view):
                         views[crew] = view | {"findings": findings_of(view, busiest)}
@@ -81,7 +81,7 @@ class Monitor:
 
     def openings(self) -> list[View]:
         return [
-            {"name": each.wish.job.name, "seconds": time.time() - each.began, **each.work.progress._asdict()}
+            {"name": each.spec.job.name, "seconds": time.time() - each.began, **each.work.progress._asdict()}
             for each in list(self._openings)
         ]
 
@@ -107,7 +107,7 @@ class Monitor:
             self.outcomes["failed"] += 1
             text = str(error) if isinstance(error, HeadraceError) else "the server failed; see its log"
             self._failures.appendleft(
-                {"name": opening.wish.job.name, "time": time.time(), "error": text[:FAILURE_CHARACTERS]}
+                {"name": opening.spec.job.name, "time": time.time(), "error": text[:FAILURE_CHARACTERS]}
             )
 
     def trainer_joined(self, trainer: Trainer) -> None:
@@ -128,7 +128,7 @@ class Monitor:
     def feeder_ended(self, name: str, reason: str) -> None:
         self.fleet.end(name, reason)
 
-    def _view(self, crew: Crew, note: bool) -> View:
+    def _view(self, crew: TrainerGroup, note: bool) -> View:
         if crew not in self._watches:
             assert crew.run
             self._watches[crew] = Watch(crew.run)
@@ -152,7 +152,7 @@ def _was_only_opened(view: View) -> bool:
 def _repeat(work: "weakref.WeakMethod[Callable[[], None]]") -> None:
     """For as long as the work's owner lives."""
     while (function := work()) is not None:
-        with harmless():
+        with logging_errors():
             function()
         del function
         time.sleep(LOOK_SECONDS)

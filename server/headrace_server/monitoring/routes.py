@@ -8,7 +8,7 @@ from prometheus_client import generate_latest
 
 from headrace_server.monitoring.metrics import registry_of
 from headrace_server.monitoring.monitor import Monitor
-from headrace_server.monitoring.pages import status_page
+from headrace_server.pages import status_page
 
 
 class Page(NamedTuple):

@@ -6,9 +6,9 @@ from collections import Counter, deque
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from headrace_server.monitoring.course import Course
-from headrace_server.monitoring.ledger import Roll
+from headrace_server.monitoring.ledger import GroupSnapshot
 from headrace_server.monitoring.pace import Pace
+from headrace_server.monitoring.plan_progress import PlanProgress
 from headrace_server.runs.run import Run
 
 # A larger world is shown by its worst ranks: half of them by lag, and half by waiting.
@@ -33,12 +33,12 @@ class Watch:
     """What is remembered about a crew between two looks at it."""
 
     def __init__(self, run: Run) -> None:
-        self._course = Course(run)
+        self._course = PlanProgress(run)
         self._asked: dict[str, float] = {}
         self._served_before: Counter[str] = Counter()
         self.history: deque[tuple[float, float, float, float]] = deque(maxlen=HISTORY_POINTS)
 
-    def view(self, roll: Roll, now: float, silent_seconds: float) -> View:
+    def view(self, roll: GroupSnapshot, now: float, silent_seconds: float) -> View:
         crew, totals, course = roll.crew, roll.totals, self._course
         step = max(pace.step for pace in roll.present or (*roll.left, *roll.lost))
         heard = [pace for pace in roll.present if now - pace.heard < silent_seconds]
@@ -77,7 +77,7 @@ class Watch:
         rate, mean, worst = view["tokens_per_second"], view["wait_share"], view["worst_wait_share"]
         self.history.append((round(time.time(), 1), round(rate, 1), round(mean, 4), round(worst, 4)))
 
-    def _sources(self, roll: Roll, step: int) -> list[View]:
+    def _sources(self, roll: GroupSnapshot, step: int) -> list[View]:
         asked = self._course.asked(step)
         changed = any(abs(asked[name] - share) > SAME_SHARE for name, share in self._asked.items())
         if changed and not roll.ended:
@@ -97,7 +97,7 @@ class Watch:
         ]
 
 
-def _state(roll: Roll) -> str:
+def _state(roll: GroupSnapshot) -> str:
     if roll.present:
         return "running"
     if roll.lost:
@@ -105,7 +105,7 @@ def _state(roll: Roll) -> str:
     return "finished" if all(pace.step == roll.crew.last_step for pace in roll.left) else "stopped"
 
 
-def _ranks(roll: Roll, now: float, silent_seconds: float) -> list[View]:
+def _ranks(roll: GroupSnapshot, now: float, silent_seconds: float) -> list[View]:
     """Model-parallel peers share a rank, which is shown as the worst of them."""
     if not roll.present:
         return []

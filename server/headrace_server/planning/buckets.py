@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from headrace_server.arrays import Array, Ints
+from headrace_server.core.arrays import Array, Ints
 from headrace_server.planning.cutting import even_sizes
 from headrace_server.planning.limits import Limits
-from headrace_server.planning.passes import Pass, Rows
+from headrace_server.planning.passes import Entries, Pass
 from headrace_server.planning.randomness import permutation
 from headrace_server.planning.rounds import Rounds
 
@@ -23,25 +23,29 @@ def count_by_bucket(lengths: Array, limits: Limits) -> Ints:
     return np.bincount(bucket_of(lengths, limits), minlength=len(limits.buckets))
 
 
-def arrange_buckets(plan: Pass, window: int, arrivals: Callable[[int], Rows], census: Ints | None) -> Rounds:
+def arrange_buckets(plan: Pass, window: int, arrivals: Callable[[int], Entries], bucket_counts: Ints | None) -> Rounds:
     """`arrivals` gives a window's rows in the order they arrive, and `census` every window's count by bucket."""
     rows = arrivals(window)
     membership = bucket_of(rows.lengths, plan.limits)
     last = window == plan.windows - 1
-    parts: list[Rows] = [rows.at(slice(0))]
+    parts: list[Entries] = [rows.at(slice(0))]
     sizes: list[Ints] = [np.zeros(0, np.int64)]
     buckets: list[int] = []
     completed: list[int] = []  # when each round became full; a short round never did
     for bucket, (_, batch_rows) in enumerate(plan.limits.buckets):
         full = batch_rows * plan.ranks
         own = np.flatnonzero(membership == bucket)
-        carried = 0 if census is None else int(census[:window, bucket].sum()) % full
+        carried = 0 if bucket_counts is None else int(bucket_counts[:window, bucket].sum()) % full
         count, left = divmod(carried + len(own), full)
         flush = last and left > 0 and not plan.drop_remainder
         if not count and not flush:
             continue
-        earlier = [] if census is None else _carried_rows(plan, bucket, carried, arrivals, census[:window, bucket])
-        members = Rows.joined([*earlier, rows.at(own)])
+        earlier = (
+            []
+            if bucket_counts is None
+            else _carried_rows(plan, bucket, carried, arrivals, bucket_counts[:window, bucket])
+        )
+        members = Entries.joined([*earlier, rows.at(own)])
         if last and plan.drop_remainder:
             members = members.at(np.sort(permutation((*plan.key, "drop", bucket), len(members.entries))[left:]))
         parts.append(members.at(slice(None if flush else count * full)))
@@ -54,12 +58,14 @@ def arrange_buckets(plan: Pass, window: int, arrivals: Callable[[int], Rows], ce
         order[:free] = order[permutation((*plan.key, window, "rounds"), free)]
     grid = np.arange(len(buckets) * plan.ranks).reshape(-1, plan.ranks)[order]
     shapes = np.repeat(np.array(buckets, np.int64), plan.ranks)
-    return Rounds.of(Rows.joined(parts), np.concatenate(sizes), grid, plan.limits, shapes)
+    return Rounds.of(Entries.joined(parts), np.concatenate(sizes), grid, plan.limits, shapes)
 
 
-def _carried_rows(plan: Pass, bucket: int, count: int, arrivals: Callable[[int], Rows], before: Ints) -> list[Rows]:
+def _carried_rows(
+    plan: Pass, bucket: int, count: int, arrivals: Callable[[int], Entries], before: Ints
+) -> list[Entries]:
     """The last rows to join a bucket in the windows before."""
-    parts: list[Rows] = []
+    parts: list[Entries] = []
     for window in np.flatnonzero(before)[::-1].tolist():
         if count == 0:
             break

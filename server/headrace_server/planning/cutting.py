@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from headrace_server.arrays import Array, Ints, offsets_of, reduce_pieces
+from headrace_server.core.arrays import Array, Ints, offsets_of, reduce_pieces
 from headrace_server.planning.limits import UNLIMITED, Limits, cost_of
 
 # The search for the smallest budget stops within this share of it.

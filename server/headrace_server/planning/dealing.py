@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace_server.arrays import Array, Floats, Ints, expand_ranges, reduce_pieces
-from headrace_server.planning.passes import Rows
+from headrace_server.core.arrays import Array, Floats, Ints, expand_ranges, reduce_pieces
+from headrace_server.planning.passes import Entries
 from headrace_server.planning.redealing import redeal
 from headrace_server.planning.rounds import Rounds
 from headrace_server.planning.schedule import Schedule
@@ -17,7 +17,7 @@ Remember = Callable[[tuple[int, ...], Callable[[], list[tuple[int, Rounds]]]], l
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankSpec:
     rank: int
     world_size: int
     infeed: int = 1  # consecutive devices whose batches this rank takes as one
@@ -28,7 +28,7 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Hand:
+class RankBatches:
     """One rank's batches over consecutive steps."""
 
     counts: Ints  # batches in each step; the rest is by batch
@@ -40,7 +40,7 @@ class Hand:
     slots: Ints
     shapes: Ints  # [batches, 2]: the bound and the rows of a fixed shape, or zeros
     weights: Floats
-    rows: dict[int, Rows]  # by source, in the order of its batches
+    rows: dict[int, Entries]  # by source, in the order of its batches
 
 
 class _Share(NamedTuple):
@@ -60,19 +60,19 @@ class Dealer:
         self._window = window
         self._remember = remember
 
-    def deal(self, first: int, stop: int, seat: Seat) -> Hand:
+    def deal(self, first: int, stop: int, rank_spec: RankSpec) -> RankBatches:
         timeline = self.schedule.through(stop)
-        if seat.devices == self.schedule.streams.ranks:
+        if rank_spec.devices == self.schedule.catalog.ranks:
             counts, shares = timeline.steps["rounds"][first:stop], list(self._planned(timeline.rounds_of(first, stop)))
         else:
-            counts, shares = self._recut(first, stop, seat)
+            counts, shares = self._recut(first, stop, rank_spec)
         total = int(counts.sum())
         sources, sizes, tokens, targets, slots = np.zeros((5, total), np.int64)
         dummies, shapes = np.zeros(total, bool), np.zeros((total, 2), np.int64)
-        pieces: dict[int, list[tuple[Ints, Rows]]] = {}
+        pieces: dict[int, list[tuple[Ints, Entries]]] = {}
         for share in shares:
             at = share.batches
-            rows, sizes[at], dummies[at], shapes[at] = _take(share.rounds, share.positions, seat)
+            rows, sizes[at], dummies[at], shapes[at] = _take(share.rounds, share.positions, rank_spec)
             sources[at] = share.source
             tokens[at] = reduce_pieces(np.add, rows.lengths, sizes[at])
             targets[at] = reduce_pieces(np.add, rows.targets, sizes[at])
@@ -80,9 +80,9 @@ class Dealer:
             slots[at] = shapes[at].prod(axis=1) if fixed else share.rounds.limits.slots(rows.lengths, sizes[at])
             pieces.setdefault(share.source, []).append((at, rows))
         tokens[dummies] = targets[dummies] = 0
-        weights = batch_weights(self.schedule, first, counts, sources, targets) * seat.world_size
+        weights = batch_weights(self.schedule, first, counts, sources, targets) * rank_spec.world_size
         by_source = {source: _in_batch_order(pieces[source], sizes) for source in sorted(pieces)}
-        return Hand(counts, sources, sizes, dummies, tokens, targets, slots, shapes, weights, by_source)
+        return RankBatches(counts, sources, sizes, dummies, tokens, targets, slots, shapes, weights, by_source)
 
     def rounds_of(self, step: int) -> list[tuple[int, Rounds, int]]:
         """A step's planned rounds, each as its source, its window and its position there."""
@@ -95,49 +95,49 @@ class Dealer:
         return [found[batch] for batch in range(len(found))]
 
     def _planned(self, references: Array) -> Iterator[_Share]:
-        streams = self.schedule.streams
-        records = streams.records(references)
+        catalog = self.schedule.catalog
+        records = catalog.records(references)
         windows = references["pass"].astype(np.int64) << 32 | records["window"]
         for window in dict.fromkeys(windows.tolist()):
             number, batches = window >> 32, np.flatnonzero(windows == window)
             rounds = self._window(number, window & 0xFFFFFFFF)
-            yield _Share(batches, streams.passes[number].source, rounds, records["position"][batches])
+            yield _Share(batches, catalog.passes[number].source, rounds, records["position"][batches])
 
-    def _recut(self, first: int, stop: int, seat: Seat) -> tuple[Ints, list[_Share]]:
+    def _recut(self, first: int, stop: int, rank_spec: RankSpec) -> tuple[Ints, list[_Share]]:
         counts, shares, dealt = [], [], 0
         for step in range(first, stop):
             before = dealt
-            for source, rounds in self._recut_step(step, seat):
+            for source, rounds in self._recut_step(step, rank_spec):
                 positions = np.arange(len(rounds.grid))
                 shares.append(_Share(dealt + positions, source, rounds, positions))
                 dealt += len(positions)
             counts.append(dealt - before)
         return np.array(counts), shares
 
-    def _recut_step(self, step: int, seat: Seat) -> list[tuple[int, Rounds]]:
+    def _recut_step(self, step: int, rank_spec: RankSpec) -> list[tuple[int, Rounds]]:
         def recut() -> list[tuple[int, Rounds]]:
             by_source: dict[int, list[tuple[Rounds, int]]] = {}
             for source, rounds, position in self.rounds_of(step):
                 by_source.setdefault(source, []).append((rounds, position))
-            streams = self.schedule.streams
+            catalog = self.schedule.catalog
             return [
-                (source, redeal(own, seat.devices, seat.infeed, sort=streams.plan(source, 0, 0).pool != 0))
+                (source, redeal(own, rank_spec.devices, rank_spec.infeed, sort=catalog.plan(source, 0, 0).pool != 0))
                 for source, own in by_source.items()
             ]
 
-        return self._remember((step, seat.devices, seat.infeed), recut)
+        return self._remember((step, rank_spec.devices, rank_spec.infeed), recut)
 
 
-def _take(rounds: Rounds, positions: Ints, seat: Seat) -> tuple[Rows, Ints, Array, Ints]:
+def _take(rounds: Rounds, positions: Ints, rank_spec: RankSpec) -> tuple[Entries, Ints, Array, Ints]:
     """A seat's rows in these rounds, with each batch's size, whether it is a dummy, and its fixed shape."""
-    batches = rounds.grid[positions, seat.rank * seat.infeed : (seat.rank + 1) * seat.infeed]
+    batches = rounds.grid[positions, rank_spec.rank * rank_spec.infeed : (rank_spec.rank + 1) * rank_spec.infeed]
     starts, sizes = rounds.starts[batches], rounds.sizes[batches]
     dummies = sizes.sum(axis=1) == 0
     for batch in np.flatnonzero(dummies).tolist():
         starts[batch, 0], sizes[batch, 0] = _dummy_row(rounds, int(positions[batch]), int(batches[batch, 0])), 1
     shapes = np.zeros((len(positions), 2), np.int64)
     if rounds.buckets is not None:
-        shapes = np.array(rounds.limits.buckets)[rounds.buckets[batches[:, 0]]] * (1, seat.infeed)
+        shapes = np.array(rounds.limits.buckets)[rounds.buckets[batches[:, 0]]] * (1, rank_spec.infeed)
     return rounds.rows.at(expand_ranges(starts.ravel(), sizes.ravel())), sizes.sum(axis=1), dummies, shapes
 
 
@@ -152,8 +152,8 @@ def _dummy_row(rounds: Rounds, position: int, batch: int) -> int:
     return int(candidates[np.lexsort((rows.lengths, rows.targets == 0))[0]])
 
 
-def _in_batch_order(pieces: list[tuple[Ints, Rows]], sizes: Ints) -> Rows:
-    rows = Rows.joined([rows for _, rows in pieces])
+def _in_batch_order(pieces: list[tuple[Ints, Entries]], sizes: Ints) -> Entries:
+    rows = Entries.joined([rows for _, rows in pieces])
     batches = np.concatenate([at for at, _ in pieces])
     if (batches[1:] > batches[:-1]).all():
         return rows

@@ -6,7 +6,7 @@ import numpy as np
 
 from headrace.job import LearningRate
 from headrace.job.model import DECAYING
-from headrace_server.arrays import Array, Floats
+from headrace_server.core.arrays import Array, Floats
 
 DEFAULT_TIMESCALE = 10_000
 

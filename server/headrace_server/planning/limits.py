@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from headrace.job import Batching
-from headrace_server.arrays import Array, Ints, reduce_pieces, round_up
+from headrace_server.core.arrays import Array, Ints, reduce_pieces, round_up
 
 # At this length a row's attention costs as much as the rest of a typical transformer.
 ATTENTION_PARITY = 4608

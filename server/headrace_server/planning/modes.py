@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace_server.arrays import Ints
+from headrace_server.core.arrays import Ints
 from headrace_server.planning.randomness import Key, permutation
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from headrace_server.arrays import Array, Ints
+from headrace_server.core.arrays import Array, Ints
 from headrace_server.planning.limits import UNLIMITED, Limits
 from headrace_server.planning.randomness import ascending
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from headrace_server.arrays import Array, Ints, offsets_of, round_up
+from headrace_server.core.arrays import Array, Ints, offsets_of, round_up
 from headrace_server.planning.limits import UNLIMITED, Limits
 from headrace_server.planning.randomness import Key, permutation
 
@@ -24,21 +24,21 @@ class Index(Protocol):
         """The lengths and the targets of these ranges of entries."""
 
 
-class Rows(NamedTuple):
+class Entries(NamedTuple):
     """Entries of an index. An entry is a row, or a piece of one."""
 
     entries: Array  # int32 where that holds them, as windows are kept in memory
     lengths: Array
     targets: Array
 
-    def at(self, positions: Array | slice) -> "Rows":
+    def at(self, positions: Array | slice) -> "Entries":
         if isinstance(positions, slice) or positions.dtype == bool:
-            return Rows(self.entries[positions], self.lengths[positions], self.targets[positions])
-        return Rows(self.entries.take(positions), self.lengths.take(positions), self.targets.take(positions))
+            return Entries(self.entries[positions], self.lengths[positions], self.targets[positions])
+        return Entries(self.entries.take(positions), self.lengths.take(positions), self.targets.take(positions))
 
     @staticmethod
-    def joined(parts: list["Rows"]) -> "Rows":
-        return parts[0] if len(parts) == 1 else Rows(*map(np.concatenate, zip(*parts)))
+    def joined(parts: list["Entries"]) -> "Entries":
+        return parts[0] if len(parts) == 1 else Entries(*map(np.concatenate, zip(*parts)))
 
 
 @dataclass(frozen=True)

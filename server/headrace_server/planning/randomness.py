@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace_server.arrays import Array, Ints, offsets_of
+from headrace_server.core.arrays import Array, Ints, offsets_of
 
 Key = tuple[int | str, ...]
 Digits = NDArray[np.uint16]

@@ -4,10 +4,10 @@ import dataclasses
 
 import numpy as np
 
-from headrace_server.arrays import Ints, expand_ranges, round_up
+from headrace_server.core.arrays import Ints, expand_ranges, round_up
 from headrace_server.planning.cutting import cut_greedily, share_out
 from headrace_server.planning.limits import Limits
-from headrace_server.planning.passes import Rows
+from headrace_server.planning.passes import Entries
 from headrace_server.planning.rounds import Rounds, cut_sorted
 
 
@@ -18,12 +18,14 @@ def redeal(planned: list[tuple[Rounds, int]], devices: int, infeed: int, sort: b
         return rounds
     # A dummy needs targets, so a row that has some comes along, outside every batch.
     spare = window.at(np.lexsort((window.lengths, window.targets == 0))[:1])
-    return dataclasses.replace(rounds, rows=Rows.joined([rounds.rows, spare]))
+    return dataclasses.replace(rounds, rows=Entries.joined([rounds.rows, spare]))
 
 
 def _recut(planned: list[tuple[Rounds, int]], devices: int, infeed: int, sort: bool) -> Rounds:
     members = [(rounds, rounds.grid[position]) for rounds, position in planned]
-    rows = Rows.joined([rounds.rows.at(expand_ranges(rounds.starts[at], rounds.sizes[at])) for rounds, at in members])
+    rows = Entries.joined(
+        [rounds.rows.at(expand_ranges(rounds.starts[at], rounds.sizes[at])) for rounds, at in members]
+    )
     sizes = np.concatenate([rounds.sizes[at] for rounds, at in members])
     limits, filled = planned[0][0].limits, sizes > 0
     if limits.buckets:
@@ -43,7 +45,7 @@ def _recut(planned: list[tuple[Rounds, int]], devices: int, infeed: int, sort: b
     return Rounds.of(rows, sizes, np.arange(len(sizes)).reshape(-1, devices), limits)
 
 
-def _deal_whole(rows: Rows, sizes: Ints, buckets: Ints, limits: Limits, devices: int, infeed: int) -> Rounds:
+def _deal_whole(rows: Entries, sizes: Ints, buckets: Ints, limits: Limits, devices: int, infeed: int) -> Rounds:
     """Fixed shapes, widest first. Empty batches fill the last round, and keep each infeed to one shape."""
     order: list[int] = []
     empty: list[int] = []

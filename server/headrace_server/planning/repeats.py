@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace_server.arrays import Array, Ints, offsets_of
+from headrace_server.core.arrays import Array, Ints, offsets_of
 from headrace_server.planning.buckets import bucket_of, count_by_bucket
 from headrace_server.planning.cutting import cut_greedily, cut_runs
 from headrace_server.planning.limits import Limits, cost_of
 from headrace_server.planning.packing import pack
-from headrace_server.planning.passes import Pass, Rows
+from headrace_server.planning.passes import Entries, Pass
 from headrace_server.planning.randomness import Key
 from headrace_server.planning.rounds import cut_rows, spread_tail
 
@@ -71,11 +71,11 @@ def filling(plan: Pass, lengths: Array, key: Key) -> range:
     return range(count * bisect.bisect(range(1, most + 1), False, key=overflows))
 
 
-def repeated(rows: Rows, positions: range) -> Rows:
-    return Rows(*(np.resize(np.roll(field, -positions.start), len(positions)) for field in rows))
+def repeated(rows: Entries, positions: range) -> Entries:
+    return Entries(*(np.resize(np.roll(field, -positions.start), len(positions)) for field in rows))
 
 
-def outlines(plan: Pass, rows: Rows, key: Key) -> list[Outline] | None:
+def outlines(plan: Pass, rows: Entries, key: Key) -> list[Outline] | None:
     """The rounds of a pass in the order served, or None if only laying out their rows can tell."""
     if not (plan.limits.buckets or _is_sorted(plan)) or not (positions := filling(plan, rows.lengths, key)):
         return None

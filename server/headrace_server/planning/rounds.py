@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headrace_server.arrays import Array, Ints, offsets_of, round_up
+from headrace_server.core.arrays import Array, Ints, offsets_of, round_up
 from headrace_server.planning.cutting import cut_by_total, cut_greedily, share_out
 from headrace_server.planning.limits import UNLIMITED, Limits
 from headrace_server.planning.packing import pack
-from headrace_server.planning.passes import Pass, Rows
+from headrace_server.planning.passes import Entries, Pass
 from headrace_server.planning.randomness import Key, ascending, descending, permutation
 
 
@@ -17,7 +17,7 @@ from headrace_server.planning.randomness import Key, ascending, descending, perm
 class Rounds:
     """Rows in consecutive batches, and the batch that each rank takes in each round. An empty batch is a dummy."""
 
-    rows: Rows
+    rows: Entries
     sizes: Ints  # [batches]
     starts: Ints  # [batches]
     grid: Ints  # [rounds, ranks]
@@ -27,7 +27,7 @@ class Rounds:
 
     @classmethod
     def of(
-        cls, rows: Rows, sizes: Ints, grid: Ints, limits: Limits, buckets: Ints | None = None, short: int = 0
+        cls, rows: Entries, sizes: Ints, grid: Ints, limits: Limits, buckets: Ints | None = None, short: int = 0
     ) -> "Rounds":
         return cls(rows, sizes, offsets_of(sizes)[:-1], grid, limits, buckets, short)
 
@@ -36,7 +36,7 @@ class Rounds:
         return sum(array.nbytes for array in self.rows) + 4 * self.sizes.nbytes
 
 
-def arrange(plan: Pass, rows: Rows, key: Key) -> Rounds:
+def arrange(plan: Pass, rows: Entries, key: Key) -> Rounds:
     order, sizes = cut_rows(plan, rows.lengths, key)
     rows = rows.at(order)
     sizes, short = spread_tail(rows.lengths, sizes, plan.limits, plan.ranks)

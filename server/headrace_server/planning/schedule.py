@@ -7,13 +7,13 @@ import numpy as np
 from headrace.errors import LimitError
 from headrace.job import Job, LearningRate, Mix
 from headrace.job.values import MAX_EPOCHS, MAX_STEPS
-from headrace_server.arrays import Floats, offsets_of
+from headrace_server.core.arrays import Floats, offsets_of
+from headrace_server.planning.catalog import PassCatalog
 from headrace_server.planning.epochs import mix_by_epoch
 from headrace_server.planning.learning_rate import lr_factors, ramp_scale
 from headrace_server.planning.ramps import ramp_value
-from headrace_server.planning.steps import Clock, Stretch
-from headrace_server.planning.streams import Streams
-from headrace_server.planning.timeline import STEP, Draft, Timeline
+from headrace_server.planning.steps import Clock, StepChunk
+from headrace_server.planning.timeline import STEP, Timeline, TimelineBuilder
 from headrace_server.planning.weighted import mix_by_weight
 
 MAX_ROUNDS = 200_000_000
@@ -31,10 +31,10 @@ def eval_job(job: Job, name: str) -> Job:
 class Schedule:
     """A finite run is planned whole when this is made. An endless one is planned as far as it is asked for."""
 
-    def __init__(self, streams: Streams) -> None:
-        self.streams = streams
-        self.job = job = streams.job
-        self._timeline = Draft().timeline()
+    def __init__(self, catalog: PassCatalog) -> None:
+        self.catalog = catalog
+        self.job = job = catalog.job
+        self._timeline = TimelineBuilder().timeline()
         self._lock = threading.Lock()
         self._restart()
         self.length: int | None = None
@@ -66,14 +66,14 @@ class Schedule:
         return epoch, int(timeline.epoch_bounds[epoch + 1])
 
     def _restart(self) -> None:
-        self._stretches = (mix_by_epoch if self.job.mix.has_epochs else mix_by_weight)(self.streams)
-        self._draft = Draft()
+        self._step_chunks = (mix_by_epoch if self.job.mix.has_epochs else mix_by_weight)(self.catalog)
+        self._builder = TimelineBuilder()
         self._reached = Clock()
 
     def _plan(self, unit: str, goal: int, trim: bool) -> None:
         try:
             while self._reached.at(unit) < goal:
-                self._add(next(self._stretches))
+                self._add(next(self._step_chunks))
                 self._check_size(goal / max(1, self._reached.at(unit)))
         except BaseException:
             self._restart()  # a mixer that raised cannot go on, and the cause may pass
@@ -82,33 +82,35 @@ class Schedule:
         if trim and unit == "steps":
             stop = goal
         elif trim and unit == "tokens":
-            stop = int(np.cumsum(self._draft.timeline().steps["tokens"]).searchsorted(goal)) + 1
-        self._timeline = self._draft.timeline(stop)
+            stop = int(np.cumsum(self._builder.timeline().steps["tokens"]).searchsorted(goal)) + 1
+        self._timeline = self._builder.timeline(stop)
 
-    def _add(self, stretch: Stretch) -> None:
+    def _add(self, step_chunk: StepChunk) -> None:
         ramp = self.job.ramp
-        steps = np.empty(len(stretch.sizes), STEP)
-        steps["epoch"] = stretch.epoch
-        steps["ramp"] = ramp_value(ramp, stretch.epoch) if ramp and ramp.of != "accumulate" else stretch.accumulate
-        steps["rounds"] = stretch.sizes
-        steps["mean_targets"] = stretch.mean_targets
-        records, starts = self.streams.records(stretch.references), offsets_of(stretch.sizes)[:-1]
+        steps = np.empty(len(step_chunk.sizes), STEP)
+        steps["epoch"] = step_chunk.epoch
+        steps["ramp"] = (
+            ramp_value(ramp, step_chunk.epoch) if ramp and ramp.of != "accumulate" else step_chunk.accumulate
+        )
+        steps["rounds"] = step_chunk.sizes
+        steps["mean_targets"] = step_chunk.mean_targets
+        records, starts = self.catalog.records(step_chunk.references), offsets_of(step_chunk.sizes)[:-1]
         for field in ("rows", "tokens", "targets", "slots"):
             steps[field] = np.add.reduceat(records[field], starts)
-        steps["bytes"] = np.add.reduceat(self.streams.bytes_of(stretch.references, records), starts)
-        self._draft.add(stretch.epoch, steps, stretch.references)
+        steps["bytes"] = np.add.reduceat(self.catalog.bytes_of(step_chunk.references, records), starts)
+        self._builder.add(step_chunk.epoch, steps, step_chunk.references)
         tokens = self._reached.tokens + int(steps["tokens"].sum())
-        self._reached = Clock(stretch.epoch + 1, self._reached.steps + len(steps), tokens)
+        self._reached = Clock(step_chunk.epoch + 1, self._reached.steps + len(steps), tokens)
 
     def _check_size(self, growth: float) -> None:
         """Refuses early, by projecting what is planned so far. Where that is rough, the run gets the benefit."""
-        if self._reached.epochs < max(map(len, self.streams.shards)):
+        if self._reached.epochs < max(map(len, self.catalog.shards)):
             growth = min(growth, 1)  # the shards still to come may be far larger
         if ramp := self.job.ramp:
             growth = max(min(growth, 1), growth * min(ramp.extremes) / max(ramp.extremes))
         epochs = self._reached.epochs if self.job.mix.has_epochs else 0
         sizes = ("epochs", epochs, MAX_EPOCHS), ("steps", self._reached.steps, MAX_STEPS)
-        for unit, count, limit in (*sizes, ("rounds", self._draft.rounds, MAX_ROUNDS)):
+        for unit, count, limit in (*sizes, ("rounds", self._builder.rounds, MAX_ROUNDS)):
             if round(count * growth) > limit:
                 raise LimitError(
                     f"the run would take about {round(count * growth):,} {unit}, past the limit of {limit:,}; "

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headrace_server.arrays import Array, Floats, Ints, offsets_of
+from headrace_server.core.arrays import Array, Floats, Ints, offsets_of
 from headrace_server.planning.ramps import Stages
 
 
 @dataclass(frozen=True)
-class Stretch:
+class StepChunk:
     """Consecutive steps, as a mixer makes them."""
 
     epoch: int

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
-from headrace_server.arrays import Array, Ints
+from headrace_server.core.arrays import Array, Ints
+from headrace_server.planning.catalog import REFERENCE
 from headrace_server.planning.steps import Clock
-from headrace_server.planning.streams import REFERENCE
 
 STEP = np.dtype(
     [
@@ -40,7 +40,7 @@ class Timeline:
         return Clock(int(self.steps["epoch"][step]), step, int(self.steps["tokens"][:step].sum()))
 
 
-class Draft:
+class TimelineBuilder:
     """Grows in place, so an endless run neither copies its past for each new stretch nor litters the heap with it."""
 
     def __init__(self) -> None:

@@ -11,10 +11,10 @@ from decimal import Context, Decimal
 import numpy as np
 
 from headrace.job import Job
-from headrace_server.arrays import Array, Floats, Ints, offsets_of
+from headrace_server.core.arrays import Array, Floats, Ints, offsets_of
+from headrace_server.planning.catalog import REFERENCE, PassCatalog, references_to
 from headrace_server.planning.ramps import Stages, accumulation
-from headrace_server.planning.steps import Clock, Stretch, group_into_steps
-from headrace_server.planning.streams import REFERENCE, Streams, references_to
+from headrace_server.planning.steps import Clock, StepChunk, group_into_steps
 
 # Rounds are mixed in growing batches. Their size never changes the order.
 FIRST_REACH, LONGEST_REACH = 64, 2**18
@@ -29,12 +29,12 @@ def weight_stages(job: Job) -> Stages[tuple[float, ...]]:
     return Stages.of({start: tuple(each.at(start) for each in own) for stages in own for start in stages.starts})
 
 
-def shares(streams: Streams, weights: tuple[float, ...]) -> list[float]:
+def shares(catalog: PassCatalog, weights: tuple[float, ...]) -> list[float]:
     """The part of the mixture that each source is due."""
-    mix = streams.job.mix
+    mix = catalog.job.mix
     if mix.temperature is not None:
-        if all(source.weight is None for source in streams.job.sources.values()):
-            weights = tuple(float(_Stream(streams, source).first_pass_amount) for source in range(len(weights)))
+        if all(source.weight is None for source in catalog.job.sources.values()):
+            weights = tuple(float(_Stream(catalog, source).first_pass_amount) for source in range(len(weights)))
         # Decimal powers are the same everywhere, which those of the C library are not.
         context = Context(prec=20)
         exponent = context.divide(1, Decimal(mix.temperature))
@@ -46,8 +46,8 @@ def shares(streams: Streams, weights: tuple[float, ...]) -> list[float]:
 class _Stream:
     """The rounds of one source that are not yet served."""
 
-    def __init__(self, streams: Streams, source: int) -> None:
-        self._streams, self._source = streams, source
+    def __init__(self, catalog: PassCatalog, source: int) -> None:
+        self._catalog, self._source = catalog, source
         self._passes = 0
         self.references = np.empty(0, REFERENCE)
         self.amounts = np.empty(0, np.int64)
@@ -55,8 +55,8 @@ class _Stream:
         self.lead = 0.0  # how far ahead of its share it was when this stage began
 
     def pass_rounds(self, count: int) -> tuple[int, Array]:
-        (number,) = self._streams.numbers([self._streams.plan(self._source, count, 0)])
-        return number, self._streams.rounds(number)
+        (number,) = self._catalog.numbers([self._catalog.plan(self._source, count, 0)])
+        return number, self._catalog.rounds(number)
 
     @property
     def first_pass_amount(self) -> int:
@@ -81,16 +81,16 @@ class _Stream:
         self.references, self.amounts = self.references[count:], self.amounts[count:]
 
     def _amounts(self, rounds: Array) -> Ints:
-        unit = self._streams.job.mix.unit
+        unit = self._catalog.job.mix.unit
         return np.ones(len(rounds), np.int64) if unit == "batches" else np.maximum(rounds[unit], 1)
 
 
 class _Stage:
     """The mixture while the weights stay the same."""
 
-    def __init__(self, streams: Streams, all_sources: list[_Stream], weights: tuple[float, ...]) -> None:
-        due = shares(streams, weights)
-        streams.numbers([streams.plan(source, 0, 0) for source, share in enumerate(due) if share])
+    def __init__(self, catalog: PassCatalog, all_sources: list[_Stream], weights: tuple[float, ...]) -> None:
+        due = shares(catalog, weights)
+        catalog.numbers([catalog.plan(source, 0, 0) for source, share in enumerate(due) if share])
         self.sources = [(stream, share) for stream, share in zip(all_sources, due) if share]
         paces = [share / stream.first_pass_amount for stream, share in self.sources]
         first_passes = [stream.pass_rounds(0)[1] for stream, _ in self.sources]
@@ -122,18 +122,18 @@ class _Stage:
             stream.served = 0
 
 
-def mix_by_weight(streams: Streams) -> Iterator[Stretch]:
-    job, clock = streams.job, Clock()
+def mix_by_weight(catalog: PassCatalog) -> Iterator[StepChunk]:
+    job, clock = catalog.job, Clock()
     weights, unit = weight_stages(job), stage_unit(job)
     accumulate, accumulate_unit = accumulation(job)
-    sources = [_Stream(streams, source) for source in range(len(streams.names))]
+    sources = [_Stream(catalog, source) for source in range(len(catalog.names))]
     while True:
         reach = FIRST_REACH
-        stage = _Stage(streams, sources, weights.at(clock.at(unit)))
+        stage = _Stage(catalog, sources, weights.at(clock.at(unit)))
         change = weights.next_change(clock.at(unit))
         while clock.at(unit) < change:
             references, owners = stage.peek(max(reach, accumulate.at(clock.at(accumulate_unit))))
-            tokens = streams.records(references, "tokens")
+            tokens = catalog.records(references, "tokens")
             sizes, nominal = group_into_steps(tokens, accumulate, accumulate_unit, clock)
             bounds, totals = offsets_of(sizes), offsets_of(tokens)
             starts = clock.at(unit) + (totals[bounds[:-1]] if unit == "tokens" else np.arange(len(sizes)))
@@ -141,7 +141,7 @@ def mix_by_weight(streams: Streams) -> Iterator[Stretch]:
             taken = int(bounds[count])
             stage.advance(owners[:taken])
             mean_targets = sizes[:count].astype(np.float64) * stage.targets_per_round
-            yield Stretch(0, references[:taken], sizes[:count], sizes[:count], mean_targets)
+            yield StepChunk(0, references[:taken], sizes[:count], sizes[:count], mean_targets)
             clock = Clock(0, clock.steps + count, clock.tokens + int(totals[taken]))
             reach = min(2 * reach, LONGEST_REACH)
         stage.finish()

@@ -3,7 +3,7 @@
 import numpy as np
 
 from headrace.job import Job
-from headrace_server.arrays import Floats, Ints
+from headrace_server.core.arrays import Floats, Ints
 from headrace_server.planning.schedule import Schedule
 
 
@@ -21,9 +21,9 @@ def batch_weights(schedule: Schedule, first: int, counts: Ints, sources: Ints, t
     kind = normalization(job)
     if kind == "source":
         references = timeline.rounds_of(first, stop)
-        cells = np.repeat(np.arange(len(steps)), steps["rounds"]), schedule.streams.sources(references)
+        cells = np.repeat(np.arange(len(steps)), steps["rounds"]), schedule.catalog.sources(references)
         by_source = np.zeros((len(steps), len(job.sources)), np.int64)
-        np.add.at(by_source, cells, schedule.streams.records(references, "targets"))
+        np.add.at(by_source, cells, schedule.catalog.records(references, "targets"))
         divisors = by_source[step_of_batch, sources]
     else:
         divisors = steps["targets" if kind == "step" else "mean_targets"][step_of_batch]

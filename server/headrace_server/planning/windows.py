@@ -5,19 +5,19 @@ import functools
 
 import numpy as np
 
-from headrace_server.arrays import Ints, expand_ranges
+from headrace_server.core.arrays import Ints, expand_ranges
 from headrace_server.planning.buckets import arrange_buckets, count_by_bucket
-from headrace_server.planning.passes import Index, Pass, Rows
+from headrace_server.planning.passes import Entries, Index, Pass
 from headrace_server.planning.randomness import Key, permutation
 from headrace_server.planning.repeats import filling, may_repeat, repeated
 from headrace_server.planning.rounds import Rounds, arrange
 
 
-def cut_window(plan: Pass, index: Index, window: int, census: Ints | None = None) -> Rounds:
+def cut_window(plan: Pass, index: Index, window: int, bucket_counts: Ints | None = None) -> Rounds:
     """`census` is needed for buckets over several windows: see `take_census`."""
     if plan.limits.buckets:
         arrivals = functools.lru_cache(maxsize=4)(functools.partial(_arrivals, plan, index))
-        return arrange_buckets(plan, window, arrivals, census)
+        return arrange_buckets(plan, window, arrivals, bucket_counts)
     rows, key = read_window(plan, index, window), (*plan.key, window)
     if may_repeat(plan) and (positions := filling(plan, rows.lengths, key)):
         return arrange(plan, repeated(rows, positions), key)
@@ -26,36 +26,36 @@ def cut_window(plan: Pass, index: Index, window: int, census: Ints | None = None
     return arrange(plan, rows, key) if len(rows.entries) else _nothing(plan, rows)
 
 
-def needs_census(plan: Pass) -> bool:
+def needs_bucket_counts(plan: Pass) -> bool:
     return bool(plan.limits.buckets) and plan.windows > 1
 
 
-def take_census(plan: Pass, index: Index, window: int) -> Ints:
+def count_buckets(plan: Pass, index: Index, window: int) -> Ints:
     """A window's rows by bucket, from which later windows learn what carries over to them."""
     return count_by_bucket(index.read(*plan.ranges(window))[0], plan.limits)
 
 
-def read_window(plan: Pass, index: Index, window: int) -> Rows:
+def read_window(plan: Pass, index: Index, window: int) -> Entries:
     starts, sizes = plan.ranges(window)
     lengths, targets = index.read(starts, sizes)
     entries = expand_ranges(starts, sizes, np.int32 if plan.shard.first + plan.shard.rows < 2**31 else np.int64)
     # An index may store narrow or unsigned numbers, which the arithmetic on limits would overflow.
-    return Rows(entries, lengths.astype(np.int32, copy=False), targets)
+    return Entries(entries, lengths.astype(np.int32, copy=False), targets)
 
 
-def _arrivals(plan: Pass, index: Index, window: int) -> Rows:
+def _arrivals(plan: Pass, index: Index, window: int) -> Entries:
     rows = read_window(plan, index, window)
     if may_repeat(plan) and (positions := filling(plan, rows.lengths, (*plan.key, window))):
         rows = repeated(rows, positions)
     return rows.at(permutation((*plan.key, window, "rows"), len(rows.entries))) if plan.shuffle else rows
 
 
-def _drop_remainder(plan: Pass, rows: Rows, key: Key) -> Rows:
+def _drop_remainder(plan: Pass, rows: Entries, key: Key) -> Entries:
     """Drops randomly chosen rows until no round has room for another."""
     count = len(rows.entries)
     candidates = permutation((*key, "drop"), count)
 
-    def without(dropped: int) -> Rows:
+    def without(dropped: int) -> Entries:
         return rows.at(np.sort(candidates[dropped:]))
 
     if plan.limits.fix_row_count(rows.lengths):
@@ -67,5 +67,5 @@ def _drop_remainder(plan: Pass, rows: Rows, key: Key) -> Rows:
     return without(bisect.bisect(range(count), False, key=lambda n: len(arrange(plan, without(n), key).grid) < rounds))
 
 
-def _nothing(plan: Pass, rows: Rows) -> Rounds:
+def _nothing(plan: Pass, rows: Entries) -> Rounds:
     return Rounds.of(rows, np.zeros(0, np.int64), np.zeros((0, plan.ranks), np.int64), plan.limits)

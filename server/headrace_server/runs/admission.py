@@ -4,53 +4,16 @@ import copy
 from concurrent.futures import Future
 from typing import IO
 
-from headrace.errors import LimitError, UsageError, VersionError
-from headrace.job import Job
-from headrace.job.values import MAX_STEPS
-from headrace.version import OLDEST_PROTOCOL, PROTOCOL, VERSION
+from headrace.version import PROTOCOL
 from headrace_proto.v1 import headrace_pb2 as pb
-from headrace_server.feeding.feeder import checked_fingerprint, seat_of
-from headrace_server.feeding.frames import check_steps
-from headrace_server.runs.advice import OLDER_FILES, warnings_for
-from headrace_server.runs.corrections import FIRST_CHECKING_READER, accepting_faults
 from headrace_server.runs.identity import check_resume, identity_of, read_state, state_of
 from headrace_server.runs.layouts import describe_split
-from headrace_server.runs.opening import OpenRun, Wish
+from headrace_server.runs.limits import check_steps
+from headrace_server.runs.opening import OpenRun
+from headrace_server.runs.warnings import OLDER_FILES, warnings_for
 
 
-def check_protocol(protocol: int, release: str = "") -> None:
-    if protocol < OLDEST_PROTOCOL:
-        raise VersionError(
-            f"the client {release[:20]} speaks protocol {protocol}, and this server, {VERSION}, speaks "
-            f"{OLDEST_PROTOCOL} to {PROTOCOL}; upgrade the client"
-        )
-
-
-def wish_of(request: pb.OpenRequest) -> Wish:
-    check_protocol(request.protocol, request.client_version)
-    job, seat = Job.from_json(request.job), seat_of(request.seat)
-    if seat.infeed > 1:
-        _check_infeed(job)
-    saved = read_state(request.state) if request.HasField("state") else None
-    # A trainer that reconnects after an upgrade names the very run that it was reading.
-    if saved and (saved.accepts_faults or (saved.reader < FIRST_CHECKING_READER and not request.fingerprint)):
-        job = accepting_faults(job)
-    if request.state.step >= MAX_STEPS and job.epochs == "endless":
-        raise LimitError(f"the state is at step {request.state.step:,}, past the limit of {MAX_STEPS:,}")
-    fingerprint = request.fingerprint and checked_fingerprint(request.fingerprint)
-    return Wish(job, job.ranks or (saved.ranks if saved else seat.devices), fingerprint, request.alone)
-
-
-def _check_infeed(job: Job) -> None:
-    batches = [*map(job.smallest_batch_of, job.sources.values()), *map(job.eval_batch_of, job.eval.values())]
-    if any(batch.max_tokens and batch.layout == "padded" for batch in batches):
-        raise UsageError(
-            "`infeed` pads several batches to the widest of them, which would break `max_tokens`; "
-            "use `buckets`, `max_rows` alone, or `layout: packed`"
-        )
-
-
-class Admission:
+class OpenedRun:
     """What is the same for every rank of a run is worked out once."""
 
     def __init__(self, opened: OpenRun) -> None:
@@ -68,7 +31,7 @@ class Admission:
             opened.close()
             raise
 
-    def shared(self, pin: IO[bytes], files_changed: bool = False) -> "Admission":
+    def shared(self, pin: IO[bytes], files_changed: bool = False) -> "OpenedRun":
         """The same run, under a pin of its own."""
         other = copy.copy(self)
         other.opened = OpenRun(self.run, pin, files_changed)
@@ -87,7 +50,7 @@ class Admission:
         return answer
 
 
-def discard(opening: Future[Admission]) -> None:
+def discard(opening: Future[OpenedRun]) -> None:
     """For an opening that nobody waits for any more."""
     if opening.exception() is None:
         opening.result().opened.close()

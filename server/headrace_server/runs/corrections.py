@@ -4,8 +4,8 @@ from typing import get_args
 
 from headrace.job import Job
 from headrace.job.sources import Column, Fault, Source
-from headrace_server.sources.formats import delimited, format_of
-from headrace_server.sources.prepared import PreparedSource
+from headrace_server.datasets.prepared import PreparedSource
+from headrace_server.ingest.formats import delimited, format_of
 
 # The first reader checked no chat, so its runs have been training on rows that are now broken.
 FIRST_CHECKING_READER = 2

@@ -2,14 +2,14 @@
 
 import numpy as np
 
+from headrace._wire.protocol import IGNORED_LABEL
 from headrace.errors import JobError
 from headrace.job import Column, Source
-from headrace.protocol import IGNORED_LABEL
 from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.datasets.prepared import PreparedSource
+from headrace_server.datasets.rules import pads_left
 from headrace_server.runs.opening import about
 from headrace_server.runs.run import Split
-from headrace_server.sources.prepared import PreparedSource
-from headrace_server.sources.rules import pads_left
 
 KINDS = {
     "scalar": pb.ColumnLayout.KIND_SCALAR,
@@ -43,8 +43,8 @@ def describe_split(split: Split) -> pb.Split:
 
 def skipped_rows(split: Split, source: int) -> dict[str, int]:
     """The rows that a pass over a source leaves out, by reason. The remainder is that of the first pass."""
-    first = next((each for each in split.schedule.streams.passes if each.source == source), None)
-    remainder = first.plan.shard.rows - int(first.survey.rounds["rows"].sum()) if first else 0
+    first = next((each for each in split.schedule.catalog.passes if each.source == source), None)
+    remainder = first.plan.shard.rows - int(first.summary.rounds["rows"].sum()) if first else 0
     return split.readers[source].source.skipped | ({"remainder": remainder} if remainder > 0 else {})
 
 

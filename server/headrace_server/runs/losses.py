@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from headrace_server.sources.prepared import Amount, PreparedSource
+from headrace_server.datasets.prepared import Amount, PreparedSource
 
 # A source that loses more than this share of its tokens or of its targets draws a warning.
 MUCH = 0.05

@@ -11,33 +11,26 @@ from typing import IO
 from headrace.errors import AccessError, CacheError, DataError, JobError, LimitError, StaleRunError, StateError
 from headrace.job import Job, Source
 from headrace.job.rules import widest_row
-from headrace_server.feeding.feeder import Feeder, checked_fingerprint
-from headrace_server.feeding.frames import max_step_bytes
+from headrace_server.core.keys import key_of
+from headrace_server.core.tasks import TaskRunner
+from headrace_server.datasets.prepare import prepare_source
+from headrace_server.datasets.prepared import PreparedSource
+from headrace_server.datasets.rules import Use
+from headrace_server.feeding.feeder import Feeder
+from headrace_server.ingest.contents import check_access, list_source, prepare_contents
+from headrace_server.ingest.files import Roots, StatusChangedError
+from headrace_server.ingest.records import Listing
+from headrace_server.runs.limits import max_step_bytes
 from headrace_server.runs.record import RunRecord
+from headrace_server.runs.requests import RunSpec, checked_fingerprint
 from headrace_server.runs.run import Run
-from headrace_server.sources.contents import check_access, list_source, prepare_contents
-from headrace_server.sources.files import Roots, StatusChangedError
-from headrace_server.sources.prepare import prepare_source
-from headrace_server.sources.prepared import Listing, PreparedSource
-from headrace_server.sources.rules import Use
 from headrace_server.storage.blocks import Block, all_present, remove_damaged
-from headrace_server.storage.cache import OPENING, key_of
-from headrace_server.work import Work
+from headrace_server.storage.cache import OPENING
 
 Listings = tuple[dict[str, Listing], dict[str, Listing]]  # of the sources, and of the evaluation sets
 # Attempts that lose only what was lost and made again before. Those that find new damage are not counted.
 MOST_FUTILE_ATTEMPTS = 8
 BLOCKS_PER_CHECK = 64
-
-
-@dataclass(frozen=True)
-class Wish:
-    """Which run a trainer wants."""
-
-    job: Job
-    ranks: int
-    fingerprint: str = ""  # set when reconnecting
-    alone: bool = False  # no other rank must be joined
 
 
 @dataclass(frozen=True)
@@ -55,25 +48,25 @@ class Opener:
         self.feeder, self.cache, self.roots = feeder, feeder.cache, roots
         self._damaged_jobs: set[str] = set()
 
-    def job_key(self, wish: Wish) -> str:
+    def job_key(self, spec: RunSpec) -> str:
         """Ranks may start in different folders, which matters only if the job has a path that could be relative."""
-        sources = [*wish.job.sources.values(), *wish.job.eval.values()]
+        sources = [*spec.job.sources.values(), *spec.job.eval.values()]
         paths = [path for each in sources for path in (*each.path, each.tokenizer, each.chat_template) if path]
         relative = any(not path.startswith("/") and "://" not in path for path in paths)
-        return key_of(wish.job.to_json(), wish.ranks, relative and str(self.roots.base))
+        return key_of(spec.job.to_json(), spec.ranks, relative and str(self.roots.base))
 
     def is_whole(self, record: RunRecord) -> bool:
         """Whether a feeder would find all of this run in the cache."""
         recorded = self.cache.is_read_only or bool(self.cache.load_bytes("runs", record.fingerprint))
         return recorded and all_present(self.cache, record.all_blocks)
 
-    def open(self, wish: Wish, work: Work) -> OpenRun:
+    def open(self, spec: RunSpec, runner: TaskRunner) -> OpenRun:
         lost: set[str] = set()
         futile = 0
         while futile < MOST_FUTILE_ATTEMPTS:
             known = len(lost)
             try:
-                return self._open(wish, work, lost)
+                return self._open(spec, runner, lost)
             except (StaleRunError, StatusChangedError) as error:
                 cause = error
             if len(lost) == known:  # no block is to blame, so the message tells one loss from another
@@ -83,33 +76,33 @@ class Opener:
             raise DataError(str(cause))
         raise CacheError(f"the cache keeps losing data ({cause}); check its disk, and that all machines share it")
 
-    def has_changed(self, wish: Wish, record: RunRecord) -> bool:
+    def has_changed(self, spec: RunSpec, record: RunRecord) -> bool:
         """Whether the job's paths now name other files than those of this run."""
         with contextlib.suppress(DataError):
-            return self._list_all(wish) != _listings_of(record)
+            return self._list_all(spec) != _listings_of(record)
         return True
 
-    def _open(self, wish: Wish, work: Work, lost: set[str]) -> OpenRun:
+    def _open(self, spec: RunSpec, runner: TaskRunner, lost: set[str]) -> OpenRun:
         """What it finds lost is added to `lost`."""
-        job_key = self.job_key(wish)
-        work.announce("listing files")
+        job_key = self.job_key(spec)
+        runner.announce("listing files")
         # Listing comes first, as it checks the data roots. A run that is already pinned survives what it finds.
         listings: Listings | DataError
         try:
-            listings = self._list_all(wish)
+            listings = self._list_all(spec)
         except DataError as error:
             listings = error
-        with self._turn(OPENING, work, shared=True), self._turn(job_key, work):
-            record, kept = self._pinned(wish, job_key, work, lost), False
+        with self._turn(OPENING, runner, shared=True), self._turn(job_key, runner):
+            record, kept = self._pinned(spec, job_key, runner, lost), False
             if record is None:
                 if isinstance(listings, DataError):
                     raise listings
-                record = self._prepare(wish, listings, work, lost)
+                record = self._prepare(spec, listings, runner, lost)
                 # The same content may be live in other blocks, which only its record keeps from being pruned.
                 if record.fingerprint in self.cache.pinned():
                     live = self.cache.load("runs", record.fingerprint, RunRecord)
                     kept = live is not None and all_present(self.cache, live.all_blocks)
-            if wish.fingerprint and record.fingerprint != wish.fingerprint:
+            if spec.fingerprint and record.fingerprint != spec.fingerprint:
                 raise StateError(
                     "the data changed after this run began, and the cache no longer holds the old data; "
                     "restore the files, or start a new run"
@@ -119,32 +112,34 @@ class Opener:
             with contextlib.ExitStack() as on_failure:
                 pin = on_failure.enter_context(self.cache.pin(job_key, record.fingerprint))
                 try:
-                    run = Run(self.cache, record, self.feeder.windows, work)
-                    run.train.largest_step(max_step_bytes(wish.ranks))  # any survey that this takes is made here
+                    run = Run(self.cache, record, self.feeder.windows, runner)
+                    run.train.largest_step(max_step_bytes(spec.ranks))  # any survey that this takes is made here
                 except StaleRunError:
-                    lost.update(self._find_damage(wish, record.all_blocks, work))
+                    lost.update(self._find_damage(spec, record.all_blocks, runner))
                     raise
                 on_failure.pop_all()
         self.feeder.adopt(run)
-        return OpenRun(run, pin, not wish.fingerprint and listings != _listings_of(record))
+        return OpenRun(run, pin, not spec.fingerprint and listings != _listings_of(record))
 
-    def _find_damage(self, wish: Wish, blocks: Iterable[Block], work: Work) -> list[str]:
+    def _find_damage(self, spec: RunSpec, blocks: Iterable[Block], runner: TaskRunner) -> list[str]:
         """A job's first loss is only made good, as checking all of a large job takes long. A second suggests more."""
-        if (job_key := self.job_key(wish)) not in self._damaged_jobs:
+        if (job_key := self.job_key(spec)) not in self._damaged_jobs:
             self._damaged_jobs.add(job_key)
             return []
         own = list({block.name: block for block in blocks}.values())
         groups = [own[start : start + BLOCKS_PER_CHECK] for start in range(0, len(own), BLOCKS_PER_CHECK)]
-        found = work.map("checking the cache", functools.partial(remove_damaged, self.cache), groups, len(groups) == 1)
+        found = runner.map(
+            "checking the cache", functools.partial(remove_damaged, self.cache), groups, len(groups) == 1
+        )
         return [name for names in found for name in names]
 
-    def _contents_of(self, listings: Listings, work: Work) -> Iterator[Block]:
+    def _contents_of(self, listings: Listings, runner: TaskRunner) -> Iterator[Block]:
         for own in listings:
             for name, listing in own.items():
-                yield from prepare_contents(self.cache, name, listing, work).blocks
+                yield from prepare_contents(self.cache, name, listing, runner).blocks
 
     @contextlib.contextmanager
-    def _turn(self, key: str, work: Work, shared: bool = False) -> Iterator[None]:
+    def _turn(self, key: str, runner: TaskRunner, shared: bool = False) -> Iterator[None]:
         """The holder keeps touching the lock, so those who wait can tell a long preparation from a frozen process."""
         path, touched, lock = self.cache.path("locks", key), 0, None
         while lock is None:
@@ -153,18 +148,18 @@ class Opener:
             except BlockingIOError:
                 with contextlib.suppress(OSError):
                     before, touched = touched, path.stat().st_mtime_ns
-                    work.announce("waiting for another process that is using the cache", blocked=touched == before)
+                    runner.announce("waiting for another process that is using the cache", blocked=touched == before)
                 time.sleep(0.02)
         with lock:
             if not shared and not self.cache.is_read_only:
-                work.on_pulse = lambda: os.utime(lock.fileno())
+                runner.on_pulse = lambda: os.utime(lock.fileno())
             try:
                 yield
             finally:
-                work.on_pulse = lambda: None
+                runner.on_pulse = lambda: None
 
-    def _list_all(self, wish: Wish) -> Listings:
-        job = wish.job
+    def _list_all(self, spec: RunSpec) -> Listings:
+        job = spec.job
         return self._list(job, training=True), self._list(job, training=False)
 
     def _list(self, job: Job, training: bool) -> dict[str, Listing]:
@@ -175,39 +170,39 @@ class Opener:
                 listings[name] = list_source(source, self.roots, self.cache, widest, training, job.loss)
         return listings
 
-    def _pinned(self, wish: Wish, job_key: str, work: Work, lost: set[str]) -> RunRecord | None:
+    def _pinned(self, spec: RunSpec, job_key: str, runner: TaskRunner, lost: set[str]) -> RunRecord | None:
         """The run that this trainer was reading, or that the job's other ranks are."""
-        wanted = [wish.fingerprint] if wish.fingerprint else [] if wish.alone else self.cache.pinned(job_key)
+        wanted = [spec.fingerprint] if spec.fingerprint else [] if spec.alone else self.cache.pinned(job_key)
         record = self.cache.load("runs", checked_fingerprint(wanted[0]), RunRecord) if wanted else None
-        if record is None or (record.job, record.ranks) != (wish.job.to_json(), wish.ranks):
+        if record is None or (record.job, record.ranks) != (spec.job.to_json(), spec.ranks):
             return None
         for source in record.all_sources:
             check_access(source.listing, self.roots)
         if all_present(self.cache, record.all_blocks):
             return record
-        lost.update(self._find_damage(wish, record.all_blocks, work))
+        lost.update(self._find_damage(spec, record.all_blocks, runner))
         try:
-            rebuilt = self._prepare(wish, _listings_of(record), work, lost)
+            rebuilt = self._prepare(spec, _listings_of(record), runner, lost)
         except DataError:  # the files moved or were written again, perhaps with the same content
             return None
         return rebuilt if rebuilt.fingerprint == record.fingerprint else None
 
-    def _prepare(self, wish: Wish, listings: Listings, work: Work, lost: set[str]) -> RunRecord:
-        job = wish.job
+    def _prepare(self, spec: RunSpec, listings: Listings, runner: TaskRunner, lost: set[str]) -> RunRecord:
+        job = spec.job
 
         def prepare(name: str, source: Source, listing: Listing, training: bool) -> PreparedSource:
             batch = job.smallest_batch_of(source) if training else job.eval_batch_of(source)
             use = Use(source.loss or job.loss, batch, training)
             with about("source" if training else "evaluation set", name):
-                return prepare_source(self.cache, name, source, use, listing, work)
+                return prepare_source(self.cache, name, source, use, listing, runner)
 
         try:
             sources = {name: prepare(name, source, listings[0][name], True) for name, source in job.sources.items()}
             evals = {name: prepare(name, source, listings[1][name], False) for name, source in job.eval.items()}
         except StaleRunError:
-            lost.update(self._find_damage(wish, self._contents_of(listings, work), work))
+            lost.update(self._find_damage(spec, self._contents_of(listings, runner), runner))
             raise
-        return RunRecord.of(job.to_json(), wish.ranks, sources, evals)
+        return RunRecord.of(job.to_json(), spec.ranks, sources, evals)
 
 
 def _listings_of(record: RunRecord) -> Listings:

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from headrace_server.core.keys import key_of
+from headrace_server.datasets.prepared import PreparedSource
 from headrace_server.planning import ORDER_VERSION
-from headrace_server.sources.prepared import PreparedSource
 from headrace_server.storage.blocks import Block
-from headrace_server.storage.cache import key_of
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.job import Source
-from headrace_server.arrays import Array, Ints, reduce_pieces
+from headrace_server.core.arrays import Array, Ints, reduce_pieces
+from headrace_server.datasets.prepared import PreparedSource
 from headrace_server.planning.rounds import Rounds
 from headrace_server.planning.windows import cut_window
 from headrace_server.runs.run import Split
-from headrace_server.sources.prepared import PreparedSource
 from headrace_server.storage.cache import Cache
 from headrace_server.storage.tables import Table
 
@@ -41,8 +41,8 @@ def sequences_of(stated: Source, source: PreparedSource) -> list[str]:
 
 def largest_batch(split: Split, number: int, stop: int) -> LargestBatch | None:
     """Of the steps before `stop`. None if the source is not in them, or if its rows have no second sequence."""
-    streams, reader = split.schedule.streams, split.readers[number]
-    source, names = reader.source, sequences_of(split.job.sources[streams.names[number]], reader.source)
+    catalog, reader = split.schedule.catalog, split.readers[number]
+    source, names = reader.source, sequences_of(split.job.sources[catalog.names[number]], reader.source)
     if len(names) < 2:
         return None
     largest, searched = None, 0
@@ -54,7 +54,7 @@ def largest_batch(split: Split, number: int, stop: int) -> LargestBatch | None:
         rows, widths = _shapes(cut, source, {name: lengths[name] for name in names})
         batches = cut.grid[positions]
         slots = (rows * sum(widths.values()))[batches]
-        at, rank = divmod(int(slots.argmax()), streams.ranks)
+        at, rank = divmod(int(slots.argmax()), catalog.ranks)
         if largest is None or slots[at, rank] > largest.slots:
             batch = batches[at, rank]
             shape = int(rows[batch]), {name: int(own[batch]) for name, own in widths.items()}
@@ -64,14 +64,14 @@ def largest_batch(split: Split, number: int, stop: int) -> LargestBatch | None:
 
 def _windows(split: Split, number: int, stop: int) -> Iterator[tuple[Rounds, Ints, Ints]]:
     """Each window that is served, with the positions of its rounds that are, and the step of each."""
-    streams, timeline = split.schedule.streams, split.schedule.through(stop)
+    catalog, timeline = split.schedule.catalog, split.schedule.through(stop)
     references = timeline.rounds_of(0, stop)
-    for index, (source, plan, survey) in enumerate(list(streams.passes)):
+    for index, (source, plan, summary) in enumerate(list(catalog.passes)):
         places = np.flatnonzero(references["pass"] == index) if source == number else np.zeros(0, np.int64)
-        records = survey.rounds[references["round"][places]]
+        records = summary.rounds[references["round"][places]]
         for window in np.unique(records["window"]).tolist():
             own = records["window"] == window
-            cut = cut_window(plan, split.readers[number].index, window, survey.census)
+            cut = cut_window(plan, split.readers[number].index, window, summary.bucket_counts)
             yield cut, records["position"][own], timeline.bounds.searchsorted(places[own], "right") - 1
 
 

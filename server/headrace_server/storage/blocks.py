@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from headrace_server.core.columns import BROKEN, Column, ColumnType, to_ipc
+from headrace_server.core.digests import Digest
 from headrace_server.storage.cache import Cache
-from headrace_server.storage.columns import BROKEN, Column, ColumnType, to_ipc
-from headrace_server.storage.digests import Digest
 
 SEGMENT_BITS = 16
 SEGMENT = 1 << SEGMENT_BITS

@@ -5,12 +5,10 @@ A process that may only read it saves no records, as they can be worked out agai
 """
 
 import contextlib
-import dataclasses
 import errno
 import fcntl
 import functools
 import io
-import json
 import os
 import uuid
 from collections.abc import Iterator
@@ -33,26 +31,6 @@ Record = TypeVar("Record")
 def default_root() -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     return Path(os.environ.get("HEADRACE_CACHE") or home / "headrace")
-
-
-def key_of(*parts: Any) -> str:
-    """A name for whatever these values decide. They may be dataclasses or anything that JSON holds."""
-    return xxhash.xxh3_128_hexdigest(json.dumps(parts, default=_fields_of).encode())
-
-
-def _fields_of(record: Any) -> dict[str, Any]:
-    """Fields at an empty default are left out, so a release that adds one still finds what is in the cache."""
-    empty = _empty_defaults(type(record))  # type: ignore[arg-type]
-    own = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
-    return {name: value for name, value in own.items() if name not in empty or value != empty[name]}
-
-
-@functools.cache
-def _empty_defaults(kind: Any) -> dict[str, Any]:
-    factories = {field.name: field.default_factory for field in dataclasses.fields(kind)}
-    made = {name: factory() for name, factory in factories.items() if factory is not dataclasses.MISSING}
-    defaults = {field.name: field.default for field in dataclasses.fields(kind)} | made
-    return {name: default for name, default in defaults.items() if not default}
 
 
 @functools.cache

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from headrace_server.arrays import Array, Ints, expand_ranges, offsets_of
+from headrace_server.core.arrays import Array, Ints, expand_ranges, offsets_of
 from headrace_server.storage.blocks import Block
 from headrace_server.storage.cache import Cache
-from headrace_server.storage.shelf import Shelf, join_ranges
+from headrace_server.storage.mapped import MappedBlocks, join_ranges
 
 OFFSET = np.dtype("<i8")
 GUIDES_PER_BLOCK = 32
@@ -37,7 +37,7 @@ class Table:
     def __init__(self, cache: Cache, blocks: Sequence[Block]) -> None:
         self.blocks = blocks
         self.first_rows = offsets_of([block.rows for block in blocks])
-        self.shelf = Shelf(cache, blocks)
+        self.mapped = MappedBlocks(cache, blocks)
         self._columns: dict[str, _Placed] = {}
         # The block of every so many rows. A binary search for shuffled rows mispredicts each of its branches.
         self._guide_shift = (int(self.first_rows[-1]) // (GUIDES_PER_BLOCK * len(blocks) or 1)).bit_length()
@@ -57,7 +57,7 @@ class Table:
     def extents(self, column: str, rows: Located) -> tuple[Ints, Ints]:
         """Where each row's list starts within its block, and its length."""
         at = self._placed(column).offsets_at[rows.numbers] + rows.positions * OFFSET.itemsize
-        starts, stops = self.shelf.pick(rows.numbers, at, OFFSET, 2)
+        starts, stops = self.mapped.pick(rows.numbers, at, OFFSET, 2)
         return starts, stops - starts
 
     def scalars(self, column: str, rows: Located) -> Array:
@@ -65,7 +65,7 @@ class Table:
         if len(placed.dtypes) > 1:
             return self.elements(column, rows.numbers, rows.positions, np.ones_like(rows.numbers))
         at = placed.values_at[rows.numbers] + rows.positions * placed.dtypes[0].itemsize
-        values: Array = self.shelf.pick(rows.numbers, at, placed.dtypes[0])[0]
+        values: Array = self.mapped.pick(rows.numbers, at, placed.dtypes[0])[0]
         return values
 
     def elements(self, column: str, numbers: Ints, starts: Ints, sizes: Ints) -> Array:
@@ -93,7 +93,7 @@ class Table:
 
     def _gather(self, placed: _Placed, dtype: np.dtype[np.generic], numbers: Ints, starts: Ints, sizes: Ints) -> Array:
         width = placed.features * dtype.itemsize
-        return self.shelf.gather(numbers, placed.values_at[numbers] + starts * width, sizes * width).view(dtype)
+        return self.mapped.gather(numbers, placed.values_at[numbers] + starts * width, sizes * width).view(dtype)
 
     def _placed(self, column: str) -> _Placed:
         if column not in self._columns:

@@ -14,9 +14,9 @@ from transformers import EvalPrediction, Trainer
 from transformers.trainer_pt_utils import nested_concat, nested_numpify
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
+from headrace._wire.frames import Array
 from headrace.batch import Batch
 from headrace.errors import UsageError
-from headrace.frames import Array
 from headrace.integrations.evaluation import mean_loss
 from headrace.loader import Evaluation
 

@@ -1,0 +1,161 @@
+"""Where each row goes in the padded batches of a frame, and which tensors a source has. It needs only lengths."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from headrace._wire.frames import Array, SourceRows
+from headrace._wire.protocol import IGNORED_LABEL
+from headrace_proto.v1 import headrace_pb2 as pb
+
+Inputs = dict[str, Any]
+
+
+class Output(NamedTuple):
+    """A tensor that is made from a column."""
+
+    name: str
+    kind: Literal["values", "mask", "positions"]
+    dtype: str = "int64"
+    pad: float = 0
+    hides_first: bool = False  # a row's first label would be predicted from padding or from another row
+
+
+class Placement(NamedTuple):
+    """One column of all batches, laid end to end. A line is a row, or a filler that holds only padding."""
+
+    lengths: Array  # by line
+    widths: Array  # by line
+    lines: Array  # by batch
+    shapes: list[tuple[int, ...]]  # by batch, without the features
+    bounds: list[int]  # where each batch starts, and the last one ends
+    left: bool = False
+
+    @property
+    def starts(self) -> Array:
+        """Where each line's first value goes."""
+        ends: Array = np.cumsum(self.widths)
+        starts: Array = ends - (self.lengths if self.left else self.widths)
+        return starts
+
+
+class Sequences(NamedTuple):
+    """Where the rows of packed batches begin and end."""
+
+    ends: Array  # all batches' `cu_seq_lens`, end to end
+    bounds: list[int]  # where each batch's start in `ends`, and the last one's stop
+    longest: list[int]  # by batch
+
+
+class Sheet(NamedTuple):
+    """All that a padder needs to know of one column in a frame."""
+
+    values: Array  # without padding: [elements], or [elements, features]
+    placement: Placement
+    outputs: list[Output]
+    sequences: Sequences | None  # only for the column that a packed source is measured by
+
+    def shapes_of(self, output: Output) -> list[tuple[int, ...]]:
+        features = self.values.shape[1:] if output.kind == "values" else ()
+        return [shape + features for shape in self.placement.shapes] if features else self.placement.shapes
+
+
+def sheets_of(rows: SourceRows) -> list[Sheet]:
+    layout, sheets = rows.layout, []
+    for column in layout.columns:
+        if column.name in rows.numbers:
+            values, placement = rows.numbers[column.name].values, place(rows, column)
+            values = values.reshape(-1, column.features) if column.features else values
+            sequences = _sequences(placement) if layout.packed and column.name == layout.length_column else None
+            sheets.append(Sheet(values, placement, outputs_of(layout, column), sequences))
+    return sheets
+
+
+def sequence_inputs(sequences: Sequences, ends: Sequence[Any]) -> dict[str, Sequence[Any]]:
+    """What attention kernels need for packed batches. With a cache, models would attend across rows."""
+    return {
+        "cu_seq_lens_q": ends,
+        "cu_seq_lens_k": ends,
+        "max_length_q": sequences.longest,
+        "max_length_k": sequences.longest,
+        "use_cache": [False] * len(ends),
+    }
+
+
+def by_batch(by_name: Mapping[str, Sequence[Any]], count: int) -> list[Inputs]:
+    batches: list[Inputs] = [{} for _ in range(count)]
+    for name, values in by_name.items():
+        for inputs, value in zip(batches, values):
+            inputs[name] = value
+    return batches
+
+
+def outputs_of(layout: pb.SourceLayout, column: pb.ColumnLayout) -> list[Output]:
+    name, names = column.name, {each.name for each in layout.columns}
+    pad = column.pad_float if column.HasField("pad_float") else column.pad_integer
+    if column.kind != pb.ColumnLayout.KIND_LIST:
+        return [Output(name, "values", column.dtype, pad)]
+    exposed = layout.packed or (layout.causal and column.pad_left)
+    hides_first = exposed and name.endswith("labels")
+    unsigned = np.dtype(column.dtype).kind in "bu"  # and so unable to hold an ignored label
+    outputs = [Output(name, "values", "int64" if hides_first and unsigned else column.dtype, pad, hides_first)]
+    if column.mask and not layout.packed:
+        outputs.append(Output(column.mask, "mask"))
+    prefix, has_ids = name.removesuffix("input_ids"), name.endswith("input_ids")
+    if layout.packed and name == layout.length_column:
+        outputs.append(Output("position_ids", "positions"))
+    elif has_ids and column.pad_left and f"{prefix}position_ids" not in names:
+        outputs.append(Output(f"{prefix}position_ids", "positions"))
+    if has_ids and layout.causal and f"{prefix}labels" not in names:
+        outputs.append(Output(f"{prefix}labels", "values", "int64", IGNORED_LABEL, exposed))
+    return outputs
+
+
+def place(rows: SourceRows, column: pb.ColumnLayout) -> Placement:
+    lengths, multiple = rows.numbers[column.name].lengths, rows.layout.pad_multiple or 1
+    if lengths is not None and rows.layout.packed:
+        return _place_packed(rows, lengths, multiple)
+    lines = np.maximum(rows.sizes, rows.shape_rows)
+    if lengths is None:
+        own = _with_fillers(np.ones(len(rows.ids), np.int64), rows, lines)
+        return Placement(own, np.ones_like(own), lines, [(count,) for count in lines.tolist()], _bounds(lines))
+    widths = rows.shape_widths
+    if not widths.any():
+        widths = _round_up(np.maximum.reduceat(lengths, rows.bounds[:-1]), multiple)
+    elif column.fixed_width:
+        widths = np.minimum(widths, column.fixed_width) if column.capped else np.full_like(widths, column.fixed_width)
+    shapes: list[tuple[int, ...]] = list(zip(lines.tolist(), widths.tolist()))
+    own = _with_fillers(lengths, rows, lines)
+    return Placement(own, np.repeat(widths, lines), lines, shapes, _bounds(lines * widths), column.pad_left)
+
+
+def _place_packed(rows: SourceRows, lengths: Array, multiple: int) -> Placement:
+    """Padding up to `pad_multiple` is a sequence of its own, so no real row attends to it."""
+    tokens = np.add.reduceat(lengths, rows.bounds[:-1])
+    totals = _round_up(tokens, multiple)
+    short = totals > tokens
+    ends = rows.bounds[1:][short]
+    own, widths = np.insert(lengths, ends, 0), np.insert(lengths, ends, (totals - tokens)[short])
+    return Placement(own, widths, rows.sizes + short, [(1, total) for total in totals.tolist()], _bounds(totals))
+
+
+def _sequences(placement: Placement) -> Sequences:
+    firsts = np.array(_bounds(placement.lines)[:-1])
+    ends = np.cumsum(placement.widths) - np.repeat(placement.bounds[:-1], placement.lines)
+    longest = np.maximum.reduceat(placement.widths, firsts)
+    return Sequences(np.insert(ends, firsts, 0).astype(np.int32), _bounds(placement.lines + 1), longest.tolist())
+
+
+def _with_fillers(lengths: Array, rows: SourceRows, lines: Array) -> Array:
+    missing = lines - rows.sizes
+    return np.insert(lengths, np.repeat(rows.bounds[1:], missing), 0) if missing.any() else lengths
+
+
+def _round_up(widths: Array, multiple: int) -> Array:
+    rounded: Array = -(-np.maximum(widths, 1) // multiple) * multiple
+    return rounded
+
+
+def _bounds(sizes: Array) -> list[int]:
+    return [0, *np.cumsum(sizes).tolist()]

@@ -1,0 +1,1 @@
+"""What runs behind an open loader."""

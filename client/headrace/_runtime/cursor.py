@@ -1,0 +1,74 @@
+"""Hands out consecutive steps: takes frames from the prefetcher, has them padded, and counts what goes out."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+from headrace._padding import Inputs, Padder
+from headrace._runtime.prefetch import Prefetcher
+from headrace._wire.frames import Frame
+from headrace.batch import Batch, Step
+from headrace.stats import Meter
+
+Started = tuple[Frame, Callable[[], list[list[Inputs]]]]
+
+
+class Cursor:
+    def __init__(self, frames: Prefetcher, padder: Padder, meter: Meter, eval_name: str, first: int) -> None:
+        self.position = first
+        self.frame: Frame | None = None
+        self._frames, self._padder, self._meter, self._eval_name = frames, padder, meter, eval_name
+        self._steps: Iterator[Step] = iter(())
+        self._ahead: Started | None = None
+
+    def advance(self) -> Step:
+        while (step := next(self._steps, None)) is None:
+            self._refill()
+        for batch, (source, rows, slots) in zip(step, self._amounts):
+            tally = self._tallies[source]
+            tally.batches += 1
+            tally.slots += slots
+            if batch.is_dummy:
+                tally.dummies += 1
+            else:
+                tally.rows += rows
+                tally.tokens += batch.tokens
+        self._meter.steps += 1
+        self.position += 1
+        if self._padder.works_ahead and not self._ahead and (frame := self._frames.take(wait=False)):
+            self._ahead = self._start(frame)
+        return step
+
+    def close(self) -> None:
+        self._frames.close()
+        self._steps = iter(())
+        self._ahead = None
+
+    def _start(self, frame: Frame) -> Started:
+        with self._meter.padding.running():
+            return frame, self._padder.start(list(frame.rows.values()))
+
+    def _refill(self) -> None:
+        meter = self._meter
+        if self._ahead is None:
+            with (meter.waiting if meter.steps else meter.first_wait).running():
+                taken = self._frames.take()
+            assert taken
+            self._ahead = self._start(taken)
+        (frame, finish), self._ahead = self._ahead, None
+        with meter.padding.running():
+            self._steps = steps_of(frame, finish(), self._eval_name)
+        self.frame, self._amounts = frame, frame.amounts()
+        self._tallies = {source: meter.tally(self._eval_name, rows.name) for source, rows in frame.rows.items()}
+        meter.bytes += frame.row_bytes
+
+
+def steps_of(frame: Frame, padded: list[list[Inputs]], eval_name: str) -> Iterator[Step]:
+    """Each is made when it is wanted. A thousand at once would keep the garbage collector busy."""
+    numbered = {source: enumerate(inputs) for source, inputs in zip(frame.rows, padded)}
+    split, facts = eval_name or "train", frame.batches()
+    for index, (count, epoch, lr_factor, *totals) in enumerate(frame.steps(), frame.first):
+        batches = []
+        for source, tokens, targets, weight, is_dummy in itertools.islice(facts, count):
+            number, inputs = next(numbered[source])
+            batches.append(Batch(inputs, frame.rows[source], number, split, tokens, targets, weight, is_dummy))
+        yield Step(batches, index, epoch, lr_factor, *totals)

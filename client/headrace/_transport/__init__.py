@@ -1,0 +1,1 @@
+"""Fetches frames from a server, through any failure."""

@@ -1,0 +1,235 @@
+"""Reads from a server. Every failure is answered by asking again, there or elsewhere, from the same position."""
+
+import contextlib
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import grpc
+
+from headrace._transport.backend import Backend, CancelToken
+from headrace._transport.channels import Channels, Endpoint, refusal_in
+from headrace._transport.retries import RetryDeadline
+from headrace._transport.routes import Routes
+from headrace._wire.encoding import READ_METHOD, WireFrame
+from headrace._wire.heap import keep_freed_memory
+from headrace.errors import HeadraceError, StaleRunError, UnavailableError, VersionError
+from headrace.version import OLDEST_PROTOCOL, VERSION
+from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_proto.v1 import headrace_pb2_grpc as rpc
+
+Reply = TypeVar("Reply")
+log = logging.getLogger("headrace")
+
+# Without a `timeout`, a mistyped address fails soon, and a run that has begun outlasts a server's restart.
+FIRST_CONTACT_SECONDS = 10
+# Keepalive does not notice a feeder whose Python is stuck. The deadline doubles each time that it passes.
+CALL_SECONDS = 12
+REPORT_SECONDS, FAREWELL_SECONDS = 5, 1
+SILENCE_WARNING_SECONDS = 15
+
+
+class RemoteBackend(Backend):
+    def __init__(
+        self,
+        request: pb.OpenRequest,
+        show: Callable[[pb.Progress | None], None],
+        timeout: float | None,
+        endpoint: Endpoint,
+        report: Callable[[], pb.ReportRequest],
+    ) -> None:
+        super().__init__(request, show, timeout)
+        keep_freed_memory()  # gRPC allocates every frame anew
+        self._endpoint, self._totals = endpoint, report
+        self._channels = Channels(endpoint)
+        self._coordinator = rpc.CoordinatorStub(self._channels.to())
+        self._routes = Routes(request.seat.rank)
+        self._report_seconds = 1.0
+        self._closing = CancelToken()
+        self._presence: Any = None  # the Open call, which keeps the job live
+        self._reporter: threading.Thread | None = None
+
+    def _open(self, cancel_token: CancelToken) -> pb.Opened:
+        deadline = self._deadline(None if self.request.fingerprint else FIRST_CONTACT_SECONDS)
+        while True:
+            call = self._coordinator.Open(self.request, metadata=self._endpoint.metadata)
+            try:
+                for reply in _replies(call, cancel_token):
+                    if reply is None:
+                        deadline.check()
+                    elif reply.HasField("opened"):
+                        return self._settle(reply.opened, call)
+                    else:
+                        deadline.heard(reply.progress)
+                        self.show(reply.progress)
+            except BaseException as error:
+                call.cancel()
+                if not isinstance(error, grpc.RpcError):
+                    raise
+                self._raise_if_refused(error, None, deadline)
+            deadline.pause(cancel_token)
+
+    def _settle(self, opened: pb.Opened, call: Any) -> pb.Opened:
+        if opened.protocol < OLDEST_PROTOCOL:
+            raise VersionError(
+                f"the server speaks protocol {opened.protocol}, and this client, Headrace {VERSION}, needs "
+                f"{OLDEST_PROTOCOL} or later; upgrade the server"
+            )
+        earlier, self._presence = self._presence, call
+        if earlier:
+            earlier.cancel()
+        self._routes.number = self.request.seat.rank + int(opened.fingerprint[:4], 16)
+        self._follow(opened.directions)
+        if self._reporter is None:
+            self._reporter = threading.Thread(target=self._keep_reporting, name="headrace-report", daemon=True)
+            self._reporter.start()
+        return opened
+
+    def _read(self, request: pb.ReadRequest, cancel_token: CancelToken) -> Iterator[WireFrame]:
+        def begin(channel: grpc.Channel, seconds: float) -> tuple[WireFrame, Any]:
+            read = channel.unary_stream(READ_METHOD, pb.ReadRequest.SerializeToString, WireFrame.from_wire)
+            call = read(request, timeout=seconds, metadata=self._endpoint.metadata)
+            cancel_token.cancels(call.cancel)
+            return next(call), call
+
+        (frame, call), feeder = self._ask_a_feeder(begin, cancel_token)
+        try:
+            yield frame
+            yield from call
+        except grpc.RpcError:
+            cancel_token.check()  # else the caller asks again from where it stands, and learns the cause if it lasts
+            self._give_up_on(feeder)
+        finally:
+            call.cancel()
+
+    def _locate(self, request: pb.LocateRequest, cancel_token: CancelToken) -> pb.Location:
+        def ask(channel: grpc.Channel, seconds: float) -> pb.Location:
+            location: pb.Location = rpc.FeederStub(channel).Locate(
+                request, timeout=seconds, metadata=self._endpoint.metadata
+            )
+            return location
+
+        return self._ask_a_feeder(ask, cancel_token)[0]
+
+    def _ask_a_feeder(
+        self, ask: Callable[[grpc.Channel, float], Reply], cancel_token: CancelToken
+    ) -> tuple[Reply, str | None]:
+        deadline, seconds, warn_at = self._deadline(), CALL_SECONDS, time.monotonic() + SILENCE_WARNING_SECONDS
+        while True:
+            feeder = self._routes.choose()
+            # One frozen feeder must leave time to try the published address.
+            allowed = min(seconds, max(deadline.left, 0.1) / (2 if feeder else 1))
+            try:
+                reply = ask(self._channels.to(feeder), allowed)
+                self._routes.answered(feeder)
+                return reply, feeder
+            except grpc.RpcError as error:
+                cancel_token.check()
+                seconds *= 2 if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED else 1
+                try:
+                    self._raise_if_refused(error, feeder, deadline)
+                except HeadraceError as refusal:
+                    # Something else may have taken a feeder's address, so only the published one has the last word.
+                    if feeder is None:
+                        if isinstance(refusal, StaleRunError):
+                            self._routes.forgive()
+                        raise
+            self._give_up_on(feeder)
+            if time.monotonic() > warn_at:
+                log.warning(
+                    "headrace: still waiting for data, for up to %.0f s more: %s", deadline.left, deadline.failure
+                )
+                warn_at = time.monotonic() + 4 * SILENCE_WARNING_SECONDS
+            if feeder is None:
+                deadline.pause(cancel_token)
+
+    def _give_up_on(self, feeder: str | None) -> None:
+        self.reconnects += not self._routes.failures  # once for each outage, however many attempts it takes
+        self._routes.failed(feeder)
+        if feeder:
+            self._channels.forget(feeder)
+
+    def _raise_if_refused(self, error: grpc.RpcError, feeder: str | None, deadline: RetryDeadline) -> None:
+        address = feeder or self._endpoint.address
+        if refusal := refusal_in(error, address):
+            raise refusal from None
+        deadline.failed(f"{'the feeder at ' if feeder else ''}{address} gave {error.code().name} ({error.details()})")
+
+    def _deadline(self, at_first: float | None = None) -> RetryDeadline:
+        return RetryDeadline(self._endpoint.address, self.timeout, at_first)
+
+    def _follow(self, directions: pb.Directions) -> None:
+        self._routes.feeders = list(directions.feeders)
+        self._report_seconds = max(0.1, directions.report_seconds)
+
+    def _keep_reporting(self) -> None:
+        """Reports also bring the feeders' addresses, and find out that a restarted server must be told the job."""
+        with contextlib.suppress(HeadraceError, ValueError):  # closed, in the loader's words or in gRPC's
+            while True:
+                self._closing.check(self._report_seconds)
+                try:
+                    self._follow(self._report(REPORT_SECONDS).directions)
+                except grpc.RpcError as error:
+                    if error.code() == grpc.StatusCode.NOT_FOUND:
+                        self._rejoin()
+
+    def _rejoin(self) -> None:
+        try:
+            self.open(self._closing)
+        except HeadraceError as error:
+            self._closing.check()
+            # Reads may go on for now, and raise this themselves if it comes to matter.
+            if not isinstance(error, UnavailableError):
+                log.warning("headrace: the server did not take the job back: %s", error)
+                self._closing.check(60)
+
+    def _report(self, seconds: float, leaving: bool = False) -> pb.ReportReply:
+        report = self._totals()
+        report.trainer, report.reconnects, report.leaving = self.request.trainer, self.reconnects, leaving
+        reply: pb.ReportReply = self._coordinator.Report(report, timeout=seconds, metadata=self._endpoint.metadata)
+        return reply
+
+    def flush(self) -> None:
+        with contextlib.suppress(grpc.RpcError, ValueError):
+            self._report(FAREWELL_SECONDS)
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._presence:
+            with contextlib.suppress(grpc.RpcError, ValueError):
+                self._report(FAREWELL_SECONDS, leaving=True)
+        self._channels.close()
+        if self._reporter and self._reporter is not threading.current_thread():
+            self._reporter.join(FAREWELL_SECONDS)
+
+
+def _replies(call: Any, cancel_token: CancelToken) -> Iterator[pb.OpenReply | None]:
+    """The replies up to `opened`, with None several times a second, as gRPC cannot wait for one with a timeout."""
+    inbox: queue.SimpleQueue[pb.OpenReply | Exception | None] = queue.SimpleQueue()
+
+    def receive() -> None:
+        try:
+            for reply in call:
+                inbox.put(reply)
+                if reply.HasField("opened"):
+                    return
+            inbox.put(None)
+        except grpc.RpcError as error:
+            inbox.put(error)
+
+    threading.Thread(target=receive, name="headrace-open", daemon=True).start()
+    while True:
+        cancel_token.check()
+        try:
+            received = inbox.get(timeout=0.1)
+        except queue.Empty:
+            yield None
+            continue
+        if received is None:
+            return
+        if isinstance(received, Exception):
+            raise received
+        yield received

@@ -1,0 +1,1 @@
+"""Frames as they travel between a server and a trainer."""

@@ -1,0 +1,1 @@
+"""Which trainers have which run open."""

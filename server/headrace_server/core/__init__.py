@@ -1,0 +1,1 @@
+"""What every layer shares: arrays, columns, digests, keys, settings and tasks."""

@@ -1,0 +1,1 @@
+"""A source's rows by id, and the index of their lengths."""

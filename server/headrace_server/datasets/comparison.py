@@ -1,0 +1,114 @@
+"""Compares the lengths of list columns row by row, and can mark the rows in which they differ as broken."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from headrace_server.core.arrays import Array, offsets_of
+from headrace_server.core.columns import BROKEN, Column, ColumnType
+from headrace_server.core.keys import key_of
+from headrace_server.core.tasks import TaskRunner
+from headrace_server.storage.block_writer import BlockWriter, broken_block
+from headrace_server.storage.blocks import Block, all_present
+from headrace_server.storage.cache import Cache
+from headrace_server.storage.tables import Table
+
+BLOCKS_PER_TASK = 16
+
+Pair = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The rows in which two columns have different lengths."""
+
+    rows: int
+    first_row: int
+    first_lengths: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    differences: list[Difference | None]  # for each pair
+    longest: dict[str, int]  # of each list column
+    blocks: list[Block]  # those compared, or with `mark`, their copies in which the rows that differ are broken
+
+
+@dataclass(frozen=True)
+class _Task:
+    cache: Cache
+    block: Block
+    types: dict[str, ColumnType]
+    pairs: list[Pair]
+    mark: bool
+
+
+def compare_lengths(
+    cache: Cache,
+    name: str,
+    blocks: list[Block],
+    types: dict[str, ColumnType],
+    pairs: list[Pair],
+    runner: TaskRunner,
+    mark: bool = False,
+) -> Comparison:
+    tasks = [_Task(cache, block, types, pairs, mark) for block in blocks]
+    groups = [tasks[start : start + BLOCKS_PER_TASK] for start in range(0, len(tasks), BLOCKS_PER_TASK)]
+    done = runner.map(f"comparing the columns of {name}", _compare_blocks, groups, light=len(groups) == 1)
+    parts, firsts = [part for group in done for part in group], offsets_of([block.rows for block in blocks]).tolist()
+    differences: list[Difference | None] = []
+    for by_block in zip(*(part.differences for part in parts)):
+        found = [
+            Difference(own.rows, first + own.first_row, own.first_lengths)
+            for own, first in zip(by_block, firsts)
+            if own
+        ]
+        rows = sum(own.rows for own in found)
+        differences.append(Difference(rows, found[0].first_row, found[0].first_lengths) if found else None)
+    longest = {column: max(part.longest[column] for part in parts) for column in parts[0].longest}
+    return Comparison(differences, longest, [block for part in parts for block in part.blocks])
+
+
+def _compare_blocks(tasks: list[_Task]) -> list[Comparison]:
+    parts = []
+    for task in tasks:
+        key = key_of("comparison", task.block.name, task.types, task.pairs, task.mark)
+        found = task.cache.load("indexes", key, Comparison)
+        if not found or not all_present(task.cache, found.blocks):
+            found = _compare(task)
+            task.cache.save("indexes", key, found)
+        parts.append(found)
+    return parts
+
+
+def _compare(task: _Task) -> Comparison:
+    table = Table(task.cache, [task.block])
+    located = table.locate(np.arange(task.block.rows))
+    lengths = {name: table.extents(name, located)[1] for name, own in task.types.items() if own.kind == "list"}
+    differences: list[Difference | None] = []
+    odd = np.zeros(task.block.rows, bool)
+    for one, other in task.pairs:
+        differs = lengths[one] != lengths[other]  # never in a broken row, which is empty
+        row = int(differs.argmax())
+        first_lengths = int(lengths[one][row]), int(lengths[other][row])
+        differences.append(Difference(int(differs.sum()), row, first_lengths) if differs[row] else None)
+        odd |= differs
+    blocks = _with_broken(task, table, odd) if task.mark and odd.any() else [task.block]
+    return Comparison(differences, {name: int(own.max()) for name, own in lengths.items()}, blocks)
+
+
+def _with_broken(task: _Task, table: Table, broken: Array) -> list[Block]:
+    """A copy, as chunks are cut from a block's elements and could not pass over a row that is only flagged."""
+    if task.block.broken:
+        broken = broken | table.scalars(BROKEN, table.locate(np.arange(len(broken)))).astype(bool)
+    if broken.all():
+        return [broken_block(task.cache, task.types, len(broken))]
+    sound, columns, assembly = table.locate(np.flatnonzero(~broken)), {}, BlockWriter(task.cache)
+    for name, own in task.types.items():
+        if own.kind == "scalar":
+            columns[name] = Column(own, table.scalars(name, sound))
+        else:
+            starts, lengths = table.extents(name, sound)
+            columns[name] = Column(own, table.elements(name, sound.numbers, starts, lengths), lengths)
+    assembly.add(columns, broken)
+    return assembly.finish()

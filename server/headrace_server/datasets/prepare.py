@@ -1,0 +1,139 @@
+"""Prepares a source for one job: its contents, and the index that the job's rules give them."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+
+from headrace.errors import DataError, JobError
+from headrace.job import Source
+from headrace_server.core.arrays import offsets_of
+from headrace_server.core.columns import ColumnType
+from headrace_server.core.digests import Digest
+from headrace_server.core.keys import key_of
+from headrace_server.core.tasks import TaskRunner
+from headrace_server.datasets.alignment import Aligner
+from headrace_server.datasets.comparison import BLOCKS_PER_TASK
+from headrace_server.datasets.indexing import BlockIndex, IndexTask, TooLong, index_blocks
+from headrace_server.datasets.prepared import SKIP_REASONS, Amount, PreparedSource
+from headrace_server.datasets.rules import RowRules, Use, check_alignment, row_rules
+from headrace_server.ingest.contents import prepare_contents
+from headrace_server.ingest.records import Contents, Listing, place_of
+from headrace_server.planning.passes import Shard
+from headrace_server.storage.blocks import Block
+from headrace_server.storage.cache import Cache
+
+
+def prepare_source(
+    cache: Cache, name: str, source: Source, use: Use, listing: Listing, runner: TaskRunner
+) -> PreparedSource:
+    contents = prepare_contents(cache, name, listing, runner)
+    bounds = offsets_of(contents.shard_blocks).tolist()
+    for files, blocks in zip(listing.shards, contents.shard_blocks):
+        if not blocks:
+            others = f" or in the {len(files) - 1} other files" if len(files) > 1 else ""
+            raise DataError(f"it is empty: there are no rows in {files[0].name}{others}; check the path")
+    types = _served_types(source, contents)
+    aligned, contents, notes = Aligner(cache, name, source, use, listing, runner).align(contents)
+    vocabulary = listing.recipe.vocabulary
+    rules = row_rules(source, use, types, aligned, vocabulary.eos_id if vocabulary else None)
+    check_alignment(rules, use.batch)
+    digests = {column: _digests(contents.blocks, column) for column in types}
+
+    shard_blocks = [contents.blocks[start:stop] for start, stop in itertools.pairwise(bounds)]
+    tasks = [task for blocks in shard_blocks for task in _index_tasks(cache, rules, blocks)]
+    groups = [tasks[start : start + BLOCKS_PER_TASK] for start in range(0, len(tasks), BLOCKS_PER_TASK)]
+    indexes = list(itertools.chain(*runner.map(f"indexing {name}", index_blocks, groups, light=len(groups) == 1)))
+    first_ids = offsets_of([_ids_in(task) for task in tasks]).tolist()
+    for index, first in zip(indexes, first_ids):
+        if index.refused:
+            raise _too_long(index.refused, first, listing, contents, source)
+    entries = {number: index.entries for number, index in enumerate(indexes) if index.entries}
+    shards = _shards([indexes[start:stop] for start, stop in itertools.pairwise(bounds)], rules)
+    return PreparedSource(
+        listing,
+        contents,
+        types,
+        rules,
+        entries=list(entries.values()),
+        entry_blocks=list(entries),
+        first_ids=[first_ids[number] for number in entries],
+        shards=shards,
+        longest=max(index.longest for index in indexes),
+        counts=dict(
+            Counter(_counts(indexes)) + Counter(truncated=contents.truncated, repeated_header=contents.repeated_headers)
+        ),
+        data_digest=key_of(sorted((column, own) for column, own in digests.items())),
+        index_digest=key_of([_digests(list(entries.values()), field) for field in ("length", "targets")], shards),
+        served=sum((index.served for index in indexes if index.served), Amount()),
+        lost=_lost(indexes, contents),
+        notes=notes,
+    )
+
+
+def _served_types(source: Source, contents: Contents) -> dict[str, ColumnType]:
+    if not source.chunk:
+        return contents.types
+    for name, own in contents.types.items():
+        if own.kind != "list" and name in (source.columns or ()):
+            raise JobError(f"a chunk joins several rows, so it has no one {name!r}; remove that from `columns`")
+    return {name: own for name, own in contents.types.items() if own.kind == "list"}
+
+
+def _digests(blocks: list[Block], column: str) -> tuple[Digest, Digest]:
+    stored = [block.columns[column] for block in blocks]
+    return Digest.joined(each.lengths_digest for each in stored), Digest.joined(each.values_digest for each in stored)
+
+
+def _index_tasks(cache: Cache, rules: RowRules, blocks: list[Block]) -> Iterator[IndexTask]:
+    if not rules.chunk:
+        yield from (IndexTask(cache, rules, [block]) for block in blocks)
+        return
+    bounds = offsets_of([block.columns[rules.measured[0]].elements for block in blocks])
+    for number in range(len(blocks)):
+        lead = int(-bounds[number] % rules.chunk)
+        has_chunks = bounds[number] + lead < bounds[number + 1]
+        reach = int(bounds.searchsorted(bounds[number + 1] + -bounds[number + 1] % rules.chunk)) if has_chunks else 0
+        yield IndexTask(cache, rules, blocks[number : max(reach, number + 1)], lead)
+
+
+def _ids_in(task: IndexTask) -> int:
+    block, rules = task.blocks[0], task.rules
+    return len(range(task.lead, block.columns[rules.measured[0]].elements, rules.chunk)) if rules.chunk else block.rows
+
+
+def _counts(indexes: list[BlockIndex]) -> dict[str, int]:
+    return dict(sum((Counter(index.counts) for index in indexes), Counter()))
+
+
+def _lost(indexes: list[BlockIndex], contents: Contents) -> dict[str, Amount]:
+    lost = {"truncated": Amount(contents.truncated_tokens)} if contents.truncated else {}
+    for reason, amount in itertools.chain.from_iterable(index.lost.items() for index in indexes):
+        lost[reason] = lost.get(reason, Amount()) + amount
+    return lost
+
+
+def _shards(by_shard: list[list[BlockIndex]], rules: RowRules) -> list[Shard]:
+    shards, first = [], 0
+    for number, indexes in enumerate(by_shard):
+        if not (rows := sum(index.entries.rows for index in indexes if index.entries)):
+            reasons = {"too_long": f"are longer than {rules.max_length}", "no_target": "have no target"}
+            counts = {key: count for key, count in _counts(indexes).items() if key in (*SKIP_REASONS, "truncated")}
+            why = [f"{count:,} {reasons.get(reason, f'are {reason}')}" for reason, count in counts.items()]
+            raise DataError(
+                f"{f'entry {number} of `path`' if len(by_shard) > 1 else 'it'} is empty once rows are skipped: "
+                f"{', '.join(why) or 'no row has a token'}; check `max_length`, `loss` and the labels"
+            )
+        shards.append(Shard(first, rows, sum(index.tokens for index in indexes)))
+        first += rows
+    return shards
+
+
+def _too_long(found: TooLong, first: int, listing: Listing, contents: Contents, source: Source) -> DataError:
+    file, row = place_of(listing, contents, first + found.row)
+    what = f"column {found.column!r}" if found.column else "it"
+    limit = "its `max_length`" if found.column or source.max_length else "what fits the smallest batch"
+    others = [choice for choice in ("skip", "truncate", "split") if choice != source.too_long]
+    return DataError(
+        f"{file.name}, row {row}: {what} has length {found.length}, above {limit}, {found.limit}; "
+        f"raise the limit, or set `too_long` to {', '.join(others[:-1])} or {others[-1]}"
+    )

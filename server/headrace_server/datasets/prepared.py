@@ -1,0 +1,54 @@
+"""A source once it is in the cache."""
+
+from dataclasses import dataclass, field
+
+from headrace_server.core.columns import ColumnType
+from headrace_server.datasets.rules import RowRules
+from headrace_server.ingest.records import Contents, Listing
+from headrace_server.planning.passes import Shard
+from headrace_server.storage.blocks import Block
+
+# Reasons for which a row is not served. The other counts are of rows that are served in another form.
+SKIP_REASONS = ("too_long", "no_target", "broken", "repeated_header")
+
+
+@dataclass(frozen=True)
+class Amount:
+    tokens: int = 0  # of each sequence in a row, so both sides of a pair count
+    targets: int = 0
+
+    def __add__(self, other: "Amount") -> "Amount":
+        return Amount(self.tokens + other.tokens, self.targets + other.targets)
+
+
+@dataclass(frozen=True)
+class PreparedSource:
+    listing: Listing
+    contents: Contents
+    types: dict[str, ColumnType]  # of the columns served
+    rules: RowRules
+    entries: list[Block]  # the index
+    entry_blocks: list[int]  # for each of those, the block of data that it describes
+    first_ids: list[int]  # and the id of that block's first row or chunk
+    shards: list[Shard]
+    longest: int
+    counts: dict[str, int]  # rows that were skipped or cut, by reason
+    data_digest: str
+    index_digest: str
+    # These are only told to the user, and the first release's records lack them.
+    served: Amount | None = field(default=None, compare=False)  # in a pass
+    lost: dict[str, Amount] = field(default_factory=dict, compare=False)  # by the reasons of `counts`
+    notes: list[str] = field(default_factory=list, compare=False)
+
+    @property
+    def whole(self) -> Amount:
+        """What the files hold, apart from broken rows, which have no known size."""
+        return sum(self.lost.values(), self.served or Amount())
+
+    @property
+    def all_blocks(self) -> list[Block]:
+        return self.contents.blocks + self.entries
+
+    @property
+    def skipped(self) -> dict[str, int]:
+        return {reason: count for reason, count in self.counts.items() if reason in SKIP_REASONS}

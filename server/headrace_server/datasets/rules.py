@@ -1,0 +1,209 @@
+"""How a source's rows are measured, cut and counted. The index and the feeder both go by these, so they agree."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from headrace.errors import JobError
+from headrace.job import Batching, Source
+from headrace.job.rules import widest_row
+from headrace.job.sources import LengthSum
+from headrace_server.core.arrays import Ints
+from headrace_server.core.columns import ColumnType
+
+
+@dataclass(frozen=True)
+class Use:
+    """What a job does with a source."""
+
+    loss: str | None
+    batch: Batching  # the smallest
+    training: bool
+
+
+@dataclass(frozen=True)
+class RowRules:
+    groups: dict[str, int]  # every list column; those of one group have equal lengths in every row
+    measured: list[str]
+    summed: bool
+    max_length: int | None
+    limits: dict[str, int]  # of single columns
+    too_long: str
+    chunk: int | None
+    targets_from: list[str]  # none: a row is one target
+    causal: bool
+    keep_untargeted: bool
+    packed: bool = False
+    sides: list[str] = field(default_factory=list)  # the labels of a pair such as chosen and rejected; each needs one
+    answers: list[str] = field(default_factory=list)  # columns whose runs of targets end in a stop token
+    stop_id: int | None = None
+
+    def lines_up(self, name: str) -> bool:
+        """Whether a column has the lengths of one that is measured."""
+        return any(self.groups[name] == self.groups[other] for other in self.measured)
+
+    def limit_of(self, name: str) -> int | None:
+        """A column's own limit, or else the least of those that it lines up with."""
+        beside = [limit for other, limit in self.limits.items() if self.groups[other] == self.groups[name]]
+        return self.limits.get(name, min(beside, default=None))
+
+    def skips_first(self, name: str) -> bool:
+        """Nothing predicts a row's first token, and in a packed batch another row would."""
+        return self.causal or (self.packed and name.endswith("labels"))
+
+    @property
+    def piece_length(self) -> int | None:
+        """The size of the pieces of a split row."""
+        own = [limit for name, limit in self.limits.items() if self.lines_up(name)]
+        return min(filter(None, [self.max_length, *own]), default=None)
+
+    def length_of(self, lengths: Mapping[str, Ints], rows: int) -> Ints:
+        if not self.measured:
+            return np.ones(rows, np.int64)
+        length: Ints = (np.add if self.summed else np.maximum).reduce([lengths[name] for name in self.measured])
+        return length
+
+    def kept(self, lengths: Mapping[str, Ints], offsets: Ints) -> dict[str, tuple[Ints | int, Ints]]:
+        """For each list column, the elements that each entry passes over and then takes."""
+        if self.too_long == "split" and (most := self.piece_length):
+            return {
+                name: (offsets, np.minimum(own - offsets, most)) if self.lines_up(name) else (0, own)
+                for name, own in lengths.items()
+            }
+        kept = self._truncated(lengths) if self.too_long == "truncate" else lengths
+        return {name: (0, own) for name, own in kept.items()}
+
+    def _truncated(self, lengths: Mapping[str, Ints]) -> dict[str, Ints]:
+        kept = dict(lengths)
+        for name in kept:
+            if limit := self.limit_of(name):
+                kept[name] = np.minimum(kept[name], limit)
+        if self.max_length and self.measured:
+            measured = np.stack([kept[name] for name in self.measured])
+            cut = _cut_longest(measured, self.max_length) if self.summed else np.minimum(measured, self.max_length)
+            for leader, own in zip(self.measured, cut):
+                for name in kept:
+                    if name == leader or (name not in self.measured and self.groups[name] == self.groups[leader]):
+                        kept[name] = np.minimum(kept[name], own)
+        return kept
+
+
+def _cut_longest(lengths: Ints, total: int) -> Ints:
+    """Shortens the longest of each row's columns until their sum fits."""
+    order = np.argsort(lengths, axis=0, kind="stable")
+    ascending, room = np.take_along_axis(lengths, order, 0), np.full(lengths.shape[1], total)
+    for number, own in enumerate(ascending):
+        np.minimum(own, room // (len(lengths) - number), out=own)
+        room -= own
+    return np.take_along_axis(ascending, np.argsort(order, axis=0), 0)
+
+
+def pads_left(name: str, source: Source, groups: Mapping[str, int]) -> bool:
+    """A column that names no side takes that of the `input_ids` that it lines up with."""
+    stated = source.columns or {}
+    leaders = (own.side for ids, own in stated.items() if ids.endswith("input_ids") and groups.get(ids) == groups[name])
+    return ((name in stated and stated[name].side) or next(leaders, None)) == "left"
+
+
+def row_rules(
+    source: Source, use: Use, types: Mapping[str, ColumnType], groups: dict[str, int], stop_id: int | None = None
+) -> RowRules:
+    stated = source.length.sum if isinstance(source.length, LengthSum) else [source.length] if source.length else []
+    limits = {name: column.max_length for name, column in (source.columns or {}).items() if column.max_length}
+    for key, names in ("length", stated), ("max_length", [name for name in limits if name in types]):
+        for name in names:
+            if name not in groups:
+                raise JobError(f"`{key}` needs a list column, and {name!r} is none; the lists are {list(groups)}")
+    for task, name in source.tasks.items():
+        if name not in types:
+            raise JobError(f"task {task!r} names the column {name!r}, and the columns are {list(types)}")
+    targets_from = _targets_from(source, use.loss, groups)
+    sides = _sides(source, targets_from if use.loss == "causal" else _own_labels(groups))
+    labelled = dict.fromkeys(targets_from + sides)
+    answers = [name for name in labelled if _has_stops(name, source, groups, use.loss == "causal" or name in sides)]
+    return RowRules(
+        groups,
+        measured=stated or list(groups),
+        summed=isinstance(source.length, LengthSum),
+        max_length=source.max_length or widest_row(use.batch),
+        limits={name: limit for name, limit in limits.items() if name in groups},
+        too_long=source.too_long,
+        chunk=source.chunk,
+        targets_from=targets_from,
+        causal=use.loss == "causal",
+        keep_untargeted=not use.training,
+        packed=use.batch.layout == "packed",
+        sides=sides,
+        answers=answers,
+        stop_id=stop_id if answers else None,
+    )
+
+
+def _own_labels(groups: Mapping[str, int]) -> list[str]:
+    labels = (name.removesuffix("input_ids") + "labels" for name in groups if name.endswith("input_ids"))
+    return [name for name in labels if name in groups]
+
+
+def _sides(source: Source, trained: list[str]) -> list[str]:
+    """A task may lack labels in a row, and a piece or a chunk is no pair."""
+    sides = [name for name in trained if name not in source.tasks.values()]
+    return sides if len(sides) > 1 and not source.chunk and source.too_long != "split" else []
+
+
+def _has_stops(name: str, source: Source, groups: Mapping[str, int], is_generated: bool) -> bool:
+    stated, ids = source.columns or {}, name.removesuffix("labels") + "input_ids"
+    for maker in stated.get(name), stated.get(ids):
+        if maker and maker.is_tokenized and (maker is stated.get(name) or maker.makes_labels):
+            return bool(maker.chat or maker.eos)
+    is_tag = name in source.tasks.values() or (name in stated and stated[name].classes)
+    return name.endswith("labels") and not is_tag and (is_generated or groups.get(ids) != groups[name])
+
+
+def _targets_from(source: Source, loss: str | None, groups: Mapping[str, int]) -> list[str]:
+    labels = [name for name in groups if name.endswith("labels") or name in source.tasks.values()]
+    if loss is None and labels:
+        raise JobError(
+            f"{labels[0]!r} holds lists, so say what the loss counts: `loss: causal` (next tokens, as for chats), "
+            "`loss: tokens` (labels other than -100) or `loss: rows`"
+        )
+    if loss == "tokens" and not labels:
+        raise JobError(f"`loss: tokens` needs a list column named `labels`, and the lists are {list(groups)}")
+    if loss != "causal":
+        return labels if loss == "tokens" else []
+    pairs = {name: name.removesuffix("input_ids") + "labels" for name in groups if name.endswith("input_ids")}
+    if not pairs:
+        raise JobError(
+            f"`loss: causal` needs a list column named `input_ids`, and the lists are {list(groups)}; "
+            "make it with `columns: {input_ids: {from: NAME}}`, `{text: NAME}` or `{chat: NAME}`. "
+            "Each source and evaluation set needs its own `columns` and `tokenizer`"
+        )
+    return [own if own in groups else ids for ids, own in pairs.items()]
+
+
+def check_alignment(rules: RowRules, batch: Batching) -> None:
+    """Refuses settings that need columns to line up which do not."""
+    for name in rules.targets_from if rules.causal else ():
+        if rules.groups.get(ids := name.removesuffix("labels") + "input_ids", rules.groups[name]) != rules.groups[name]:
+            raise JobError(
+                f"`loss: causal` needs {name!r} as long as {ids!r} in every row; for pairs, use `loss: tokens`"
+            )
+    together = {
+        "`chunk`": list(rules.groups) if rules.chunk else None,
+        "`layout: packed`": list(rules.groups) if batch.layout == "packed" else None,
+        "`too_long: split`": rules.measured if rules.too_long == "split" else None,
+    }
+    for setting, names in together.items():
+        if names is not None and len({rules.groups[name] for name in names}) != 1:
+            raise JobError(
+                f"{setting} needs list columns of equal length in every row, and found {names}; "
+                "name the ones to serve in `columns`, or line them up with `aligned_with`"
+            )
+    if batch.layout == "packed" and ("position_ids" in rules.groups or len(set(rules.limits.values())) > 1):
+        raise JobError("`layout: packed` makes `position_ids` itself and cuts all columns alike; remove yours")
+    for name in rules.groups if batch.buckets else ():
+        if not rules.lines_up(name) and name not in rules.limits:
+            raise JobError(
+                f"`buckets` fixes every shape, but {name!r} has no bound; "
+                "give that column a `max_length`, or line it up with `aligned_with`"
+            )

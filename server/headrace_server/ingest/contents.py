@@ -1,0 +1,135 @@
+"""Brings a source's files into the cache, preparing only the pieces that are not there yet."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from headrace.errors import DataError
+from headrace.job import Source
+from headrace_server.core.keys import key_of
+from headrace_server.core.tasks import TaskRunner
+from headrace_server.ingest.aligned import grouped
+from headrace_server.ingest.files import File, Roots
+from headrace_server.ingest.formats import COMPRESSED, FORMATS, format_of
+from headrace_server.ingest.ignore_rules import notes_on_duplicates, notes_on_ignored
+from headrace_server.ingest.pieces import PieceTask, prepare_piece, split_file
+from headrace_server.ingest.recipe import Recipe
+from headrace_server.ingest.records import Contents, Listing
+from headrace_server.ingest.schema_unification import Prepared, common_types, dtypes_to_unify
+from headrace_server.ingest.splits import notes_on_splits
+from headrace_server.ingest.tokenizing import find_vocabulary
+from headrace_server.ingest.transforms import find_transform
+from headrace_server.storage.block_writer import broken_block
+from headrace_server.storage.blocks import all_present
+from headrace_server.storage.cache import Cache
+
+# Compressed files are copied into the cache while they wait for a worker, so only this much for each is scanned ahead.
+SCANNED_AHEAD_BYTES = 512 * 2**20
+
+
+def list_source(
+    source: Source,
+    roots: Roots,
+    cache: Cache,
+    widest: int | None = None,
+    training: bool = True,
+    loss: str | None = None,
+) -> Listing:
+    matches: dict[str, list[str]] = {}
+    ignored: set[str] = set()
+    entries = [[path] for path in source.path] if source.rotate else [source.path]
+    shards = [roots.find(paths, ignored, matches) for paths in entries]
+    if source.aligned:
+        shards = [grouped(files, source.aligned, roots) for files in shards]
+    vocabulary, tokenizer_files = find_vocabulary(source, roots, cache)
+    recipe = Recipe.of(source, vocabulary, find_transform(source.transform) if source.transform else None, widest, loss)
+    locations = {file.name: file.location for files in shards for file in files}
+    notes = notes_on_ignored(ignored - locations.keys(), FORMATS, COMPRESSED) + notes_on_splits(matches, training)
+    listing = Listing(shards, recipe, tokenizer_files, notes + notes_on_duplicates(locations.items(), COMPRESSED))
+    for file in listing.files:
+        format_of(file, recipe.reading)
+    return listing
+
+
+def check_access(listing: Listing, roots: Roots) -> None:
+    """For a listing that comes from the cache, which a server with other roots may have written."""
+    for file in listing.files + listing.tokenizer_files:
+        for each in file, *file.beside:
+            roots.check(each.location)
+
+
+def prepare_contents(cache: Cache, name: str, listing: Listing, runner: TaskRunner) -> Contents:
+    key = key_of(replace(listing, notes=[]))
+    if (found := cache.load("contents", key, Contents)) and all_present(cache, found.blocks):
+        cache.touch("contents", key)
+        return found
+    files, recipe = listing.files, listing.recipe.for_blocks()
+    prepared = _prepare([PieceTask(cache, file, recipe) for file in dict.fromkeys(files)], name, runner)
+    left_out = sorted({field for pieces in prepared.values() for piece in pieces for field in piece.left_out})
+    settled: dict[File, dict[str, str]] = {}
+    for _ in "text or numbers", "which numbers":
+        again = dtypes_to_unify(prepared, recipe, left_out)
+        settled |= {file: settled.get(file, {}) | dtypes for file, dtypes in again.items()}
+        prepared |= _prepare(
+            [PieceTask(cache, file, replace(recipe, settled=settled[file])) for file in again], name, runner
+        )
+    types = common_types(prepared, left_out)
+    pieces = [piece for file in files for piece in prepared[file]]
+    first_fault = next((piece.first_fault for piece in pieces if piece.first_fault), "")
+    if first_fault and not types:
+        raise DataError(f"every row is broken. The first is {first_fault}")
+    blocks = [
+        [broken_block(cache, types, block.rows) if block.broken == block.rows else block for block in own]
+        for own in ([block for piece in prepared[file] for block in piece.blocks] for file in files)
+    ]
+    counts = iter(map(len, blocks))
+    contents = Contents(
+        [block for own in blocks for block in own],
+        [sum(block.rows for block in own) for own in blocks],
+        [sum(itertools.islice(counts, len(shard))) for shard in listing.shards],
+        types,
+        left_out,
+        truncated=sum(piece.truncated for piece in pieces),
+        truncated_tokens=sum(piece.truncated_tokens for piece in pieces),
+        remarks=dict(sum((Counter(piece.remarks) for piece in pieces), Counter())),
+        filled=sorted({name for piece in pieces for name in piece.filled}),
+        is_corrected=any(piece.is_corrected for piece in pieces),
+        first_fault=first_fault,
+        repeated_headers=sum(piece.repeated_headers for piece in pieces),
+        first_repeat=next((piece.first_repeat for piece in pieces if piece.first_repeat), ""),
+        first_file=files[0].name,
+        tokenizer=listing.recipe.vocabulary.digest if listing.recipe.vocabulary else "",
+    )
+    cache.save("contents", key, contents)
+    return contents
+
+
+def _prepare(wholes: list[PieceTask], name: str, runner: TaskRunner) -> Prepared:
+    prepared: Prepared = {}
+    waves = list(_in_waves(wholes, runner.workers.width() if runner.workers else 1))
+    for number, wave in enumerate(waves, 1):
+        label = f"{name} (part {number} of {len(waves)})" if len(waves) > 1 else name
+        parts = {whole.file: known for whole in wave if (known := whole.known_parts()) is not None}
+        unknown = [whole for whole in wave if whole.file not in parts]
+        for whole, pieces in zip(unknown, runner.map(f"scanning {label}", split_file, unknown)):
+            parts[whole.file] = [replace(whole, piece=piece) for piece in pieces]
+        tasks = [task for whole in wave for task in parts[whole.file]]
+        done = {task.key: found for task in tasks if (found := task.cached())}
+        missing = [task for task in tasks if task.key not in done]
+        done |= dict(zip((task.key for task in missing), runner.map(f"preparing {label}", prepare_piece, missing)))
+        prepared |= {file: [done[task.key] for task in own] for file, own in parts.items()}
+    return prepared
+
+
+def _in_waves(wholes: list[PieceTask], width: int) -> Iterator[list[PieceTask]]:
+    wave: list[PieceTask] = []
+    size = 0
+    for whole in wholes:
+        if size >= width * SCANNED_AHEAD_BYTES and len(wave) >= width:
+            yield wave
+            wave, size = [], 0
+        wave.append(whole)
+        size += whole.file.size
+    if wave:
+        yield wave

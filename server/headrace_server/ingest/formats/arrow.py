@@ -1,0 +1,123 @@
+"""Arrow IPC, as a file or as a stream, in pieces of whole record batches."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from headrace.errors import DataError
+from headrace_server.ingest.files import File
+from headrace_server.ingest.formats import base, concatenation
+from headrace_server.ingest.formats.base import Piece, Split, check_fields
+from headrace_server.ingest.formats.batches import numbered, spool, unspool
+from headrace_server.ingest.formats.streams import decompressed, is_compressed
+from headrace_server.ingest.raw_batch import RawBatch, paths_in
+from headrace_server.ingest.recipe import Recipe
+from headrace_server.ingest.stores import is_url
+
+IS_TEXT = False
+FILE_MAGIC = b"ARROW1\0\0"
+
+
+def split(file: File, recipe: Recipe) -> Split:
+    with _opened(file, recipe, whole=True) as reader:
+        if not reader.can_seek:
+            yield from spool((reader.checked(batch) for batch, _ in reader.batches()), 0)
+            return
+        start = stop = before = rows = size = 0
+        for batch, end in reader.batches():
+            own_size = batch.get_total_buffer_size()
+            if recipe.is_costly and own_size > 2 * base.PIECE_BYTES:
+                if start < stop:
+                    yield Piece(start, stop, before), None
+                yield from spool([reader.checked(batch)], rows)
+                start, before, size = end, rows + batch.num_rows, 0
+            elif (size := size + own_size) >= base.PIECE_BYTES:
+                yield Piece(start, end, before), None
+                start, before, size = end, rows + batch.num_rows, 0
+            stop, rows = end, rows + batch.num_rows
+        if start < stop:
+            yield Piece(start, stop, before), None
+
+
+def read(file: File, piece: Piece, recipe: Recipe, spooled: bytes | None) -> Iterator[RawBatch]:
+    if spooled is not None:
+        yield from numbered(unspool(spooled), piece.before)
+        return
+    with _opened(file, recipe, whole=piece.stop is None) as reader:
+        yield from numbered((reader.checked(batch) for batch, _ in reader.batches(piece)), piece.before)
+
+
+class _Reader:
+    """A position is a batch's number in a file, and a byte's in a stream."""
+
+    def __init__(self, file: File, stream: pa.NativeFile, recipe: Recipe, can_seek: bool, indexed: bool) -> None:
+        self._name, self._fields, self._stream, self._indexed = file.name, recipe.fields, stream, indexed
+        self.has_footer = indexed
+        self._reader = pa.ipc.open_file(stream) if indexed else pa.ipc.open_stream(stream)
+        schema = self._reader.schema
+        wanted = [f"{name}." for name in (recipe.fields or schema.names) + recipe.optional]
+        self._columns = [at for at, name in enumerate(schema.names) if any(w.startswith(f"{name}.") for w in wanted)]
+        # A stream's batch may depend on dictionaries that came anywhere before it.
+        self.can_seek = can_seek and (indexed or "dictionary<" not in "".join(map(str, schema.types)))
+
+    def batches(self, piece: Piece | None = None) -> Iterator[tuple[pa.RecordBatch, int]]:
+        """Each with the position after it."""
+        unchecked = True
+        for batch, end in self._batches(piece):
+            if unchecked and batch.num_rows:  # an empty shard may have any columns, or none
+                check_fields(self._name, self._fields, list(paths_in(self._reader.schema)))
+                unchecked = False
+            yield batch.select(self._columns), end
+
+    def _batches(self, piece: Piece | None) -> Iterator[tuple[pa.RecordBatch, int]]:
+        start, stop = (piece.start, piece.stop) if piece else (0, None)
+        if self._indexed:
+            for number in range(self._reader.num_record_batches)[start:stop]:
+                yield self._reader.get_batch(number), number + 1
+        elif not self.can_seek:
+            yield from zip(self._reader, itertools.count(1))
+        else:
+            if start:
+                self._stream.seek(start)
+            for message in pa.ipc.MessageReader.open_stream(self._stream):
+                batch = pa.ipc.read_record_batch(message, self._reader.schema)
+                yield batch, (end := self._stream.tell())
+                if end == stop:
+                    return
+        if self.has_footer and not self._indexed:
+            concatenation.refuse_joined(
+                self._name, self._stream.read(concatenation.TRAILER_BYTES), concatenation.ARROW_JOINT
+            )
+        elif not self.has_footer and self._stream.read(64).strip(b"\0"):
+            raise DataError(
+                f"{self._name} goes on after its stream ends, as joined files do; keep each in its own file"
+            )
+
+    def checked(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """Arrow trusts a file's offsets, and a damaged one would lead reads astray."""
+        batch.validate(full=True)
+        return batch
+
+
+@contextlib.contextmanager
+def _opened(file: File, recipe: Recipe, whole: bool) -> Iterator[_Reader]:
+    """Seams are looked for once, by whoever splits the file or reads it `whole`."""
+    if is_compressed(file):
+        with decompressed(file) as stream:
+            indexed = stream.read(len(FILE_MAGIC)) == FILE_MAGIC
+        with decompressed(file) as stream:
+            stream.read(len(FILE_MAGIC) * indexed)  # what follows the mark of a file is a stream
+            reader = _Reader(file, stream, recipe, can_seek=False, indexed=False)
+            reader.has_footer = indexed
+            yield reader
+        return
+    # A map, as one record batch may be larger than memory.
+    with file.open() if is_url(file.location) else pa.memory_map(file.location) as stream:
+        indexed = stream.read(len(FILE_MAGIC)) == FILE_MAGIC
+        stream.seek(0)
+        reader = _Reader(file, stream, recipe, can_seek=True, indexed=indexed)
+        if indexed and whole:
+            concatenation.check_arrow(file.name, stream)
+        yield reader

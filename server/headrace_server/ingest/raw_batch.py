@@ -1,0 +1,95 @@
+"""Rows on their way from a file to a block, and what can be wrong with one."""
+
+import reprlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from headrace_server.core.arrays import Array
+
+# One field's values: an Arrow array, or a list of what JSON holds.
+Values = Any
+
+_brief = reprlib.Repr()
+_brief.maxstring = 60
+brief = _brief.repr
+
+
+class RowError(Exception):
+    """One kind of fault, with every row of a batch that has it. The reason describes the first."""
+
+    def __init__(self, rows: Sequence[int] | Array, reason: str) -> None:
+        super().__init__(rows, reason)
+        self.rows, self.reason = np.asarray(rows, np.int64), reason
+
+
+class ColumnError(Exception):
+    """A fault of a whole column, which skipping rows would not cure."""
+
+
+@dataclass(frozen=True)
+class RawBatch:
+    fields: dict[str, Values]
+    places: Array  # of each row in its file
+    unit: str = "row"  # rows count from 0, and lines from 1
+    are_cells: bool = False  # the format has only text, so a string may spell a number or a list
+    unread: dict[int, str] = field(default_factory=dict)  # why, by position; their values mean nothing
+    dot_is_unsure: bool = False  # semicolons or decimal commas suggest that a dot separates thousands
+    repeated_headers: int = 0  # lines of a table that were passed over as they equal its header
+    first_repeat: str = ""  # where, and the remedy
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    @classmethod
+    def of(cls, batch: pa.RecordBatch, first_row: int) -> "RawBatch":
+        return cls(dict(zip(batch.schema.names, batch.columns)), np.arange(first_row, first_row + batch.num_rows))
+
+    def place(self, position: int) -> str:
+        return f"{self.unit} {self.places[position]}"
+
+    def only(self, positions: Array) -> "RawBatch":
+        """These rows, all of which could be read."""
+        if len(positions) == len(self):
+            return self
+        wanted = positions.tolist()
+        fields = {
+            name: [values[at] for at in wanted] if isinstance(values, list) else _take(values, positions)
+            for name, values in self.fields.items()
+        }
+        return replace(self, fields=fields, places=self.places[positions], unread={})
+
+    def get(self, name: str) -> Values | None:
+        """A field. `a.b` reaches into a struct, unless a field has just that name."""
+        if name in self.fields:
+            return self.fields[name]
+        outer, _, inner = name.rpartition(".")
+        values = self.get(outer) if outer else None
+        if isinstance(values, list):
+            return [value.get(inner) if isinstance(value, dict) else None for value in values]
+        values = values.storage if isinstance(values, pa.ExtensionArray) else values
+        if isinstance(values, pa.StructArray) and (number := values.type.get_field_index(inner)) >= 0:
+            return values.flatten()[number]
+        return None
+
+
+def _take(array: pa.Array, positions: Array) -> pa.Array:
+    if array.type == pa.string_view():  # which has no `take`
+        array = array.cast(pa.large_string())
+    return array.take(pa.Array.from_buffers(pa.int64(), len(positions), [None, pa.py_buffer(positions)]))
+
+
+def paths_in(fields: Iterable[pa.Field], outer: str = "") -> Iterator[str]:
+    """Every name that reaches a field, also within structs."""
+    for each in fields:
+        yield outer + each.name
+        if isinstance(kind := getattr(each.type, "storage_type", each.type), pa.StructType):
+            yield from paths_in(kind, f"{outer}{each.name}.")
+
+
+def listed(names: Iterable[str], most: int = 30) -> str:
+    shown = [brief(name) for name in names]
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "") or "none"

@@ -1,0 +1,303 @@
+"""The settings that decide what a file's blocks hold. Sources with the same recipe share blocks."""
+
+import codecs
+import functools
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+from headrace.errors import JobError
+from headrace.job import Column, Source
+from headrace.job.sources import LengthSum, is_system_field
+from headrace_server.core.keys import key_of
+
+# Raise this when the same file and settings would give other blocks than before.
+READER_VERSION = 2
+# In place of a dtype: whichever numbers the values spell.
+ANY_NUMBER = "number"
+# Fields that are read without being named, as TRL reads most of them.
+TOOLS, TEMPLATE_VARIABLES = ("tools", "functions"), "chat_template_kwargs"
+LOSS_MASKS = "completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask"
+
+_MASKED = re.compile(r"(.*)input_(?:ids|values|features)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What is known of a tokenizer without loading it."""
+
+    digest: str  # its tokenizer.json lies in the cache under this key
+    special_tokens: dict[str, str]  # by the names that templates use, such as `eos_token`
+    pad_id: int | None
+    eos_id: int | None
+    templates: dict[str, str]  # by name; the usual one is "default"
+    closes: bool  # it puts a token of its own after each text
+    ends_with_eos: bool
+    has_segments: bool  # its model tells the texts of a pair apart by `token_type_ids`
+
+
+@dataclass(frozen=True)
+class Transform:
+    name: str
+    target: str  # module:function
+    version: str
+
+
+@dataclass(frozen=True)
+class TextRecipe:
+    prefix: str = ""
+    special_tokens: bool = True
+    eos: bool = False
+    label_last: bool = False
+    truncate: int | None = None
+    accept: list[str] = field(default_factory=list)
+    may_stay_open: bool = False  # the job itself says `eos: false`
+
+
+@dataclass(frozen=True)
+class ChatRecipe:
+    train_on: str
+    tools: str | None = None
+    eos: bool = False
+    accept: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ColumnRecipe:
+    fields: list[str]
+    dtype: str | None = None
+    classes: dict[str, int] | None = None
+    text: TextRecipe | None = None
+    chat: ChatRecipe | None = None
+
+    @property
+    def is_tokenized(self) -> bool:
+        return bool(self.text or self.chat)
+
+    @property
+    def optional(self) -> list[str]:
+        """The named fields that a row may lack: a system's prompt, the input to an instruction, and tools."""
+        if not self.chat:
+            return []
+        count = 2 if len(self.fields) == 3 else int(len(self.fields) == 2 and is_system_field(self.fields[0]))
+        return self.fields[:count] + ([self.chat.tools] if self.chat.tools else [])
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a file's bytes become rows."""
+
+    format: str | None = None
+    encoding: str = "utf-8"
+    delimiter: str | None = None
+    quotes: bool | None = None
+    decimal: str = "."
+    column_names: list[str] | None = None
+    aligned: list[str] | None = None
+    dot_is_stated: bool = False  # the job itself says that `decimal` is a dot
+    header: int | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    columns: dict[str, ColumnRecipe] | None = None  # None: every field that can be served
+    vocabulary: Vocabulary | None = None
+    reading: Reading = field(default_factory=Reading)
+    transform: Transform | None = None
+    skip_broken: bool = False
+    # The types that the whole source gives to columns, for files whose own rows would suggest others.
+    settled: dict[str, str] = field(default_factory=dict)
+    version: int = READER_VERSION
+    obeys_masks: bool = False  # stored masks such as `completion_mask` decide the labels
+
+    @classmethod
+    def of(
+        cls,
+        source: Source,
+        vocabulary: Vocabulary | None = None,
+        transform: Transform | None = None,
+        widest: int | None = None,
+        loss: str | None = None,
+    ) -> "Recipe":
+        """`widest` is the longest row that fits the job's batches, and `loss` is the job's."""
+        stated = source.columns or {}
+        made = {each for name, column in stated.items() for each in _made_beside(name, column, stated, vocabulary)}
+        columns = {
+            name: _column(name, source, own, vocabulary, widest) for name, own in stated.items() if name not in made
+        }
+        reading = Reading(
+            source.format,
+            _encoding(source.encoding or "utf-8"),
+            source.delimiter,
+            source.quotes,
+            source.decimal,
+            source.column_names,
+            source.aligned,
+            dot_is_stated=source.decimal == "." and "decimal" in source.model_fields_set,
+            header=source.header,
+        )
+        obeys = (source.loss or loss) == "causal" and not any(own.train_on for own in stated.values())
+        obeys = obeys and (
+            not columns or any(n.endswith("input_ids") and not c.is_tokenized for n, c in columns.items())
+        )
+        return cls(columns or None, vocabulary, reading, transform, source.on_error == "skip", obeys_masks=obeys)
+
+    @functools.cached_property
+    def key(self) -> str:
+        return key_of(self)
+
+    @property
+    def pad_id(self) -> int | None:
+        return self.vocabulary.pad_id if self.vocabulary else None
+
+    @property
+    def tokenizes(self) -> bool:
+        return any(column.is_tokenized for column in (self.columns or {}).values())
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether converting rows takes much longer than reading them."""
+        return self.tokenizes or self.transform is not None
+
+    @property
+    def needed(self) -> list[str] | None:
+        """The fields that every row must have, after any transform."""
+        if self.columns is None:
+            return None
+        columns = self.columns.values()
+        return list(dict.fromkeys(name for own in columns for name in own.fields if name not in own.optional))
+
+    @property
+    def masks(self) -> list[str]:
+        """Fields that, if the files have them, tell whether the named columns were padded before they were stored."""
+        plain = {name: own.fields[0] for name, own in (self.columns or {}).items() if not own.is_tokenized}
+        found = (_MASKED.fullmatch(stored) or _MASKED.fullmatch(name) for name, stored in plain.items())
+        return [f"{each[1]}attention_mask" for each in found if each]
+
+    def loss_masks(self, name: str) -> list[str]:
+        """Fields that, if the files have them, say which tokens of a column of stored ids are trained."""
+        own = (self.columns or {}).get(name) or ColumnRecipe([name])
+        if not self.obeys_masks or own.is_tokenized or not name.endswith("input_ids"):
+            return []
+        stored = own.fields[0] if own.fields[0].endswith("input_ids") else name
+        return [stored.removesuffix("input_ids") + ending for ending in LOSS_MASKS]
+
+    @property
+    def unused(self) -> dict[str, str]:
+        """Fields that the job does not name although they usually matter, each with what to do about it."""
+        found: dict[str, str] = {}
+        for name, own in (self.columns or {"input_ids": ColumnRecipe(["input_ids"])}).items():
+            if self.loss_masks(name):
+                remedy = "store it as `completion_mask` to obey it, or give the ids `train_on: all`"
+                found |= dict.fromkeys(("loss_mask", "labels_mask"), remedy)
+                if self.columns and (labels := name.removesuffix("input_ids") + "labels") not in self.columns:
+                    found[labels] = "add it to `columns`, or give the ids `train_on: all`"
+            if own.chat or (own.text and own.text.label_last):
+                found |= _usually_needed(own.fields, bool(own.chat))
+        named = {name for own in (self.columns or {}).values() for name in own.fields}
+        return {name: remedy for name, remedy in found.items() if name not in named}
+
+    @property
+    def optional(self) -> list[str]:
+        """The fields to read if a file has them."""
+        names = [*self.masks, *self.unused]
+        for name, own in (self.columns or {}).items():
+            names += own.optional + self.loss_masks(name) + [*TOOLS, TEMPLATE_VARIABLES] * bool(own.chat)
+        return [name for name in dict.fromkeys(names) if name not in (self.needed or ())]
+
+    def never_filled(self, filled: Collection[str]) -> list[str]:
+        """The optional fields that the job names, and that are not among those with a value."""
+        named = (name for own in (self.columns or {}).values() for name in own.optional)
+        return [name for name in dict.fromkeys(named) if name not in filled and self.version > 1]
+
+    @property
+    def fields(self) -> list[str] | None:
+        """The fields to read from a file, or None for all."""
+        return None if self.transform else self.needed
+
+    def may_lack(self, name: str) -> bool:
+        """A field that rows lack is most likely misspelt, unless the job asks for strings, which may be missing."""
+        return all(column.dtype == "string" for column in (self.columns or {}).values() if name in column.fields)
+
+    def for_blocks(self) -> "Recipe":
+        """Without a tokenizer that only pads and decodes, which would keep equal blocks from being shared."""
+        return self if self.tokenizes else replace(self, vocabulary=None)
+
+
+def _usually_needed(fields: list[str], is_chat: bool) -> dict[str, str]:
+    found = {"history": len(fields)} if len(fields) > 1 else {}
+    if not is_system_field(fields[0]):
+        found |= dict.fromkeys(("system", "system_prompt", "system_message"), 0)
+    if "instruction" in fields:
+        found |= dict.fromkeys(("input", "context"), len(fields) - 1)
+    return {
+        name: f"write `chat: [{', '.join([*fields[:at], name, *fields[at:]])}]`"
+        if is_chat and at < len(fields) < 3 and not is_system_field(fields[0])
+        else "join it to another field, as with a `transform`"
+        for name, at in found.items()
+    }
+
+
+def _made_beside(name: str, column: Column, stated: Mapping[str, Column], vocabulary: Vocabulary | None) -> list[str]:
+    """Columns that tokenizing makes. A job may list them too, and they are then not looked for in the files."""
+    if not column.is_tokenized or not name.endswith("input_ids"):
+        return []
+    segments = vocabulary is not None and vocabulary.has_segments and len(column.text or ()) == 2
+    endings = {"attention_mask": True, "labels": column.makes_labels, "token_type_ids": segments}
+    names = [name.removesuffix("input_ids") + ending for ending, is_made in endings.items() if is_made]
+    return [each for each in names if each in stated and not stated[each].stated("from_", "text", "chat")]
+
+
+def _column(
+    name: str, source: Source, column: Column, vocabulary: Vocabulary | None, widest: int | None
+) -> ColumnRecipe:
+    if not column.is_tokenized or vocabulary is None:
+        return ColumnRecipe([column.from_ or name], column.dtype, column.classes)
+    if column.eos and vocabulary.eos_id is None:
+        raise JobError(f"the tokenizer {source.tokenizer} names no end-of-sequence token; remove `eos` from {name!r}")
+    accept: list[str] = sorted(set(column.accept))
+    if column.chat:
+        if not vocabulary.templates:
+            raise JobError(
+                f"the tokenizer {source.tokenizer} has no chat template; choose that of a chat model, "
+                "or name a Jinja file in `chat_template`"
+            )
+        chat = ChatRecipe(column.train_on or "assistant", column.tools, column.eos, accept)
+        return ColumnRecipe(column.chat, column.dtype, chat=chat)
+    # The index cuts a row's end off. That would take the closing token, so such tokenizers cut for themselves.
+    cuts = source.too_long == "truncate" and vocabulary.closes and column.special_tokens
+    text = TextRecipe(
+        column.prefix,
+        column.special_tokens,
+        eos=column.eos and not (column.special_tokens and vocabulary.ends_with_eos),
+        label_last=column.train_on == "last",
+        truncate=_cut_at(name, source, column, source.max_length or widest) if cuts else None,
+        accept=accept,
+        may_stay_open=column.train_on == "last" and not column.eos and "eos" in column.model_fields_set,
+    )
+    return ColumnRecipe(column.text or [], column.dtype, text=text)
+
+
+def _cut_at(name: str, source: Source, column: Column, row_limit: int | None) -> int | None:
+    """The length to which a tokenizer must cut a column, so that the index has nothing left to cut."""
+    stated = source.columns or {}
+    measured = source.length.sum if isinstance(source.length, LengthSum) else [source.length or name]
+    alike = {name, name.removesuffix("input_ids") + "labels"} if column.makes_labels else {name}
+    limits = [stated[each].max_length for each in alike if each in stated]
+    if row_limit and not source.chunk and alike & set(measured):
+        shares = [stated[each].max_length if each in stated else None for each in measured]
+        if len(measured) > 1 and sum(share or row_limit for share in shares) > row_limit:
+            raise JobError(
+                f"cutting rows by a sum of lengths would take the closing token from {name!r}; give each of "
+                f"{measured} a `max_length`, at most {row_limit} together, or set `too_long: skip`"
+            )
+        limits.append(row_limit)
+    return min(filter(None, limits), default=None)
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)  # refuses codecs that are not for text
+    except (LookupError, ValueError):
+        raise JobError(f"`encoding: {name}` is unknown; use a name such as utf-8, utf-16 or cp1252") from None
+    return codecs.lookup(name).name.removesuffix("-sig")

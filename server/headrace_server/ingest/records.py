@@ -1,0 +1,52 @@
+"""What a source's settings named, and the blocks that were made of it."""
+
+import bisect
+import itertools
+from dataclasses import dataclass, field
+
+from headrace_server.core.columns import ColumnType
+from headrace_server.ingest.files import File
+from headrace_server.ingest.recipe import Recipe
+from headrace_server.storage.blocks import Block
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What a source's settings named at one moment."""
+
+    shards: list[list[File]]  # one list, or one for each entry of a `path` that rotates
+    recipe: Recipe
+    tokenizer_files: list[File] = field(default_factory=list)  # those under the data roots
+    notes: list[str] = field(default_factory=list, compare=False)  # for the user: surprises among the files
+
+    @property
+    def files(self) -> list[File]:
+        return [file for shard in self.shards for file in shard]
+
+
+@dataclass(frozen=True)
+class Contents:
+    """The blocks of a listing. Jobs that use the same files in different ways share them."""
+
+    blocks: list[Block]
+    file_rows: list[int]
+    shard_blocks: list[int]  # how many blocks each shard has
+    types: dict[str, ColumnType]
+    left_out: list[str]
+    truncated: int = 0  # rows that the tokenizer cut
+    first_fault: str = ""  # why the first broken row was skipped
+    first_file: str = ""  # names these contents in a listing of the cache
+    tokenizer: str = ""  # its key in the cache
+    truncated_tokens: int = 0  # what the tokenizer cut from those rows
+    remarks: dict[str, int] = field(default_factory=dict)  # warnings, each with the rows that it is about
+    filled: list[str] = field(default_factory=list)  # the optional fields in which some row has a value
+    is_corrected: bool = False  # the first reader may have tokenized or masked these rows otherwise
+    repeated_headers: int = 0  # lines of tables that equal their header
+    first_repeat: str = ""  # where, and the remedy
+
+
+def place_of(listing: Listing, contents: Contents, row: int) -> tuple[File, int]:
+    """The file that holds a row of the source, and the row's number there."""
+    firsts = [0, *itertools.accumulate(contents.file_rows)]
+    number = bisect.bisect(firsts, row) - 1
+    return listing.files[number], row - firsts[number]

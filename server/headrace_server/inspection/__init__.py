@@ -1,0 +1,1 @@
+"""The dry run and row lookup, behind `headrace plan` and `headrace rows`."""

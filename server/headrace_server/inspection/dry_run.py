@@ -1,0 +1,212 @@
+"""A whole run in figures, from its plan and its index alone. docs/inspecting.md describes each."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from headrace_server.core.arrays import Array, Floats, Ints
+from headrace_server.datasets.prepared import Amount, PreparedSource
+from headrace_server.inspection.lengths import (
+    best_bounds,
+    length_edges,
+    random_useful_compute,
+    sample_lengths,
+    spread_of,
+)
+from headrace_server.inspection.options import PlanOptions
+from headrace_server.inspection.sampling import amounts_of, mixture_unit, step_chunks
+from headrace_server.planning.limits import UNLIMITED, cost_of
+from headrace_server.planning.schedule import Schedule
+from headrace_server.planning.windows import cut_window
+from headrace_server.runs.layouts import skipped_rows
+from headrace_server.runs.losses import shares_of
+from headrace_server.runs.run import Run, Split
+from headrace_server.runs.slots import largest_batch
+from headrace_server.storage.blocks import bytes_of
+
+SIZE_POINTS, LR_POINTS, MIXTURE_POINTS = 150, 400, 60
+# A stretch of fewer rounds shows whose turn it was, and not the mixture.
+MIXTURE_ROUNDS = 16
+# The lengths that are read: for all sources together, and for any one.
+SAMPLED_ROWS, FEWEST_SAMPLED = 2**21, 2**12
+SUMMED = "rows", "tokens", "targets", "slots", "largest", "useful", "paid"
+
+Figures = dict[str, Any]
+
+
+class _Sums:
+    """The rounds of the first steps, added up by source."""
+
+    def __init__(self, schedule: Schedule, stop: int) -> None:
+        catalog, timeline, unit = schedule.catalog, schedule.through(stop), mixture_unit(schedule.job)
+        count = len(catalog.names)
+        self.edges = _edges(stop, min(MIXTURE_POINTS, int(timeline.bounds[stop]) // MIXTURE_ROUNDS))
+        self.mixture = np.zeros((count, len(self.edges) - 1))
+        self.rounds = np.zeros(count, np.int64)
+        self.by_source = {name: np.zeros(count, float if name in ("useful", "paid") else np.int64) for name in SUMMED}
+        self.largest: tuple[int, int, Array] = -1, 0, timeline.references[0]  # slots, step and round
+        for references, steps in step_chunks(timeline, 0, stop):
+            records, sources = catalog.records(references), catalog.sources(references)
+            self.rounds += np.bincount(sources, minlength=count)
+            for name, sums in self.by_source.items():
+                np.add.at(sums, sources, records[name].astype(sums.dtype))
+            cells = sources * (len(self.edges) - 1) + self.edges.searchsorted(steps, "right") - 1
+            self.mixture += np.bincount(cells, amounts_of(records, unit), self.mixture.size).reshape(count, -1)
+            if (slots := int(records["largest"].max())) > self.largest[0]:
+                at = int(records["largest"].argmax())
+                self.largest = slots, int(steps[at]), references[at]
+
+    def total(self, name: str) -> Any:
+        return self.by_source[name].sum().item()
+
+
+def describe_run(run: Run, options: PlanOptions) -> Figures:
+    split, job, ranks = run.train, run.job, run.record.ranks
+    schedule = split.schedule
+    stop = options.stop_after(0, schedule)
+    timeline, sums = schedule.through(stop), _Sums(schedule, stop)
+    most = max(FEWEST_SAMPLED, SAMPLED_ROWS // len(split.readers))
+    samples = [sample_lengths(reader.index, _entries(reader.source), most) for reader in split.readers]
+    edges = length_edges(min(int(each.min()) for each in samples), max(each.source.longest for each in split.readers))
+    sources = [_describe_source(split, number, sums, samples[number], edges) for number in range(len(samples))]
+    epochs = np.diff(timeline.epoch_bounds)
+    if schedule.length is None:
+        epochs = epochs[: timeline.steps["epoch"][stop - 1] + 1 if job.mix.has_epochs else 0]
+    useful = sums.by_source["useful"].tolist()
+    random_paid = sum(cost / (source["random_useful_compute"] or 1) for cost, source in zip(useful, sources) if cost)
+    largest, ramped = _largest_batch(split, *sums.largest), timeline.steps["ramp"]
+    return {
+        "name": job.name,
+        "fingerprint": run.record.fingerprint,
+        "ranks": ranks,
+        "steps": schedule.length,
+        "steps_per_epoch": epochs.tolist(),
+        "described_steps": stop,
+        "ramp": job.ramp and {"of": job.ramp.of, "first": int(ramped[0]), "last": int(ramped[stop - 1])},
+        **{name: sums.total(name) for name in ("rows", "tokens", "targets", "slots")},
+        "batches": int(sums.rounds.sum()) * ranks,
+        "padding_share": 1 - _ratio(sums.total("tokens"), sums.total("slots")),
+        "useful_compute": _ratio(sums.total("useful"), sums.total("paid")),
+        "random_useful_compute": _ratio(sums.total("useful"), random_paid),
+        "balance": _ratio(sums.total("slots"), ranks * sums.total("largest")),
+        "largest_batch": _with_all_sequences(split, largest, stop),
+        "mix": job.mix.mode,
+        "mix_unit": mixture_unit(job),
+        "sources": sources,
+        "eval": [_describe_eval(name, own) for name, own in run.eval.items()],
+        "cache_bytes": bytes_of(run.record.all_blocks),
+        "length_edges": edges.tolist(),
+        "curves": _curves(schedule, stop, sums),
+        "proposal": options.buckets and _propose(split, sums, samples, options.buckets, largest["slots"]),
+    }
+
+
+def _describe_source(split: Split, number: int, sums: _Sums, lengths: Ints, edges: Ints) -> Figures:
+    source, catalog = split.readers[number].source, split.schedule.catalog
+    own = {name: sums.by_source[name][number].item() for name in SUMMED}
+    batches = int(sums.rounds[number]) * catalog.ranks
+    rows_per_batch = max(1, round(own["rows"] / max(1, batches)))
+    return _stored(catalog.names[number], split, number) | {
+        "served_rows": own["rows"],
+        "served_tokens": own["tokens"],
+        "passes": own["rows"] / _entries(source),
+        "share": _ratio(sums.mixture[number].sum(), sums.mixture.sum()),
+        "useful_compute": _ratio(own["useful"], own["paid"]) if batches else None,
+        "random_useful_compute": random_useful_compute(lengths, rows_per_batch, catalog.ranks) if batches else None,
+        "lengths": spread_of(lengths, edges) | {"longest": source.longest},
+    }
+
+
+def _describe_eval(name: str, split: Split) -> Figures:
+    return _stored(name, split, 0) | {"steps": split.schedule.length}
+
+
+def _stored(name: str, split: Split, number: int) -> Figures:
+    source = split.readers[number].source
+    return {
+        "name": name,
+        "files": len(source.listing.files),
+        "rows": _entries(source),
+        "tokens": sum(shard.tokens for shard in source.shards),
+        "skipped": skipped_rows(split, number),
+        "cut": {reason: count for reason, count in source.counts.items() if reason in ("truncated", "split")},
+        "lost": {reason: _lost(amount, source) for reason, amount in source.lost.items()},
+        "no_stop": source.counts.get("no_stop", 0),
+        "cache_bytes": bytes_of(source.all_blocks),
+    }
+
+
+def _lost(amount: Amount, source: PreparedSource) -> Figures:
+    tokens, targets = shares_of(amount, source)
+    return {"tokens": amount.tokens, "targets": amount.targets, "token_share": tokens, "target_share": targets}
+
+
+def _with_all_sequences(split: Split, largest: Figures, stop: int) -> Figures:
+    """The plan's own figure counts one sequence of each row."""
+    for number, name in enumerate(split.schedule.catalog.names):
+        if (own := largest_batch(split, number, stop)) and own.slots >= largest["slots"]:
+            largest = {"slots": own.slots, "rows": own.rows, "source": name, "step": own.step, "rank": own.rank}
+            largest |= {"shape": [own.rows, max(own.widths.values())], "widths": own.widths, "exact": own.is_exact}
+    return largest
+
+
+def _largest_batch(split: Split, slots: int, step: int, reference: Array) -> Figures:
+    source, plan, summary = split.schedule.catalog.passes[int(reference["pass"])]
+    record = summary.rounds[reference["round"]]
+    cut = cut_window(plan, split.readers[source].index, int(record["window"]), summary.bucket_counts)
+    batches = cut.grid[record["position"]]
+    if cut.buckets is None:
+        rank = int(cut.limits.slots(cut.rows.lengths, cut.sizes)[batches].argmax())
+        rows = int(cut.sizes[batches[rank]])
+    else:
+        rank, rows = 0, cut.limits.buckets[cut.buckets[batches[0]]][1]
+    shape = [1, slots] if cut.limits.packed else [rows, slots // max(1, rows)]
+    return {"slots": slots, "rows": rows, "shape": shape, "source": plan.source, "step": step, "rank": rank}
+
+
+def _curves(schedule: Schedule, stop: int, sums: _Sums) -> Figures:
+    steps, edges = schedule.through(stop).steps[:stop], _edges(stop, SIZE_POINTS)
+    firsts = edges[:-1]
+    curves: Figures = {"steps": firsts.tolist()}
+    for name in "rows", "tokens":
+        curves[name] = (np.add.reduceat(steps[name], firsts) / np.diff(edges)).round(2).tolist()
+    # The last step is a point too, so that the curve ends where the run does.
+    lr_steps = np.unique(_edges(stop, LR_POINTS).clip(max=stop - 1)).tolist()
+    shares = sums.mixture / sums.mixture.sum(axis=0).clip(1)
+    return curves | {
+        "lr_steps": lr_steps,
+        "lr_factors": [float(schedule.lr_factors(step, step + 1)[0]) for step in lr_steps],
+        "mixture_steps": sums.edges.tolist(),
+        "mixture": dict(zip(schedule.catalog.names, shares.round(4).tolist())),
+    }
+
+
+def _propose(split: Split, sums: _Sums, samples: Sequence[Ints], count: int, slots: int) -> Figures:
+    """One set of buckets for all sources, in which each counts as often as the run serves its rows."""
+    limits, lengths = split.schedule.catalog.plan(0, 0, 0).limits, np.concatenate(samples)
+    sizes = list(map(len, samples))
+    weights: Floats = np.repeat(sums.by_source["rows"] / sizes, sizes)
+    longest = max(reader.source.longest for reader in split.readers)
+    bounds, filled = best_bounds(lengths, weights, longest, count, limits.pad_multiple)
+    most_rows = split.job.eval_batch_of(next(iter(split.job.sources.values()))).max_rows or UNLIMITED
+    rows = [limits.round_rows(min(most_rows, max(1, slots // bound))) for bound in bounds]
+    paid = float(filled @ cost_of(np.array(bounds, float)))
+    return {
+        "buckets": [{"length": bound, "rows": own} for bound, own in zip(bounds, rows)],
+        "shares": (filled / filled.sum()).tolist(),
+        "useful_compute": _ratio(weights @ cost_of(lengths.astype(float)), paid),
+    }
+
+
+def _edges(steps: int, points: int) -> Ints:
+    points = max(1, min(points, steps))
+    return np.arange(points + 1) * steps // points
+
+
+def _entries(source: PreparedSource) -> int:
+    return sum(shard.rows for shard in source.shards)
+
+
+def _ratio(part: float, whole: float) -> float:
+    return min(1.0, float(part / whole)) if whole else 1.0

@@ -1,0 +1,47 @@
+"""Reads figures off a timeline in bounded time and memory, however long the run is."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from headrace.job import Job
+from headrace_server.core.arrays import Array, Floats, Ints, expand_ranges
+from headrace_server.planning.schedule import Schedule
+from headrace_server.planning.timeline import Timeline
+
+SAMPLED_ROUNDS = 2**16
+STRETCH_ROUNDS = 2**18
+
+
+def mixture_unit(job: Job) -> str:
+    return "tokens" if job.mix.has_epochs else job.mix.unit
+
+
+def amounts_of(records: Array, unit: str) -> Ints:
+    """What each round adds to the mixture."""
+    return np.ones(len(records), np.int64) if unit == "batches" else records[unit]
+
+
+def sampled_rounds(timeline: Timeline, first: int, stop: int) -> Array:
+    """The references of these steps, or of evenly spaced ones among them. Whole steps keep every source's turn."""
+    stride = -(-int(timeline.bounds[stop] - timeline.bounds[first]) // SAMPLED_ROUNDS)
+    steps = np.arange(first, stop, max(1, stride))
+    return timeline.references[expand_ranges(timeline.bounds[steps], timeline.steps["rounds"][steps])]
+
+
+def planned_shares(schedule: Schedule, first: int, stop: int) -> Floats:
+    """Each source's share of these steps, which must be planned already."""
+    catalog, references = schedule.catalog, sampled_rounds(schedule.through(0), first, stop)
+    amounts = amounts_of(catalog.records(references), mixture_unit(schedule.job))
+    totals = np.bincount(catalog.sources(references), amounts, len(catalog.names))
+    shares: Floats = totals / max(1, totals.sum())
+    return shares
+
+
+def step_chunks(timeline: Timeline, first: int, stop: int) -> Iterator[tuple[Array, Ints]]:
+    """All the references of these steps, a few whole steps at a time, and the step of each."""
+    while first < stop:
+        reach = int(timeline.bounds.searchsorted(timeline.bounds[first] + STRETCH_ROUNDS))
+        end = min(stop, max(first + 1, reach))
+        yield timeline.rounds_of(first, end), np.repeat(np.arange(first, end), timeline.steps["rounds"][first:end])
+        first = end

@@ -1,0 +1,146 @@
+"""Each source as an endless stream of rounds, pass after pass."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from headrace.errors import DataError, LimitError
+from headrace.job import Job
+from headrace.job.values import MAX_EPOCHS
+from headrace_server.core.arrays import Array, Floats, round_up
+from headrace_server.planning.limits import Limits
+from headrace_server.planning.passes import WINDOW_ROWS, Pass, Shard
+from headrace_server.planning.ramps import ramp_value
+from headrace_server.planning.summary import ROUND, PassSummary, Summarizer
+
+# Which round of which pass.
+REFERENCE = np.dtype([("pass", "<i4"), ("round", "<i4")])
+
+# A weighted source reuses its orders after this many passes, so a tiny one need not be planned a million times.
+WEIGHTED_PASSES = 128
+
+
+class PlannedPass(NamedTuple):
+    source: int
+    plan: Pass
+    summary: PassSummary
+
+
+class RowSize(NamedTuple):
+    """The bytes that a source's rows are sent in. They decide nothing about the order."""
+
+    per_row: float = 0
+    per_token: float = 0
+    longest: int = 0  # in tokens
+
+    def of(self, rounds: Array) -> Floats:
+        sizes: Floats = rounds["rows"] * self.per_row + rounds["tokens"] * self.per_token
+        return sizes
+
+
+class PassCatalog:
+    """Makes the passes of a job's sources as they are needed, and numbers them."""
+
+    def __init__(
+        self,
+        job: Job,
+        ranks: int,
+        shards: Mapping[str, Sequence[Shard]],
+        summarizer: Summarizer,
+        smallest_window: int = WINDOW_ROWS,
+        sizes: Sequence[RowSize] = (),
+    ) -> None:
+        self.job = job
+        self.ranks = ranks
+        self.names = list(job.sources)
+        self.shards = [shards[name] for name in self.names]
+        self.sizes = sizes or [RowSize()] * len(self.names)
+        for name, own in zip(self.names, self.shards):
+            for number, shard in enumerate(own):
+                if not shard.rows:
+                    part = f" in entry {number} of its `path`" if len(own) > 1 else ""
+                    raise DataError(f"source {name!r} has no rows to serve{part}; check its files, or remove it")
+        self.passes: list[PlannedPass] = []
+        self.summarizer = summarizer
+        self._smallest_window = smallest_window
+        self._numbers: dict[Pass, int] = {}
+
+    def plan(self, source: int, count: int, epoch: int) -> Pass:
+        """The pass that follows `count` others over the same rows, with the settings of an epoch."""
+        job, name = self.job, self.names[source]
+        batch = job.batch_of(job.sources[name], ramp_value(job.ramp, epoch) if job.ramp else None)
+        shard_number = epoch % len(self.shards[source])
+        shard = self.shards[source][shard_number]
+        weighted = not job.mix.has_epochs
+        if weighted:
+            count %= round_up(WEIGHTED_PASSES, shard.rows) if shard.rows < WEIGHTED_PASSES else WEIGHTED_PASSES
+        return Pass(
+            name,
+            shard,
+            # By name, not by position: adding a source leaves the order of the others alone.
+            key=(job.seed, name, shard_number, count),
+            ranks=self.ranks,
+            limits=Limits.of(batch),
+            pool=batch.pool if batch.pool is not None or job.shuffle else 0,
+            shuffle=job.shuffle,
+            curriculum=epoch < job.curriculum,
+            drop_remainder=batch.drop_remainder,
+            repeat=count if weighted else None,
+            smallest_window=self._smallest_window,
+        )
+
+    def numbers(self, plans: Sequence[Pass]) -> list[int]:
+        """Each pass's position in `passes`. New ones are surveyed together."""
+        new = [plan for plan in dict.fromkeys(plans) if plan not in self._numbers]
+        for plan, summary in zip(new, self.summarizer(new) if new else []):
+            if not len(summary.rounds):
+                raise DataError(
+                    f"source {plan.source!r}: its {plan.shard.rows} rows do not fill one round for {plan.ranks} ranks, "
+                    "so `drop_remainder` would drop them all; turn it off, or use smaller batches"
+                )
+            self._numbers[plan] = len(self.passes)
+            self.passes.append(PlannedPass(self.names.index(plan.source), plan, summary))
+        return [self._numbers[plan] for plan in plans]
+
+    def summary_of(self, plan: Pass) -> PassSummary | None:
+        """If the run has come to this pass."""
+        return self.passes[self._numbers[plan]].summary if plan in self._numbers else None
+
+    def check_repeats(self, numbers: Sequence[int], quotas: Sequence[int]) -> None:
+        for number, quota in zip(numbers, quotas):
+            if (repeats := quota // len(self.rounds(number))) > MAX_EPOCHS:
+                raise LimitError(
+                    f"source {self.passes[number].plan.source!r} would restart {repeats:,} times in an epoch, past the "
+                    f"limit of {MAX_EPOCHS:,}; lower `rounds`, turn `fillup` off, or use `weighted` mixing"
+                )
+
+    def rounds(self, number: int) -> Array:
+        return self.passes[number].summary.rounds
+
+    def records(self, references: Array, field: str | None = None) -> Array:
+        """The ROUND record of each reference, or one field of it."""
+        found = np.empty(len(references), ROUND[field] if field else ROUND)
+        order = np.argsort(references["pass"], kind="stable")
+        numbers = references["pass"][order]
+        for positions in np.split(order, np.flatnonzero(numbers[1:] != numbers[:-1]) + 1) if len(order) else []:
+            rounds = self.rounds(int(references["pass"][positions[0]]))
+            found[positions] = (rounds[field] if field else rounds)[references["round"][positions]]
+        return found
+
+    def bytes_of(self, references: Array, records: Array) -> Floats:
+        """The size of each of these rounds."""
+        per_row, per_token, _ = np.array(self.sizes).T
+        sources = self.sources(references) if len(self.sizes) > 1 else 0
+        return RowSize(per_row[sources], per_token[sources]).of(records)
+
+    def sources(self, references: Array) -> Array:
+        numbers, inverse = np.unique(references["pass"], return_inverse=True)
+        return np.array([self.passes[number].source for number in numbers.tolist()], np.int64)[inverse]
+
+
+def references_to(number: int, start: int, stop: int) -> Array:
+    references = np.empty(stop - start, REFERENCE)
+    references["pass"] = number
+    references["round"] = np.arange(start, stop)
+    return references

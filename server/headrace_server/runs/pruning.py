@@ -1,0 +1,211 @@
+"""Says what the cache holds, and removes what no live run needs.
+
+Blocks are shared between data sets and jobs, so a prune marks what must stay, and removes the rest. Records go before
+the files that they name, and whatever is missing is made again, so a prune may be interrupted.
+"""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from headrace.errors import CacheError
+from headrace_server.datasets.indexing import BlockIndex
+from headrace_server.ingest.pieces import PreparedPiece
+from headrace_server.ingest.recipe import Vocabulary
+from headrace_server.ingest.records import Contents
+from headrace_server.runs.record import RunRecord
+from headrace_server.storage.blocks import Block
+from headrace_server.storage.cache import OPENING, Cache
+
+# A file is written in seconds. One that is still unfinished after this long was left by a process that died.
+ABANDONED_SECONDS = 600
+KINDS = ("runs", "contents", "splits", "pieces", "indexes", "vocabularies", "plans", "spools", "tokenizers", "blocks")
+
+
+@dataclass(frozen=True)
+class DataSet:
+    """A source as one recipe prepared it."""
+
+    key: str
+    first_file: str
+    files: int
+    rows: int
+    bytes: int  # of its blocks, some of which others may share
+    last_used: float
+    in_use: bool
+
+
+@dataclass(frozen=True)
+class Holdings:
+    bytes: int
+    data_sets: list[DataSet]  # the most recently used first
+
+
+@dataclass(frozen=True)
+class Pruned:
+    freed_bytes: int
+    kept_bytes: int
+    removed: list[DataSet]
+
+
+class _Stored(NamedTuple):
+    size: int
+    changed: float
+
+
+class _Inventory:
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+        self.files = {kind: _files_in((cache.folder / kind).glob("??/*")) for kind in KINDS}
+        self.runs: dict[str, RunRecord] = self.records("runs", RunRecord)
+        self.contents: dict[str, Contents] = self.records("contents", Contents)
+        self.live = set(cache.pinned())
+
+    def records(self, kind: str, schema: type) -> dict[str, Any]:
+        return {key: found for key in self.files[kind] if (found := self.cache.load(kind, key, schema))}
+
+    @property
+    def live_runs(self) -> list[RunRecord]:
+        return [run for key, run in self.runs.items() if key in self.live]
+
+    def size_of(self, kind: str, keys: Iterable[str]) -> int:
+        return sum(self.files[kind][key].size for key in keys if key in self.files[kind])
+
+    def data_sets(self) -> list[DataSet]:
+        served = [source.contents for run in self.live_runs for source in run.all_sources]
+        found = [
+            DataSet(
+                key,
+                own.first_file,
+                len(own.file_rows),
+                sum(own.file_rows),
+                self.size_of("blocks", _names(own.blocks)),
+                time.time() if own in served else self.files["contents"][key].changed,
+                own in served,
+            )
+            for key, own in self.contents.items()
+        ]
+        return sorted(found, key=lambda each: -each.last_used)
+
+
+def holdings(cache: Cache) -> Holdings:
+    with cache.explained():
+        inventory = _Inventory(cache)
+    return Holdings(sum(inventory.size_of(kind, own) for kind, own in inventory.files.items()), inventory.data_sets())
+
+
+def prune(
+    cache: Cache,
+    older_than: float | None = None,
+    max_bytes: int | None = None,
+    dry_run: bool = False,
+    on_wait: Callable[[], None] = lambda: None,
+) -> Pruned:
+    """With neither limit, all goes that is not in use. Otherwise what is too old, then the oldest until it fits."""
+    if not cache.folder.is_dir():
+        return Pruned(0, 0, [])
+    cache.check_writable("it cannot be pruned")
+    with contextlib.nullcontext() if dry_run else _alone(cache, on_wait), cache.explained():
+        inventory = _Inventory(cache)
+        if unknown := inventory.live - inventory.runs.keys():
+            raise CacheError(
+                f"the record of the live run {min(unknown)} cannot be read, so its blocks are unknown; "
+                "prune with the version that serves it, or when it has ended"
+            )
+        data_sets = inventory.data_sets()
+        without_age = math.inf if max_bytes is None else -math.inf
+        since = without_age if older_than is None else time.time() - older_than
+        kept = _to_keep(inventory, data_sets, since, max_bytes)
+        doomed = {kind: own.keys() - kept[kind] for kind, own in inventory.files.items()}
+        freed = sum(inventory.size_of(kind, keys) for kind, keys in doomed.items()) + _tidy(cache, dry_run)
+        for kind in () if dry_run else KINDS:
+            for key in doomed[kind]:
+                cache.remove(kind, key)
+    left = sum(inventory.size_of(kind, keys) for kind, keys in kept.items())
+    return Pruned(freed, left, [each for each in data_sets if each.key in doomed["contents"]])
+
+
+def _to_keep(
+    inventory: _Inventory, data_sets: list[DataSet], since: float, max_bytes: int | None
+) -> dict[str, set[str]]:
+    def recent(kind: str) -> set[str]:
+        return {key for key, stored in inventory.files[kind].items() if stored.changed >= since}
+
+    pieces: dict[str, PreparedPiece] = inventory.records("pieces", PreparedPiece)
+    blocks = _names(block for run in inventory.live_runs for block in run.all_blocks)
+    tokenizers = {source.contents.tokenizer for run in inventory.live_runs for source in run.all_sources}
+    contents, size = set(), inventory.size_of("blocks", blocks)
+    for each in data_sets:
+        own = inventory.contents[each.key]
+        new = _names(own.blocks) - blocks
+        indexes = (s.entries for run in inventory.runs.values() for s in run.all_sources if s.contents == own)
+        new |= _names(block for entries in indexes for block in entries) - blocks
+        size += inventory.size_of("blocks", new)
+        if each.in_use or (each.last_used >= since and (max_bytes is None or size <= max_bytes)):
+            contents.add(each.key)
+            blocks |= new
+            tokenizers.add(own.tokenizer)
+    unfinished = recent("spools") if max_bytes is None else set()
+    if max_bytes is None:  # a preparation that was interrupted lately can still go on
+        blocks |= _names(block for key in recent("pieces") & pieces.keys() for block in pieces[key].blocks)
+        tokenizers |= recent("tokenizers")
+
+    def whole(own: Iterable[Block]) -> bool:
+        return bool(names := _names(own)) and names <= blocks
+
+    entries: dict[str, BlockIndex] = inventory.records("indexes", BlockIndex)
+    vocabularies: dict[str, Vocabulary] = inventory.records("vocabularies", Vocabulary)
+    return {
+        "runs": {key for key, run in inventory.runs.items() if whole(run.all_blocks)},
+        "contents": contents,
+        "splits": set(inventory.files["splits"]) if blocks else set(),  # tiny, and a scan is costly
+        "pieces": {key for key, piece in pieces.items() if whole(piece.blocks)},
+        "indexes": {key for key, index in entries.items() if index.entries and whole([index.entries])},
+        "vocabularies": {key for key, own in vocabularies.items() if own.digest in tokenizers},
+        # Nothing says which run a plan belongs to. A missing one is made again, but a live run would wait for that.
+        "plans": set(inventory.files["plans"]) if inventory.live else recent("plans") if blocks else set(),
+        "spools": unfinished,
+        "tokenizers": tokenizers,
+        "blocks": blocks,
+    }
+
+
+def _tidy(cache: Cache, dry_run: bool) -> int:
+    """Removes what dead processes left behind, and gives its size."""
+    partial = _files_in((cache.folder / "partial").glob("*"))
+    abandoned = {name: own for name, own in partial.items() if own.changed < time.time() - ABANDONED_SECONDS}
+    if not dry_run:
+        for name in abandoned:
+            (cache.folder / "partial" / name).unlink(missing_ok=True)
+        for path in [*(cache.folder / "locks").glob("??/*"), *(cache.folder / "pins").glob("*")]:
+            cache.remove_unless_locked(path)
+    return sum(own.size for own in abandoned.values())
+
+
+@contextlib.contextmanager
+def _alone(cache: Cache, on_wait: Callable[[], None]) -> Iterator[None]:
+    try:
+        lock = cache.lock(OPENING, wait=False)
+    except BlockingIOError:
+        on_wait()
+        lock = cache.lock(OPENING)
+    with lock:
+        yield
+
+
+def _files_in(paths: Iterable[Path]) -> dict[str, _Stored]:
+    found = {}
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):  # a listing takes no lock
+            status = os.lstat(path)
+            found[path.name] = _Stored(status.st_size, status.st_mtime)
+    return found
+
+
+def _names(blocks: Iterable[Block]) -> set[str]:
+    return {block.name for block in blocks}

@@ -1,0 +1,73 @@
+"""Reads what a trainer asks for, and refuses what can be refused without its data."""
+
+import re
+from dataclasses import dataclass
+
+from headrace.errors import LimitError, UsageError, VersionError
+from headrace.job import Job
+from headrace.job.values import MAX_RANKS, MAX_STEPS
+from headrace.version import OLDEST_PROTOCOL, PROTOCOL, VERSION
+from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.planning.dealing import RankSpec
+from headrace_server.runs.corrections import FIRST_CHECKING_READER, accepting_faults
+from headrace_server.runs.identity import read_state
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """Which run a trainer wants."""
+
+    job: Job
+    ranks: int
+    fingerprint: str = ""  # set when reconnecting
+    alone: bool = False  # no other rank must be joined
+
+
+def check_protocol(protocol: int, release: str = "") -> None:
+    if protocol < OLDEST_PROTOCOL:
+        raise VersionError(
+            f"the client {release[:20]} speaks protocol {protocol}, and this server, {VERSION}, speaks "
+            f"{OLDEST_PROTOCOL} to {PROTOCOL}; upgrade the client"
+        )
+
+
+def run_spec_of(request: pb.OpenRequest) -> RunSpec:
+    check_protocol(request.protocol, request.client_version)
+    job, rank_spec = Job.from_json(request.job), rank_spec_of(request.seat)
+    if rank_spec.infeed > 1:
+        _check_infeed(job)
+    saved = read_state(request.state) if request.HasField("state") else None
+    # A trainer that reconnects after an upgrade names the very run that it was reading.
+    if saved and (saved.accepts_faults or (saved.reader < FIRST_CHECKING_READER and not request.fingerprint)):
+        job = accepting_faults(job)
+    if request.state.step >= MAX_STEPS and job.epochs == "endless":
+        raise LimitError(f"the state is at step {request.state.step:,}, past the limit of {MAX_STEPS:,}")
+    fingerprint = request.fingerprint and checked_fingerprint(request.fingerprint)
+    return RunSpec(job, job.ranks or (saved.ranks if saved else rank_spec.devices), fingerprint, request.alone)
+
+
+def _check_infeed(job: Job) -> None:
+    batches = [*map(job.smallest_batch_of, job.sources.values()), *map(job.eval_batch_of, job.eval.values())]
+    if any(batch.max_tokens and batch.layout == "padded" for batch in batches):
+        raise UsageError(
+            "`infeed` pads several batches to the widest of them, which would break `max_tokens`; "
+            "use `buckets`, `max_rows` alone, or `layout: packed`"
+        )
+
+
+def rank_spec_of(message: pb.Seat) -> RankSpec:
+    rank_spec = RankSpec(message.rank, message.world_size, message.infeed or 1)
+    if rank_spec.rank >= rank_spec.world_size:
+        raise UsageError(f"rank {rank_spec.rank} is outside a world of {rank_spec.world_size}; ranks count from 0")
+    if rank_spec.devices > MAX_RANKS:
+        raise LimitError(
+            f"a world of {rank_spec.devices:,} is past the limit of {MAX_RANKS:,} ranks; use model parallelism"
+        )
+    return rank_spec
+
+
+def checked_fingerprint(text: str) -> str:
+    """A fingerprint becomes a file's name, so nothing else may pass for one."""
+    if not re.fullmatch("[0-9a-f]{32}", text):
+        raise UsageError("the fingerprint is malformed; use the one that Open returned")
+    return text

@@ -1,0 +1,85 @@
+"""Warnings about a run that works, but probably not as its author hopes."""
+
+from collections.abc import Iterator
+
+from headrace_server.ingest.splits import notes_on_overlap
+from headrace_server.planning.warnings import plan_warnings
+from headrace_server.runs.losses import warnings_of_losses
+from headrace_server.runs.run import Run, Split
+from headrace_server.runs.slots import largest_batch
+
+OLDER_FILES = (
+    "the job's files changed after its first rank opened it, and this rank is served the same older data; "
+    "close all its loaders to see the new files"
+)
+# What follows these words in a warning may quote a row, so the report of a plan leaves it out.
+QUOTE = " The first: "
+
+
+def warnings_for(run: Run) -> list[str]:
+    return [*_about_sources(run), *_about_sizes(run), *plan_warnings(run.train.schedule)]
+
+
+def _about_sizes(run: Run) -> Iterator[str]:
+    for kind, split in ("source", run.train), *(("evaluation set", own) for own in run.eval.values()):
+        for number, name in enumerate(split.job.sources):
+            source = split.readers[number].source
+            for warning in *source.notes, *warnings_of_losses(source), *_about_slots(split, number, name):
+                yield f"{kind} {name!r}: {warning}"
+
+
+def _about_slots(split: Split, number: int, name: str) -> Iterator[str]:
+    schedule, rules = split.schedule, split.readers[number].source.rules
+    if not split.job.smallest_batch_of(split.job.sources[name]).max_tokens:
+        return
+    # An endless run is not planned further for the sake of a warning.
+    largest = largest_batch(split, number, schedule.length or schedule.epoch_at(0)[1] or 1)
+    if not largest or not largest.max_tokens or largest.slots <= largest.max_tokens:
+        return
+    names, limit = list(largest.widths), largest.max_tokens
+    searched = "" if largest.is_exact and schedule.length else " early in the run"
+    counted = "a row's tokens but not each column's padding" if rules.summed else "one sequence of a row"
+    first = "" if set(names) <= set(rules.measured) else "remove `length`, and then "
+    yield (
+        f"`max_tokens: {limit}` does not bound a whole batch, as it counts {counted}: the largest{searched} holds "
+        f"{largest.slots:,} slots in {' and '.join(map(repr, names))}. If that is too many, {first}divide `max_tokens` "
+        f"by {len(names)}: with {limit // len(names)}, no batch holds more than {limit:,}. "
+        "Or limit batches by `max_rows` and `max_length` alone"
+    )
+
+
+def _about_sources(run: Run) -> Iterator[str]:
+    held_out = {name: source.listing.files for name, source in run.record.eval.items()}
+    for name, source in run.record.sources.items():
+        yield from (f"source {name!r}: {note}" for note in notes_on_overlap(source.listing.files, held_out))
+        if count := source.counts.get("no_target", 0) - source.counts.get("one_sided", 0):
+            yield f"source {name!r}: rows with no target are skipped ({count:,}); if that is many, check the labels"
+        if count := source.counts.get("first_label", 0):
+            yield (
+                f"source {name!r}: a packed row's first label is always ignored, and {count:,} rows have a real one "
+                "there; to train on those, start each row with a special token, or use the padded layout"
+            )
+    for name, source in (run.record.sources | run.record.eval).items():
+        yield from (f"source {name!r}: {note}" for note in source.listing.notes)
+        if left_out := source.contents.left_out:
+            yield f"source {name!r}: the columns {left_out} cannot be served; name the others in `columns`"
+        for remark, count in source.contents.remarks.items():
+            yield f"source {name!r}, in {count:,} of {sum(source.contents.file_rows):,} rows: {remark}"
+        for unseen in source.listing.recipe.never_filled(source.contents.filled):
+            yield f"source {name!r}: no row has a value in the field {unseen!r}; check its name in `columns`"
+        if fault := source.contents.first_fault:
+            yield f"source {name!r}: {source.counts.get('broken', 0):,} broken rows are skipped.{QUOTE}{fault}"
+        if count := source.contents.repeated_headers:
+            yield (
+                f"source {name!r}: rows that equal their table's header are skipped ({count:,}). "
+                f"The first: {source.contents.first_repeat}"
+            )
+        own = run.job.sources.get(name) or run.job.eval[name]
+        if run.job.smallest_batch_of(own).buckets:
+            for column, kind in source.types.items():
+                if kind.kind == "scalar" and kind.dtype.startswith("float") and "label" in column:
+                    yield (
+                        f"source {name!r}: short batches of a bucket are filled with rows whose {column!r} is the pad "
+                        "value, which a regression loss does not ignore; "
+                        "leave them out with `batch.mask(column)`, or set `drop_remainder`"
+                    )
