@@ -7,8 +7,8 @@ import pytest
 
 from headrace.errors import UsageError
 from headrace_server.inspection.spans import spans_of
+from tests.datasets.ranks import batches_and_warnings
 from tests.monitoring.support import ask, run_command, saved
-from tests.rules.ranks import batches_and_warnings
 from tests.support.byte_tokens import byte_tokenizer, chat, stored_source, text_source
 
 pytestmark = pytest.mark.filterwarnings("ignore::headrace.errors.HeadraceWarning")

@@ -4,8 +4,8 @@ import pytest
 
 from headrace.errors import AccessError
 from headrace_server.api import inspect_client as asking
+from tests.ingest.support import served, write, write_parquet
 from tests.monitoring.support import ask, run_command, saved
-from tests.sources.support import served, write, write_parquet
 from tests.support.data import random_lengths, write_tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore::headrace.errors.HeadraceWarning")

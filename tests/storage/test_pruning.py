@@ -13,7 +13,7 @@ from headrace.errors import CacheError
 from headrace_server.cli.main import headrace as command
 from headrace_server.runs.pruning import holdings, prune
 from headrace_server.storage.cache import OPENING, Cache
-from tests.sources.support import GPT2, job_of, served, write
+from tests.ingest.support import GPT2, job_of, served, write
 from tests.support.data import bytes_of, random_lengths, write_tokens
 
 DAY = 86_400

@@ -11,7 +11,7 @@ from headrace.job import Source
 from headrace_server.ingest.contents import list_source
 from headrace_server.ingest.files import Roots
 from headrace_server.storage.cache import Cache
-from tests.sources.support import (
+from tests.ingest.support import (
     column,
     compressed,
     contents_of,

@@ -16,7 +16,7 @@ from headrace.errors import CacheError, DataError
 from headrace_server.ingest import contents, pieces
 from headrace_server.ingest.tokenizing import encoder
 from headrace_server.storage.cache import Cache
-from tests.sources.support import column, compressed, contents_of, served, write, write_jsonl, write_parquet
+from tests.ingest.support import column, compressed, contents_of, served, write, write_jsonl, write_parquet
 
 ROWS = [{"n": n, "ids": [n] * (n % 5 + 1)} for n in range(1500)]
 

@@ -7,7 +7,7 @@ import pytest
 
 import headrace
 from headrace_server.ingest.tokenizing.templates import FIXED_DATE
-from tests.sources.chat_support import byte_tokenizer, call, say, serve
+from tests.ingest.chat_support import byte_tokenizer, call, say, serve
 
 FOLDER = resources.files("trl") / "chat_templates"
 TEMPLATES = {path.name.removesuffix(".jinja"): path for path in FOLDER.iterdir() if path.name.endswith(".jinja")}

@@ -15,7 +15,7 @@ from headrace_server.ingest.files import Roots
 from headrace_server.ingest.tokenizing import decoder_of, find_vocabulary
 from headrace_server.ingest.tokenizing import loading as finding
 from headrace_server.storage.cache import Cache
-from tests.sources.support import (
+from tests.ingest.support import (
     BERT,
     GPT2,
     ROBERTA,

@@ -10,7 +10,7 @@ import pytest
 
 import headrace
 from headrace_server.storage.cache import Cache
-from tests.sources.support import (
+from tests.ingest.support import (
     GPT2,
     column,
     compressed,

@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.datasets.ranks import batches_and_warnings
 from tests.monitoring.support import ask, run_command, saved
-from tests.rules.ranks import batches_and_warnings
 from tests.support.byte_tokens import byte_tokenizer, chat, stored_source, text_source
 from tests.support.data import write_tokens
 

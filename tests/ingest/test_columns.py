@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import headrace
-from tests.sources.support import (
+from tests.ingest.support import (
     column,
     contents_of,
     job_of,

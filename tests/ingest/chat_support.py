@@ -6,7 +6,7 @@ import warnings
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import headrace
-from tests.sources.support import rows_in, write, write_jsonl
+from tests.ingest.support import rows_in, write, write_jsonl
 
 # Like Qwen's templates, this passes over the roles that it does not know.
 WITH_TOOLS = (

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import headrace
-from tests.rules.ranks import batches_of, contents, every_rank
+from tests.datasets.ranks import batches_of, contents, every_rank
 from tests.support.data import random_lengths, row_ids, write_tokens
 
 

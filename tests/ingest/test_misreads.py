@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 import headrace
-from tests.sources.support import (
+from tests.ingest.support import (
     column,
     compressed,
     refusal,

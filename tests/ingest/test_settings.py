@@ -4,7 +4,7 @@ import pytest
 
 import headrace
 from headrace.errors import JobError
-from tests.sources.support import job_of, refusal, write
+from tests.ingest.support import job_of, refusal, write
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 
 import headrace
-from tests.sources.chat_support import OPEN, PLAIN, TOKENIZER, WITH_TOOLS, call, say, serve
-from tests.sources.support import write_csv, write_jsonl, write_parquet
+from tests.ingest.chat_support import OPEN, PLAIN, TOKENIZER, WITH_TOOLS, call, say, serve
+from tests.ingest.support import write_csv, write_jsonl, write_parquet
 
 CHAT = {"chat": "messages"}
 ASK, REPLY = say("user", "Rye?"), say("assistant", "Sold out.")

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from headrace_server.ingest.formats import json_rows, streams
-from tests.sources.support import column, compressed, refusal, sentences, served, served_by_id, write, write_csv
+from tests.ingest.support import column, compressed, refusal, sentences, served, served_by_id, write, write_csv
 
 TABLE = [{"text": "first, é", "label": 1}, {"text": "second", "label": 0}, {"text": "third", "label": 1}]
 CLEAN = 'text,label\n"first, é",1\nsecond,0\nthird,1\n'

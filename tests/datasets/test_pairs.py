@@ -4,8 +4,8 @@ import re
 
 import pytest
 
+from tests.datasets.ranks import batches_and_warnings
 from tests.monitoring.support import ask, run_command, saved
-from tests.rules.ranks import batches_and_warnings
 from tests.support.byte_tokens import stored_source
 from tests.support.data import random_lengths
 

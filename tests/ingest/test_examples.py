@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import headrace
-from tests.sources.support import (
+from tests.ingest.support import (
     BERT,
     GPT2,
     SMOL,
@@ -24,7 +24,7 @@ from tests.sources.support import (
     write_jsonl,
     write_parquet,
 )
-from tests.sources.test_chats import expected_row, random_chats, smol_with_markers, turns
+from tests.ingest.test_chats import expected_row, random_chats, smol_with_markers, turns
 from tests.support.servers import Server
 
 pytestmark = pytest.mark.usefixtures("known_tokenizers")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import headrace
-from tests.rules.ranks import batches_of, contents, every_rank
+from tests.datasets.ranks import batches_of, contents, every_rank
 from tests.support.data import bytes_of, random_lengths, tokens_of, write_tokens
 
 BUCKETS = [{"length": 8, "rows": 4}, {"length": 60, "rows": 2}]

@@ -3,7 +3,7 @@
 import pytest
 
 import headrace
-from tests.rules.ranks import batches_and_warnings
+from tests.datasets.ranks import batches_and_warnings
 from tests.support.byte_tokens import stored_source, text_source
 
 LEFT = {"input_ids": {"side": "left"}, "labels": {}}

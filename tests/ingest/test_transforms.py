@@ -6,7 +6,7 @@ import uuid
 import pytest
 
 from headrace_server.ingest import transforms
-from tests.sources.support import column, refusal, served, served_by_id, write, write_jsonl
+from tests.ingest.support import column, refusal, served, served_by_id, write, write_jsonl
 
 CODE = """
 import pyarrow as pa

@@ -14,7 +14,7 @@ from headrace_server.ingest.tokenizing import chats as chats_module
 from headrace_server.ingest.tokenizing import messages
 from headrace_server.ingest.tokenizing.chats import ChatRenderer
 from headrace_server.ingest.tokenizing.messages import Chat, ChatError
-from tests.sources.support import (
+from tests.ingest.support import (
     GPT2,
     SMOL,
     reference,

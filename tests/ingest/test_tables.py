@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import headrace
-from tests.sources.support import column, job_of, refusal, served, served_by_id, warnings_of, write
+from tests.ingest.support import column, job_of, refusal, served, served_by_id, warnings_of, write
 
 PAIRS = [{"text": "good", "label": "pos"}, {"text": "bad", "label": "neg"}, {"text": "so so", "label": "neg"}]
 

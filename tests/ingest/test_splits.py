@@ -9,7 +9,7 @@ from headrace.job import Source
 from headrace_server.ingest.contents import list_source
 from headrace_server.ingest.files import Roots
 from headrace_server.storage.cache import Cache
-from tests.sources.support import column, job_of, warnings_of, write, write_jsonl, write_parquet
+from tests.ingest.support import column, job_of, warnings_of, write, write_jsonl, write_parquet
 
 
 def listing_of(path, training=True):
