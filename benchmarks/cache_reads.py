@@ -17,6 +17,7 @@ from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.core.tasks import TaskRunner
 from headrace_server.feeding.feeder import Feeder
 from headrace_server.ingest.files import Roots
+from headrace_server.runs.loaded import LoadedRuns
 from headrace_server.runs.opening import Opener
 from headrace_server.runs.requests import RunSpec
 from headrace_server.storage.cache import Cache
@@ -29,7 +30,7 @@ def bytes_read(cache: Cache, fingerprint: str, steps: int, ranks: range) -> int:
         with path.open("rb") as file:
             os.fsync(file)
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    feeder, before = Feeder(cache), psutil.Process().io_counters().read_bytes
+    feeder, before = Feeder(LoadedRuns(cache, Roots())), psutil.Process().io_counters().read_bytes
     for rank in ranks:
         request = pb.ReadRequest(fingerprint=fingerprint, seat=pb.Seat(rank=rank, world_size=RANKS), max_bytes=2**26)
         while request.first_step < steps:
@@ -41,7 +42,7 @@ def bytes_read(cache: Cache, fingerprint: str, steps: int, ranks: range) -> int:
 def growth(folder: Path, lengths: np.ndarray, speech: bool) -> list[float]:
     size, cache = write_rows(folder / "rows.arrow", lengths, speech), Cache(folder / "cache")
     job = Job(sources=str(folder / "rows.arrow"), batch={"max_tokens": 16_384})
-    opened = Opener(Feeder(cache), Roots()).open(RunSpec(job, RANKS), TaskRunner())
+    opened = Opener(LoadedRuns(cache, Roots())).open(RunSpec(job, RANKS), TaskRunner())
     run = opened.run.record.fingerprint, opened.run.train.schedule.length
     opened.close()
     del opened  # pages that are still mapped cannot be dropped

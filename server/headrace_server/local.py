@@ -11,7 +11,8 @@ from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.core.tasks import TaskRunner, Threads, in_background
 from headrace_server.feeding.feeder import Feeder
 from headrace_server.ingest.files import Roots
-from headrace_server.runs.admission import OpenedRun, discard
+from headrace_server.runs.loaded import LoadedRuns
+from headrace_server.runs.opened import OpenedRun
 from headrace_server.runs.opening import Opener
 from headrace_server.runs.requests import RunSpec, run_spec_of
 from headrace_server.storage.cache import Cache
@@ -24,21 +25,21 @@ def open_here(
 ) -> tuple[OpenedRun, Result]:
     """Opens a job on this process's threads and asks it something. `follow` may raise, which gives both up."""
     runner = TaskRunner(threads := Threads())
-    opening = in_background(lambda: OpenedRun(opener.open(spec, runner)))
+    opening = in_background(lambda: opener.open(spec, runner))
 
     def answer() -> Result:
-        admission = opening.result()
+        opened = opening.result()
         runner.announce("answering")
-        return ask(admission)
+        return ask(opened)
 
     answering = in_background(answer)
     try:
         while wait([answering], 0.25).not_done:
-            follow(pb.Progress(**runner.progress._asdict(), pulse=runner.pulse))
+            follow(runner.message())
         return opening.result(), answering.result()
     except BaseException:
         runner.cancelled = True
-        opening.add_done_callback(discard)
+        opening.add_done_callback(lambda done: done.exception() or done.result().close())
         raise
     finally:
         runner.workers = None  # an endless run plans on without them
@@ -50,9 +51,9 @@ class LocalBackend(Backend):
         self, request: pb.OpenRequest, show: Callable[[pb.Progress | None], None], timeout: float | None
     ) -> None:
         super().__init__(request, show, timeout)
-        self._feeder = Feeder(Cache())
-        self._opener = Opener(self._feeder, Roots())
-        self._admission: OpenedRun | None = None
+        runs = LoadedRuns(Cache(), Roots())
+        self._feeder, self._opener = Feeder(runs), Opener(runs)
+        self._opened_run: OpenedRun | None = None
 
     def _open(self, cancel_token: CancelToken) -> pb.Opened:
         deadline = RetryDeadline(None, self.timeout)
@@ -62,11 +63,11 @@ class LocalBackend(Backend):
             deadline.heard(progress)
             self.show(progress)
 
-        admission, opened = open_here(
-            self._opener, run_spec_of(self.request), lambda own: own.admit(self.request), follow
+        opened_run, opened = open_here(
+            self._opener, run_spec_of(self.request), lambda own: own.reply_to(self.request), follow
         )
         self._leave()
-        self._admission = admission
+        self._opened_run = opened_run
         return opened
 
     def _read(self, request: pb.ReadRequest, cancel_token: CancelToken) -> Iterator[WireFrame]:
@@ -76,10 +77,10 @@ class LocalBackend(Backend):
         return self._feeder.locate(request)
 
     def _leave(self) -> None:
-        if self._admission:
-            self._admission.opened.close()
+        if self._opened_run:
+            self._opened_run.close()
 
     def close(self) -> None:
         self._leave()
-        self._admission = None
-        self._feeder.release_idle(0)
+        self._opened_run = None
+        self._feeder.runs.release_idle(0)

@@ -22,6 +22,7 @@ from headrace_server.ingest.files import Roots
 from headrace_server.monitoring.http import HttpPort
 from headrace_server.monitoring.monitor import Monitor
 from headrace_server.monitoring.routes import routes_of
+from headrace_server.runs.loaded import LoadedRuns
 from headrace_server.runs.opening import Opener
 from headrace_server.storage.cache import Cache
 
@@ -88,10 +89,12 @@ class Service:
         for number in STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:
                 asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-        feeder = Feeder(self._cache, settings.feeder_memory * 2**20, self._roots)
-        feeding = FeederService(feeder, settings.max_streams, monitor.counts)
-        registry = Registry(Opener(feeder, self._roots), workers, settings.max_jobs, monitor)
-        coordinator = CoordinatorService(registry, monitor, lambda: feeders.addresses, settings.max_streams)
+        runs = LoadedRuns(self._cache, self._roots, settings.feeder_memory * 2**20)
+        feeding = FeederService(Feeder(runs), settings.max_streams, monitor.counts)
+        registry = Registry(Opener(runs), workers, settings.max_jobs, monitor)
+        coordinator = CoordinatorService(
+            registry, self._cache, monitor, lambda: feeders.addresses, settings.max_streams
+        )
         port = Port(self._listening, monitor.counts, feeding, coordinator)
         reserved.close()
         address = join_address(settings.host, await port.start(settings.host, [settings.port]))

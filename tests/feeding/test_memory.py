@@ -4,8 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from headrace_server.core import lru as memory
-from headrace_server.core.lru import SizedLruCache
+from headrace_server.core.lru import OVERDRAFT, SizedLruCache
 
 
 def fill(kept, keys, made):
@@ -13,28 +12,25 @@ def fill(kept, keys, made):
         kept.get(key, lambda key=key: made.append(key), lambda _: 10)
 
 
-def test_the_least_recently_used_goes_when_the_budget_is_passed(monkeypatch):
-    monkeypatch.setattr(memory, "WORTH_KEEPING", 0)
-    kept, made = SizedLruCache(30), []
+def test_the_least_recently_used_goes_when_the_budget_is_passed():
+    kept, made = SizedLruCache(30, worth_keeping=0), []
     fill(kept, "abcadab", made)
     assert made == list("abcdb") and kept.bytes == 30
     kept.forget_idle(0)
     assert kept.bytes == 0
 
 
-def test_what_is_not_wanted_again_stays_within_the_budget_however_costly(monkeypatch):
-    monkeypatch.setattr(memory, "WORTH_KEEPING", 1e12)
-    fill(kept := SizedLruCache(30), range(100), [])
+def test_what_is_not_wanted_again_stays_within_the_budget_however_costly():
+    fill(kept := SizedLruCache(30, worth_keeping=1e12), range(100), [])
     assert kept.bytes == 30
 
 
-def test_what_is_wanted_again_stays_past_the_budget_but_not_without_end(monkeypatch):
-    monkeypatch.setattr(memory, "WORTH_KEEPING", 1e12)
-    kept, made = SizedLruCache(30), []
+def test_what_is_wanted_again_stays_past_the_budget_but_not_without_end():
+    kept, made = SizedLruCache(30, worth_keeping=1e12), []
     fill(kept, [*range(10)] * 5, made)
     assert made == [*range(10), *range(7)]
     fill(kept, [*range(100)] * 2, made)
-    assert kept.bytes == 30 * memory.OVERDRAFT
+    assert kept.bytes == 30 * OVERDRAFT
     fill(kept, range(200, 600), made)
     assert kept.bytes == 30
 

@@ -12,7 +12,7 @@ from headrace._transport.backend import Backend
 from headrace._wire.encoding import WireFrame
 from headrace.errors import StaleRunError
 from headrace_proto.v1 import headrace_pb2 as pb
-from headrace_server.api import feeder
+from headrace_server.api.feeder import FeederService, SendLimits
 from headrace_server.core.counters import Counts
 from headrace_server.feeding.frames import frame_size
 from tests.support.data import write_tokens
@@ -53,15 +53,14 @@ async def until(condition):
     await asyncio.sleep(0.05)  # for whatever should not follow
 
 
-@pytest.fixture(autouse=True)
-def unhurried(monkeypatch):
-    monkeypatch.setattr(feeder, "READ_SECONDS", 600)
+def service_of(frames, **limits):
+    return FeederService(frames, 8, Counts(), SendLimits(read_seconds=600, **limits))
 
 
 @pytest.mark.parametrize(("lost_at", "got"), [(None, [1, 2, 3]), (1, [1, "NOT_FOUND"]), (2, [1, 2, "NOT_FOUND"])])
 def test_one_frame_is_built_ahead_and_nothing_overtakes_another(lost_at, got):
     async def run():
-        reader = Reader(feeder.FeederService(frames := Frames(lost_at), 8, Counts()))
+        reader = Reader(service_of(frames := Frames(lost_at)))
         await until(lambda: len(frames.built) >= min(2, lost_at or 2))
         assert len(frames.built) <= 2 and not reader.got
         reader.awake.set()
@@ -72,12 +71,10 @@ def test_one_frame_is_built_ahead_and_nothing_overtakes_another(lost_at, got):
 
 
 @pytest.mark.parametrize("cancelled", [False, True])
-def test_a_reader_that_stalls_or_leaves_gives_up_its_places(monkeypatch, cancelled):
-    monkeypatch.setattr(feeder, "FRAMES_PER_RUN", 2)
-    monkeypatch.setattr(feeder, "PLACE_SECONDS", 600 if cancelled else 0.2)
-
+def test_a_reader_that_stalls_or_leaves_gives_up_its_places(cancelled):
     async def run():
-        stalled = Reader(service := feeder.FeederService(frames := Frames(), 8, Counts()))
+        service = service_of(frames := Frames(), frames_per_run=2, place_seconds=600 if cancelled else 0.2)
+        stalled = Reader(service)
         await until(lambda: len(frames.built) == 2)
         (other := Reader(service, rank=1)).awake.set()
         if cancelled:
@@ -90,11 +87,9 @@ def test_a_reader_that_stalls_or_leaves_gives_up_its_places(monkeypatch, cancell
     assert asyncio.run(run()) == [1, 2, 3]
 
 
-def test_a_congested_feeder_builds_nothing_ahead(monkeypatch):
-    monkeypatch.setattr(feeder, "CONGESTED_BYTES", -1)
-
+def test_a_congested_feeder_builds_nothing_ahead():
     async def run():
-        reader = Reader(feeder.FeederService(frames := Frames(), 8, Counts()))
+        reader = Reader(service_of(frames := Frames(), congested_bytes=-1))
         await until(lambda: frames.built)
         assert len(frames.built) == 1
         reader.awake.set()

@@ -11,7 +11,15 @@ import pytest
 import headrace
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.cli.queries import ask_about_job
+from headrace_server.core.tasks import TaskRunner
 from headrace_server.feeding import frames
+from headrace_server.feeding.feeder import Feeder
+from headrace_server.ingest.files import Roots
+from headrace_server.runs import limits
+from headrace_server.runs.loaded import LoadedRuns
+from headrace_server.runs.opening import Opener
+from headrace_server.runs.requests import RunSpec
+from headrace_server.storage.cache import Cache
 from tests.support.data import random_lengths, write_tokens
 
 ROW_BYTES = 16 * 2048 * 4
@@ -43,11 +51,13 @@ def mixed(tmp_path, features):
 @pytest.fixture
 def small_limit(monkeypatch):
     """Ten rows of features for each rank."""
-    monkeypatch.setattr(frames, "MAX_FRAME_BYTES", 2 * 10 * ROW_BYTES)
+    monkeypatch.setattr(limits, "MAX_FRAME_BYTES", 2 * 10 * ROW_BYTES)
 
 
-def run_of(loader):
-    return loader._open().backend._admission.run
+def run_of(job):
+    opened = Opener(LoadedRuns(Cache(), Roots())).open(RunSpec(headrace.Job.load(job), 1), TaskRunner())
+    opened.close()
+    return opened.run
 
 
 @pytest.mark.parametrize("length", [{"steps": 55}, {"epochs": "endless"}])
@@ -57,21 +67,17 @@ def test_a_rare_source_of_large_rows_does_not_count_for_the_others(mixed, length
 
 
 def test_frames_of_small_rows_are_not_cut_short_by_a_source_of_large_ones(mixed):
-    with headrace.Loader(mixed | {"steps": 20}) as loader:
-        rank_spec = pb.Seat(world_size=1)
-        request = pb.ReadRequest(fingerprint=run_of(loader).record.fingerprint, seat=rank_spec, max_bytes=2**22)
-        assert len(next(loader._open().backend._feeder.read(request)).frame.steps.batches) == 20
+    fingerprint = run_of(mixed | {"steps": 20}).record.fingerprint
+    request = pb.ReadRequest(fingerprint=fingerprint, seat=pb.Seat(world_size=1), max_bytes=2**22)
+    assert len(next(Feeder(LoadedRuns(Cache(), Roots())).read(request)).frame.steps.batches) == 20
 
 
 @pytest.mark.parametrize("settings", [{}, {"length": "text"}, {"length": "text", "max_length": 4, "too_long": "split"}])
 def test_a_steps_size_is_that_of_its_frame(tmp_path, settings):
     path = write_features(tmp_path / "pairs.parquet", 12, text=[[1] * length for length in range(1, 13)])
-    with headrace.Loader({"sources": {"train": {"path": path, **settings}}, "batch": {"max_rows": 4}}) as loader:
-        split = run_of(loader).train
-        for step, size in enumerate(split.schedule.through(1).steps["bytes"]):
-            assert size == pytest.approx(
-                frames.build_frame(split, step, step + 1, frames.RankSpec(0, 1)).size, rel=0.02
-            )
+    split = run_of({"sources": {"train": {"path": path, **settings}}, "batch": {"max_rows": 4}}).train
+    for step, size in enumerate(split.schedule.through(1).steps["bytes"]):
+        assert size == pytest.approx(frames.build_frame(split, step, step + 1, frames.RankSpec(0, 1)).size, rel=0.02)
 
 
 def growing(features, **job):

@@ -4,13 +4,12 @@ import itertools
 
 from headrace.job import Job
 from headrace_proto.v1 import headrace_pb2 as pb
-from headrace_server.coordinator.registry import LiveRun, Trainer
-from headrace_server.core.tasks import TaskRunner
-from headrace_server.feeding.feeder import Feeder
+from headrace_server.coordinator.registry import Lease, Trainer
+from headrace_server.core.tasks import TaskRunner, in_background
 from headrace_server.ingest.files import Roots
 from headrace_server.monitoring.monitor import Monitor
 from headrace_server.monitoring.routes import routes_of
-from headrace_server.runs.admission import OpenedRun
+from headrace_server.runs.loaded import LoadedRuns
 from headrace_server.runs.opening import Opener
 from headrace_server.runs.requests import RunSpec
 from headrace_server.storage.cache import Cache
@@ -27,9 +26,10 @@ class Stage:
 
     def open(self, **keys):
         job = Job.load({"name": "lm", "sources": self.path, "batch": {"max_rows": 2}, "steps": 5000} | keys)
-        admission = OpenedRun(Opener(Feeder(self.cache), Roots()).open(RunSpec(job, 1), TaskRunner()))
-        admission.opened.close()
-        return LiveRun(admission, "key")
+        spec, runner = RunSpec(job, 1), TaskRunner()
+        lease = Lease(spec, runner, in_background(lambda: Opener(LoadedRuns(self.cache, Roots())).open(spec, runner)))
+        lease.opened.close()
+        return lease
 
     def join(self, run, rank=0, world=1, name=None, returning=False, step=0):
         rank_spec = pb.Seat(rank=rank, world_size=world)

@@ -11,7 +11,7 @@ import pytest
 
 from headrace.errors import DataError
 from headrace_proto.v1 import headrace_pb2 as pb
-from headrace_server.coordinator.registry import Opening
+from headrace_server.coordinator.registry import Lease
 from headrace_server.core.counters import Counts
 from headrace_server.core.tasks import TaskRunner
 from headrace_server.monitoring import disk
@@ -67,7 +67,7 @@ def test_model_parallel_peers_are_each_counted_and_shown_as_one_rank(stage):
     job = stage.job()
     assert (stage.tokens(), job["trainers"], job["connected_ranks"]) == (200, 2, 1)
     assert [rank["wait_share"] for rank in job["ranks"]] == [0.5]
-    assert job["trained_tokens"] == run.admission.run.train.schedule.through(1).steps["tokens"][0]
+    assert job["trained_tokens"] == run.opened.run.train.schedule.through(1).steps["tokens"][0]
 
 
 @pytest.mark.parametrize("seconds", [math.nan, math.inf, -5, 1e300])
@@ -82,7 +82,7 @@ def test_a_report_of_nonsense_adds_no_series_and_spoils_none(stage, seconds):
     assert {(sample.name, *sample.labels.values()) for sample in samples} == before
     assert all(0 <= sample.value < 1e12 for sample in samples)
     assert (stage.tokens(), value(stage.scrape(), "wait_seconds_total", run="lm")) == (10, 1)
-    assert len(trainer.run.admission.run.train.schedule.through(0).steps) == 1000  # nothing was planned for it
+    assert len(trainer.run.opened.run.train.schedule.through(0).steps) == 1000  # nothing was planned for it
 
 
 def report_for(stage, trainers, seconds, step_of, **fields):
@@ -158,7 +158,7 @@ def test_a_visitor_to_a_seat_leaves_no_trace(stage):
 
 
 def test_an_opening_shows_its_progress_and_then_its_outcome(stage):
-    opening = Opening(RunSpec(stage.open().admission.run.job, 1), TaskRunner(), Future())
+    opening = Lease(RunSpec(stage.open().opened.run.job, 1), TaskRunner(), Future())
     stage.monitor.opening_began(opening)
     opening.runner.announce("preparing train", 3, 12)
     assert value(stage.scrape(), "opening_progress_ratio", run="lm") == 0.25
@@ -198,7 +198,7 @@ def test_the_served_mixture_is_counted_anew_when_the_weights_change(stage):
 
 def test_an_ended_job_frees_its_plan_at_once_and_its_series_later(stage):
     (trainer,) = stage.world(1)
-    plan = weakref.ref(trainer.run.admission.run)
+    plan = weakref.ref(trainer.run.opened.run)
     stage.report(trainer, step=5000, tokens=100, leaving=True)
     del trainer
     stage.now += 600

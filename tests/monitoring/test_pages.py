@@ -5,7 +5,7 @@ from concurrent.futures import Future
 
 import pytest
 
-from headrace_server.coordinator.registry import Opening
+from headrace_server.coordinator.registry import Lease
 from headrace_server.core.settings import Token
 from headrace_server.core.tasks import TaskRunner
 from headrace_server.monitoring.http import HttpPort
@@ -93,7 +93,7 @@ def test_a_guarded_page_shows_many_jobs_and_outlasts_its_server(page, tmp_path):
 
     oldest, *_ = (stage.world(2, name=f"job-{number}", steps=None, epochs="endless") for number in range(14))
     stage.monitor.trainer_left(oldest[1])
-    opening = Opening(RunSpec(oldest[0].run.admission.run.job, 1), TaskRunner(), Future())
+    opening = Lease(RunSpec(oldest[0].run.opened.run.job, 1), TaskRunner(), Future())
     opening.runner.announce(HOSTILE, 3, 12)
     stage.monitor.opening_began(opening)
     with HttpPort("127.0.0.1", http.server_address[1], *guard):

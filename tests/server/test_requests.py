@@ -15,7 +15,6 @@ from headrace._wire.protocol import ERROR_KEY, MAX_REQUEST_BYTES
 from headrace.errors import StaleRunError
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_proto.v1 import headrace_pb2_grpc as rpc
-from headrace_server.feeding import frames
 from tests.support.data import random_lengths, write_tokens
 
 SEAT = pb.Seat(world_size=1)
@@ -104,8 +103,9 @@ def test_each_limit_is_refused(channel, job, change, fields, message):
         open_run(channel, job | change, **fields)
 
 
-def test_a_step_too_large_for_a_message_is_refused(job, monkeypatch):
-    monkeypatch.setattr(frames, "MAX_FRAME_BYTES", 100)
+def test_a_step_too_large_for_a_message_is_refused(tmp_path):
+    source = write_tokens(tmp_path / "long.parquet", [2**16])
+    job = {"sources": source, "mix": "weighted", "steps": 1, "batch": {"max_rows": 1}, "accumulate": 2**13}
     with pytest.raises(headrace.LimitError, match=r"step 0 holds about .* lower `accumulate`"):
         list(headrace.Loader(job))
 

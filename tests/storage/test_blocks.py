@@ -81,7 +81,7 @@ def test_a_lock_excludes_others_while_lock_files_are_being_removed():
 
     def tidy():
         while not done.is_set():
-            cache.remove_unless_locked(cache.path("locks", "key"))
+            cache.remove_leftovers(dry_run=False)
 
     threads = [threading.Thread(target=target) for target in (tidy, take, take, take)]
     for thread in threads:

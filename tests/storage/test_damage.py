@@ -6,7 +6,7 @@ import pytest
 
 import headrace
 from headrace_server.ingest import pieces
-from headrace_server.runs import opening
+from headrace_server.runs import repair
 from headrace_server.storage.cache import Cache
 from tests.support.data import bytes_of, tokens_of, write_tokens
 
@@ -36,7 +36,7 @@ def read(job, address=None):
 @pytest.fixture
 def attempts(monkeypatch):
     made = []
-    monkeypatch.setattr(opening.Opener, "_open", lambda *own, real=opening.Opener._open: made.append(1) or real(*own))
+    monkeypatch.setattr(repair.Repair, "attempt", lambda own, real=repair.Repair.attempt: made.append(1) or real(own))
     return made
 
 
@@ -70,7 +70,7 @@ def test_one_loop_repairs_every_damaged_block_and_prepares_each_once(tmp_path, c
 def test_a_single_damaged_block_has_no_others_read(tmp_path, cache_folder, monkeypatch):
     sound, _ = read(job := many_files(tmp_path / "data", 10))
     damage(min(blocks_in(cache_folder)))
-    monkeypatch.setattr(opening, "remove_damaged", None)
+    monkeypatch.setattr(repair, "remove_damaged", None)
     assert read(job)[0] == sound
 
 

@@ -18,7 +18,9 @@ from headrace_server.coordinator.registry import Registry, RunHandle
 from headrace_server.core.tasks import in_background
 from headrace_server.inspection.queries import Query
 from headrace_server.monitoring.monitor import Monitor
+from headrace_server.runs.opened import OpenedRun
 from headrace_server.runs.requests import check_protocol, run_spec_of
+from headrace_server.storage.cache import Cache
 
 Result = TypeVar("Result")
 
@@ -29,26 +31,25 @@ QUICKEST_REPORTS, REPORTS_PER_SECOND = 1.0, 500
 
 class CoordinatorService(rpc.CoordinatorServicer):
     def __init__(
-        self, registry: Registry, monitor: Monitor, feeders: Callable[[], Sequence[str]], max_streams: int
+        self, registry: Registry, cache: Cache, monitor: Monitor, feeders: Callable[[], Sequence[str]], max_streams: int
     ) -> None:
-        self._registry, self._monitor, self._feeders = registry, monitor, feeders
+        self._registry, self._cache, self._monitor, self._feeders = registry, cache, monitor, feeders
         self._streams = StreamLimiter(max_streams)
         self._draining = False
 
     async def Open(self, request: pb.OpenRequest, context: Context) -> None:
         async with answering(context, self._monitor.counts):
-            with self._streams.held(), self._registry.visit(await asyncio.to_thread(run_spec_of, request)) as visit:
-                await self._await_run(visit, context, pb.OpenReply)
-                admission = visit.enter().admission
+            with self._streams.held(), self._registry.hold(await asyncio.to_thread(run_spec_of, request)) as handle:
+                opened = await self._enter(handle, context, pb.OpenReply)
                 if request.state.step:  # an endless run may have to be planned up to there
-                    checking = in_background(lambda: admission.admit(request))
-                    opened = await self._wait(checking, _busy_with("checking the state"), context, pb.OpenReply)
+                    checking = in_background(lambda: opened.reply_to(request))
+                    reply = await self._wait(checking, _busy_with("checking the state"), context, pb.OpenReply)
                 else:
-                    opened = admission.admit(request)
-                opened.directions.CopyFrom(self._directions())
-                visit.add_trainer(request, context.peer())
-                await context.write(pb.OpenReply(opened=opened))
-                await visit.left.wait()
+                    reply = opened.reply_to(request)
+                reply.directions.CopyFrom(self._directions())
+                self._registry.add_trainer(handle, request, context.peer())
+                await context.write(pb.OpenReply(opened=reply))
+                await handle.released.wait()
             if self._draining:
                 raise Busy("the server is shutting down")
 
@@ -66,10 +67,9 @@ class CoordinatorService(rpc.CoordinatorServicer):
                 if question.spec is None:
                     answer = await asyncio.to_thread(self._monitor.jobs)
                 else:
-                    with self._registry.visit(question.spec) as visit:
-                        await self._await_run(visit, context, pb.InspectReply)
-                        admission = visit.enter().admission
-                        working = in_background(lambda: question.answer(admission, self._registry.cache))
+                    with self._registry.hold(question.spec) as handle:
+                        opened = await self._enter(handle, context, pb.InspectReply)
+                        working = in_background(lambda: question.answer(opened.run, self._cache))
                         answer = await self._wait(working, _busy_with("answering"), context, pb.InspectReply)
                 await context.write(pb.InspectReply(answer=json.dumps(answer)))
 
@@ -78,9 +78,10 @@ class CoordinatorService(rpc.CoordinatorServicer):
         self._draining = True
         self._registry.dismiss_all()
 
-    async def _await_run(self, visit: RunHandle, context: Context, reply: type[Any]) -> None:
-        future, runner = visit.opening.future, visit.opening.runner
-        await self._wait(future, lambda: pb.Progress(**runner.progress._asdict(), pulse=runner.pulse), context, reply)
+    async def _enter(self, handle: RunHandle, context: Context, reply: type[Any]) -> OpenedRun:
+        assert handle.lease
+        await self._wait(handle.lease.future, handle.lease.runner.message, context, reply)
+        return self._registry.enter(handle)
 
     async def _wait(
         self, future: Future[Result], progress: Callable[[], pb.Progress], context: Context, reply: type[Any]
@@ -99,7 +100,7 @@ class CoordinatorService(rpc.CoordinatorServicer):
         return future.result()
 
     def _directions(self) -> pb.Directions:
-        seconds = max(QUICKEST_REPORTS, len(self._registry.seated) / REPORTS_PER_SECOND)
+        seconds = max(QUICKEST_REPORTS, len(self._registry.trainers) / REPORTS_PER_SECOND)
         return pb.Directions(feeders=self._feeders(), report_seconds=seconds)
 
 

@@ -59,19 +59,19 @@ def ask_about_job(
 
 
 def _answer_here(request: pb.InspectRequest) -> dict[str, Any]:
-    from headrace_server.feeding.feeder import Feeder
     from headrace_server.ingest.files import Roots
     from headrace_server.inspection.queries import Query
     from headrace_server.local import open_here
+    from headrace_server.runs.loaded import LoadedRuns
     from headrace_server.runs.opening import Opener
     from headrace_server.storage.cache import Cache
 
     question, cache, show = Query.read(request), Cache(), ProgressBar(shown=True)
     assert question.spec
-    opener = Opener(Feeder(cache), Roots())
+    opener = Opener(LoadedRuns(cache, Roots()))
     try:
-        admission, answer = open_here(opener, question.spec, lambda own: question.answer(own, cache), show)
+        opened, answer = open_here(opener, question.spec, lambda own: question.answer(own.run, cache), show)
     finally:
         show(None)
-    admission.opened.close()
+    opened.close()
     return answer

@@ -14,6 +14,7 @@ from headrace_server.core.counters import Counts, Snapshot
 from headrace_server.core.settings import Listening
 from headrace_server.feeding.feeder import Feeder
 from headrace_server.ingest.files import Roots
+from headrace_server.runs.loaded import LoadedRuns
 
 Result = TypeVar("Result")
 
@@ -36,7 +37,7 @@ class FeederActor:
     def start(self, settings: FeederSettings, host: str) -> tuple[int, int]:
         """Its port, and its process."""
         settings.node_check.check()
-        feeder = Feeder(settings.node_check.cache, settings.memory_bytes, settings.roots)
+        feeder = Feeder(LoadedRuns(settings.node_check.cache, settings.roots, settings.memory_bytes))
 
         async def listen() -> int:
             self._service = FeederService(feeder, settings.listening.max_streams, self._counts)

@@ -19,7 +19,7 @@ from headrace.errors import HeadraceError, UnavailableError
 from headrace_server.cluster.feeder_actor import FeederActor, FeederSettings
 from headrace_server.cluster.nodes import Node, live_nodes, own_node
 from headrace_server.core.counters import Snapshot
-from headrace_server.core.observers import logging_errors
+from headrace_server.core.errors import logging_errors
 from headrace_server.core.settings import is_loopback, join_address
 
 log = logging.getLogger("headrace")

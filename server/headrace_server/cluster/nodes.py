@@ -67,7 +67,7 @@ class NodeCheck:
 
     def withdraw(self) -> None:
         if self.is_marked:
-            self.cache.path("servers", self.mark).unlink(missing_ok=True)
+            self.cache.remove("servers", self.mark)
 
     def check(self) -> None:
         if self.version != VERSION:

@@ -1,6 +1,6 @@
 """The server's live runs and their trainers. It is used from the event loop alone, so it needs no lock.
 
-A run is live while any call that opened it goes on. Nothing here has to survive a restart: trainers open again.
+A run is live while any call holds its lease. Nothing here has to survive a restart: trainers open again.
 """
 
 import asyncio
@@ -16,10 +16,10 @@ from typing import Protocol
 from headrace.errors import LimitError, UsageError
 from headrace.job.values import MAX_STEPS
 from headrace_proto.v1 import headrace_pb2 as pb
-from headrace_server.core.observers import logging_errors
+from headrace_server.core.errors import logging_errors
 from headrace_server.core.tasks import TaskRunner, Workers, in_background
 from headrace_server.planning.schedule import Schedule
-from headrace_server.runs.admission import OpenedRun, discard
+from headrace_server.runs.opened import OpenedRun
 from headrace_server.runs.opening import Opener
 from headrace_server.runs.requests import RunSpec
 
@@ -30,38 +30,34 @@ STEPS_AHEAD = 8192
 
 
 @dataclass(eq=False)
-class Opening:
-    """One attempt to open a job, which all ranks that come meanwhile share."""
+class Lease:
+    """One opening of a job, shared by the calls that want it. When the last has gone, it is cancelled or closed."""
 
     spec: RunSpec
     runner: TaskRunner
     future: Future[OpenedRun]
+    job_key: str = ""
     began: float = field(default_factory=time.time)
-    visitors: int = 0
-    taken: bool = False
-
-
-@dataclass(eq=False)
-class LiveRun:
-    admission: OpenedRun
-    job_key: str
-    began: float = field(default_factory=time.time)
-    visitors: int = 0
+    holders: int = 0
     planning: Future[None] | None = None
 
     @property
+    def opened(self) -> OpenedRun:
+        return self.future.result()
+
+    @property
     def name(self) -> str:
-        return self.admission.run.job.name
+        return self.spec.job.name
 
     @property
     def fingerprint(self) -> str:
-        return self.admission.run.record.fingerprint
+        return self.opened.run.record.fingerprint
 
 
 @dataclass(eq=False)
 class Trainer:
     name: str  # its own random one, which it keeps over reconnects
-    run: LiveRun
+    run: Lease
     rank_spec: pb.Seat
     peer: str
     returning: bool  # it was reading before this call, here or from an earlier server
@@ -71,153 +67,137 @@ class Trainer:
 class Observer(Protocol):
     """It is told on the event loop, so it must be quick. Whatever it raises is logged, and harms no job."""
 
-    def opening_began(self, opening: Opening) -> None: ...
-    def opening_ended(self, opening: Opening) -> None: ...
+    def opening_began(self, opening: Lease) -> None: ...
+    def opening_ended(self, opening: Lease) -> None: ...
     def trainer_joined(self, trainer: Trainer) -> None: ...
     def trainer_reported(self, trainer: Trainer, report: pb.ReportRequest) -> None: ...
     def trainer_left(self, trainer: Trainer) -> None: ...
 
 
+@dataclass(eq=False)
+class RunHandle:
+    """What one call holds."""
+
+    lease: Lease | None  # None once it is released
+    trainer: Trainer | None = None
+    released: asyncio.Event = field(default_factory=asyncio.Event)  # or its trainer is asked to leave
+
+
 class Registry:
     def __init__(self, opener: Opener, workers: Workers, max_jobs: int, observer: Observer) -> None:
-        self.cache = opener.cache
-        self.runs: dict[str, LiveRun] = {}
-        self.seated: dict[str, RunHandle] = {}  # by their trainers' names
+        self.trainers: dict[str, RunHandle] = {}  # by name
         self._opener, self._workers, self._max_jobs, self._observer = opener, workers, max_jobs, observer
-        self._openings: dict[tuple[str, str, bool], Opening] = {}
+        self._live: dict[str, Lease] = {}  # by fingerprint
+        self._leases: list[Lease] = []  # those too that are not live yet
 
     @contextlib.contextmanager
-    def visit(self, spec: RunSpec) -> Iterator["RunHandle"]:
-        key = self._opener.job_key(spec), spec.fingerprint, spec.alone
-        opening = self._openings.get(key)
-        if opening is None or opening.future.done():
-            opening = self._openings[key] = self._begin(spec, key[0])
-        visit = RunHandle(self, opening, key[0])
-        opening.visitors += 1
+    def hold(self, spec: RunSpec) -> Iterator[RunHandle]:
+        """Begins to open the job, unless another call is at it. Once the lease's future is done, call `enter`."""
+        job_key = self._opener.job_key(spec)
+        pending = (each for each in self._leases if each.job_key == job_key and not each.future.done())
+        alike = (each for each in pending if (each.spec.fingerprint, each.spec.alone) == (spec.fingerprint, spec.alone))
+        lease = next(alike, None) or self._begin(spec, job_key)
+        lease.holders += 1
+        handle = RunHandle(lease)
         try:
-            yield visit
+            yield handle
         finally:
-            self._end(visit)
-            if self._openings.get(key) is opening and (opening.future.done() or not opening.visitors):
-                del self._openings[key]
+            self._release(handle)
+
+    def enter(self, handle: RunHandle) -> OpenedRun:
+        """Moves the handle to the one lease that its run has while it is live."""
+        own = handle.lease
+        assert own
+        if own.fingerprint not in self._live:
+            log.info("job %r is live: run %s, %d ranks", own.name, own.fingerprint, own.spec.ranks)
+        live = self._live.setdefault(own.fingerprint, own)
+        if own.began > live.began:  # the later opening may have repaired the run
+            live.future, own.future, live.began = own.future, live.future, own.began
+        handle.lease = live
+        live.holders += 1
+        self._drop(own)
+        return live.opened
+
+    def add_trainer(self, handle: RunHandle, request: pb.OpenRequest, peer: str) -> None:
+        assert handle.lease
+        if not re.fullmatch(r"[\w-]{1,64}", request.trainer, re.ASCII):
+            raise UsageError("`trainer` must be 1 to 64 letters, digits and dashes; choose it at random")
+        if earlier := self.trainers.get(request.trainer):
+            self._release(earlier)
+        returning = bool(request.fingerprint)
+        handle.trainer = Trainer(request.trainer, handle.lease, request.seat, peer, returning, request.state.step)
+        self.trainers[request.trainer] = handle
+        with logging_errors():
+            self._observer.trainer_joined(handle.trainer)
 
     def report(self, report: pb.ReportRequest) -> bool:
         """False if the trainer is not known."""
-        if not (visit := self.seated.get(report.trainer)) or not (trainer := visit.trainer):
+        if not (handle := self.trainers.get(report.trainer)) or not (trainer := handle.trainer):
             return False
         trainer.step = report.step
         with logging_errors():
             self._observer.trainer_reported(trainer, report)
         if report.leaving:
-            self._end(visit)  # at once, so that the job's next start sees its files anew
+            self._release(handle)  # at once, so that the job's next start sees its files anew
         else:
             _plan_ahead(trainer.run, trainer.step)
         return True
 
     def dismiss_all(self) -> None:
-        for visit in self.seated.values():
-            visit.left.set()
+        for handle in self.trainers.values():
+            handle.released.set()
 
-    def _begin(self, spec: RunSpec, job_key: str) -> Opening:
-        same_job = [run for run in self.runs.values() if run.job_key == job_key]
-        jobs = {run.job_key for run in self.runs.values()} | {key[0] for key in self._openings}
+    def _begin(self, spec: RunSpec, job_key: str) -> Lease:
+        jobs = {lease.job_key for lease in self._leases}
         if job_key not in jobs and len(jobs) >= self._max_jobs:
             raise LimitError(f"the server has its limit of {self._max_jobs} jobs open; close one, or raise --max-jobs")
+        joins_any = not (spec.fingerprint or spec.alone)
         wanted = [
-            run for run in same_job if run.fingerprint == spec.fingerprint or not (spec.fingerprint or spec.alone)
+            lease
+            for fingerprint, lease in self._live.items()
+            if lease.job_key == job_key and (joins_any or fingerprint == spec.fingerprint)
         ]
-        known, runner = wanted[-1].admission if wanted else None, TaskRunner(self._workers)
-
-        def open_or_join() -> OpenedRun:
-            if known and self._opener.is_whole(known.run.record):
-                changed = not spec.fingerprint and self._opener.has_changed(spec, known.run.record)
-                return known.shared(self.cache.pin(job_key, known.run.record.fingerprint), changed)
-            return OpenedRun(self._opener.open(spec, runner))
-
-        opening = Opening(spec, runner, in_background(open_or_join))
-        if not known:
+        live, runner = wanted[-1].opened if wanted else None, TaskRunner(self._workers)
+        lease = Lease(spec, runner, in_background(lambda: self._opener.open(spec, runner, live)), job_key)
+        self._leases.append(lease)
+        if not live:
             loop = asyncio.get_running_loop()
             with logging_errors():
-                self._observer.opening_began(opening)
-            opening.future.add_done_callback(
-                lambda _: loop.is_closed() or loop.call_soon_threadsafe(self._ended, opening)
-            )
-        return opening
+                self._observer.opening_began(lease)
+            lease.future.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(self._ended, lease))
+        return lease
 
-    def _ended(self, opening: Opening) -> None:
-        if error := opening.future.exception():
-            log.warning("job %r was not opened: %r", opening.spec.job.name, str(error))
+    def _ended(self, lease: Lease) -> None:
+        if error := lease.future.exception():
+            log.warning("job %r was not opened: %r", lease.name, str(error))
         with logging_errors():
-            self._observer.opening_ended(opening)
+            self._observer.opening_ended(lease)
 
-    def _enter(self, visit: "RunHandle") -> LiveRun:
-        opening, admission = visit.opening, visit.opening.future.result()
-        fingerprint = admission.run.record.fingerprint
-        live = self.runs.get(fingerprint)
-        if live is None:
-            if admission.opened.pin.closed:  # a quicker rank has come and gone
-                admission = admission.shared(self.cache.pin(visit.job_key, fingerprint))
-            live = self.runs[fingerprint] = LiveRun(admission, visit.job_key)
-            log.info("job %r is live: run %s, %d ranks", live.name, fingerprint, admission.run.record.ranks)
-        elif not opening.taken:
-            live.admission.opened.close()
-            live.admission = admission
-        opening.taken = True
-        live.visitors += 1
-        return live
-
-    def _rank_spec(self, visit: "RunHandle", trainer: Trainer) -> None:
-        if earlier := self.seated.get(trainer.name):
-            self._end(earlier)
-        self.seated[trainer.name], visit.trainer = visit, trainer
-        with logging_errors():
-            self._observer.trainer_joined(trainer)
-
-    def _end(self, visit: "RunHandle") -> None:
-        if visit.ended:
+    def _release(self, handle: RunHandle) -> None:
+        if not (lease := handle.lease):
             return
-        visit.ended, opening = True, visit.opening
-        if trainer := visit.trainer:
-            del self.seated[trainer.name]
-            visit.left.set()
+        handle.lease = None
+        handle.released.set()
+        if trainer := handle.trainer:
+            del self.trainers[trainer.name]
             with logging_errors():
                 self._observer.trainer_left(trainer)
-        if live := visit.run:
-            live.visitors -= 1
-            if not live.visitors:
-                del self.runs[live.fingerprint]
-                live.admission.opened.close()
-                log.info("job %r is released", live.name)
-        opening.visitors -= 1
-        if not opening.visitors and not opening.taken:
-            opening.runner.cancelled = True
-            opening.future.add_done_callback(discard)
+        self._drop(lease)
+
+    def _drop(self, lease: Lease) -> None:
+        lease.holders -= 1
+        if lease.holders:
+            return
+        self._leases.remove(lease)
+        if lease in self._live.values():
+            del self._live[lease.fingerprint]
+            log.info("job %r is released", lease.name)
+        lease.runner.cancelled = not lease.future.done()  # a run that is open may still plan with it
+        lease.future.add_done_callback(lambda done: done.exception() or done.result().close())
 
 
-class RunHandle:
-    """One call's hold on a run: it waits for `opening`, enters the run, and may take a seat."""
-
-    def __init__(self, registry: Registry, opening: Opening, job_key: str) -> None:
-        self._registry, self.opening, self.job_key = registry, opening, job_key
-        self.run: LiveRun | None = None
-        self.trainer: Trainer | None = None
-        self.ended = False
-        self.left = asyncio.Event()  # its trainer has gone, or is asked to
-
-    def enter(self) -> LiveRun:
-        self.run = self._registry._enter(self)
-        return self.run
-
-    def add_trainer(self, request: pb.OpenRequest, peer: str) -> None:
-        assert self.run
-        if not re.fullmatch(r"[\w-]{1,64}", request.trainer, re.ASCII):
-            raise UsageError("`trainer` must be 1 to 64 letters, digits and dashes; choose it at random")
-        trainer = Trainer(request.trainer, self.run, request.seat, peer, bool(request.fingerprint), request.state.step)
-        self._registry._rank_spec(self, trainer)
-
-
-def _plan_ahead(live: LiveRun, step: int) -> None:
-    schedule = live.admission.run.train.schedule
+def _plan_ahead(live: Lease, step: int) -> None:
+    schedule = live.opened.run.train.schedule
     if schedule.length is None and step < MAX_STEPS and (live.planning is None or live.planning.done()):
         live.planning = in_background(lambda: _plan_through_next_epoch(schedule, step))
 

@@ -31,8 +31,8 @@ class _Entry:
 class SizedLruCache:
     """Callers that want the same key wait for one of them to make it. Other keys are not held up."""
 
-    def __init__(self, budget: int) -> None:
-        self._budget, self._limit = budget, float(budget)
+    def __init__(self, budget: int, worth_keeping: float = WORTH_KEEPING) -> None:
+        self._budget, self._limit, self._worth_keeping = budget, float(budget), worth_keeping
         self.bytes = 0
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._missed_until: dict[Hashable, float] = {}  # of dropped entries
@@ -84,4 +84,4 @@ class SizedLruCache:
         while self.bytes > self._limit and len(self._entries) > ALWAYS_KEPT:
             key, oldest = self._entries.popitem(last=False)
             self.bytes -= oldest.size
-            self._missed_until[key] = oldest.used + WORTH_KEEPING * oldest.cost
+            self._missed_until[key] = oldest.used + self._worth_keeping * oldest.cost

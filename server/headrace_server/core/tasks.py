@@ -8,6 +8,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from headrace.errors import UnavailableError
+from headrace_proto.v1 import headrace_pb2 as pb
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -57,6 +58,9 @@ class TaskRunner:
         self.pulse = 0
         self.on_pulse: Callable[[], object] = lambda: None
         self.cancelled = False
+
+    def message(self) -> pb.Progress:
+        return pb.Progress(**self.progress._asdict(), pulse=self.pulse)
 
     def announce(self, stage: str, done: int = 0, total: int = 0, blocked: bool = False) -> None:
         if self.cancelled:

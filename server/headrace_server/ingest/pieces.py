@@ -73,7 +73,7 @@ class PieceTask:
         tasks = [replace(self, piece=piece) for piece in found.pieces]
         # In this order, as a piece is recorded before its copy is removed.
         spooled = (task for task in tasks if task.piece.spooled)
-        return tasks if all(self.cache.path("spools", task.key).exists() or task.cached() for task in spooled) else None
+        return tasks if all(self.cache.has("spools", task.key) or task.cached() for task in spooled) else None
 
 
 def split_file(whole: PieceTask) -> list[Piece]:

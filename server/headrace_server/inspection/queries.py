@@ -9,9 +9,9 @@ from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.inspection.dry_run import describe_run
 from headrace_server.inspection.lookup import look_up, sample_rows
 from headrace_server.inspection.options import PlanOptions, RowsOptions
-from headrace_server.runs.admission import OpenedRun
 from headrace_server.runs.limits import check_steps
 from headrace_server.runs.requests import RunSpec, rank_spec_of
+from headrace_server.runs.run import Run
 from headrace_server.runs.warnings import warnings_for
 from headrace_server.storage.cache import Cache
 
@@ -40,11 +40,10 @@ class Query:
             options.check(job, ranks)
         return cls(RunSpec(job, ranks, alone=True), options)
 
-    def answer(self, admission: OpenedRun, cache: Cache) -> dict[str, Any]:
+    def answer(self, run: Run, cache: Cache) -> dict[str, Any]:
         assert self.options
         if isinstance(self.options, RowsOptions):
-            return look_up(admission.run, cache, self.options)
-        run = admission.run
+            return look_up(run, cache, self.options)
         check_steps(run, run.record.ranks)
         told = {"samples": sample_rows(run, cache, self.options.rows), "warnings": warnings_for(run)}
         return describe_run(run, self.options) | told

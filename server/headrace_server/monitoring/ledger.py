@@ -88,7 +88,7 @@ class Ledger:
         key, rank = _key_of(trainer), trainer.rank_spec.rank
         with self._lock:
             if (crew := self._live.get(key)) is None:
-                crew = self._live[key] = TrainerGroup(trainer.run.admission.run, trainer.rank_spec.world_size)
+                crew = self._live[key] = TrainerGroup(trainer.run.opened.run, trainer.rank_spec.world_size)
                 self._ended.pop(key, None)
                 account = self._accounts.setdefault(crew.name, Account())
                 account.source_tokens.update(dict.fromkeys(crew.labels.values(), 0))

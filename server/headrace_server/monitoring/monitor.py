@@ -14,9 +14,9 @@ from typing import Any
 from headrace.errors import HeadraceError, UnavailableError
 from headrace.version import VERSION
 from headrace_proto.v1 import headrace_pb2 as pb
-from headrace_server.coordinator.registry import Opening, Trainer
+from headrace_server.coordinator.registry import Lease, Trainer
 from headrace_server.core.counters import Counts, Snapshot
-from headrace_server.core.observers import logging_errors
+from headrace_server.core.errors import logging_errors
 from headrace_server.monitoring.disk import CacheGauge
 from headrace_server.monitoring.findings import findings_of
 from headrace_server.monitoring.fleet import Fleet
@@ -38,7 +38,7 @@ class Monitor:
         self.ledger, self.fleet, self.cache = Ledger(clock), Fleet(self.counts, clock), CacheGauge(cache, clock)
         self.outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
         self._cache_root, self._clock, self._began = cache.root, clock, time.time()
-        self._openings: dict[Opening, None] = {}
+        self._openings: dict[Lease, None] = {}
         self._failures: deque[View] = deque(maxlen=MOST_FAILURES)
         self._looking = threading.Lock()
         self._watches: dict[TrainerGroup, Watch | View] = {}  # an ended crew has only its last view
@@ -81,7 +81,7 @@ class Monitor:
 
     def openings(self) -> list[View]:
         return [
-            {"name": each.spec.job.name, "seconds": time.time() - each.began, **each.work.progress._asdict()}
+            {"name": each.spec.job.name, "seconds": time.time() - each.began, **each.runner.progress._asdict()}
             for each in list(self._openings)
         ]
 
@@ -91,10 +91,10 @@ class Monitor:
         self.ledger.forget_old()
         self.views(note=True)
 
-    def opening_began(self, opening: Opening) -> None:
+    def opening_began(self, opening: Lease) -> None:
         self._openings[opening] = None
 
-    def opening_ended(self, opening: Opening) -> None:
+    def opening_ended(self, opening: Lease) -> None:
         del self._openings[opening]
         self.cache.expect_change()
         error = opening.future.exception()

@@ -13,7 +13,7 @@ from headrace.job import Job, Source
 from headrace.job.values import MAX_EPOCHS, MAX_RANKS, Section
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.planning import ORDER_VERSION
-from headrace_server.planning.ramps import NEVER, ramp_stages
+from headrace_server.planning.ramps import NEVER, Stages, ramp_stages
 from headrace_server.planning.steps import Clock
 from headrace_server.planning.weighted import stage_unit
 from headrace_server.planning.weights import normalization
@@ -24,17 +24,14 @@ STATE_VERSION = 1
 SOURCE_KEYS = {"length", "max_length", "too_long", "chunk", "rotate", "rounds", "loss_weight"}
 
 
-class Staged(BaseModel):
-    """A setting that may change over the run. Only the stages that have begun must agree."""
+class StoredStages(BaseModel):
+    """`Stages` as a state holds them. Only the stages that have begun must agree."""
 
     unit: str = Field("steps", pattern="^(epochs|steps|tokens)$")
     stages: dict[int, float]
 
     def past(self, clock: Clock | None) -> str:
-        begun = {at: value for at, value in sorted(self.stages.items()) if clock and at <= clock.at(self.unit)}
-        changes = [
-            (at, value) for (at, value), before in zip(begun.items(), [None, *begun.values()]) if value != before
-        ]
+        changes = list(Stages.of(self.stages).through(clock.at(self.unit)).items()) if clock else []
         if len(changes) < 2:
             return "".join(f"{value:.17g}" for _, value in changes)
         return ", ".join(f"{value:.17g} from {self.unit.removesuffix('s')} {at}" for at, value in changes)
@@ -44,7 +41,7 @@ class SourceIdentity(BaseModel):
     data: str
     index: str
     settings: dict[str, Any] = Field(default_factory=dict)
-    weight: Staged | None = None
+    weight: StoredStages | None = None
 
     def was_served(self, clock: Clock | None) -> bool:
         return self.weight is None or self.weight.past(clock) != "0"
@@ -54,7 +51,7 @@ class Identity(BaseModel):
     order: int
     ranks: int = Field(ge=1, le=MAX_RANKS)
     settings: dict[str, Any] = Field(default_factory=dict)
-    staged: dict[str, Staged] = Field(default_factory=dict)
+    staged: dict[str, StoredStages] = Field(default_factory=dict)
     sources: dict[str, SourceIdentity]
     reader: int = 1  # the version of the code that made rows of the files
     accepts_faults: bool = False  # the run began before chats were checked, and goes on as it began
@@ -64,12 +61,12 @@ def identity_of(run: Run) -> Identity:
     job = run.job
     settings = job.model_dump(mode="json", include={"seed", "shuffle"}, exclude_defaults=True)
     settings |= _flat("mix", job.mix) | {"normalize": normalization(job)}
-    staged = {"accumulate": Staged(stages={0: job.accumulate})}
-    staged["curriculum"] = Staged(unit="epochs", stages={0: 1, job.curriculum: 0})
+    staged = {"accumulate": StoredStages(stages={0: job.accumulate})}
+    staged["curriculum"] = StoredStages(unit="epochs", stages={0: 1, job.curriculum: 0})
     if job.ramp:
         ramp = ramp_stages(job.ramp, MAX_EPOCHS if job.ramp.unit == "epochs" else NEVER)
         name = job.ramp.of if job.ramp.of == "accumulate" else f"batch.{job.ramp.of}"
-        staged[name] = Staged(unit=job.ramp.unit, stages=dict(zip(ramp.starts, ramp.values)))
+        staged[name] = StoredStages(unit=job.ramp.unit, stages=dict(zip(ramp.starts, ramp.values)))
     sources = {
         name: SourceIdentity(
             data=run.record.sources[name].data_digest,
@@ -102,11 +99,11 @@ def _source_settings(job: Job, source: Source) -> dict[str, Any]:
     return settings | {"loss": job.loss_of(source)} | _flat("batch", job.batch_of(source))
 
 
-def _weight(job: Job, source: Source) -> Staged | None:
+def _weight(job: Job, source: Source) -> StoredStages | None:
     by_size = job.mix.temperature is not None and all(each.weight is None for each in job.sources.values())
     if job.mix.has_epochs or by_size:
         return None
-    return Staged(unit=stage_unit(job), stages=source.weight or {0: 1})
+    return StoredStages(unit=stage_unit(job), stages=source.weight or {0: 1})
 
 
 def state_of(identity: Identity) -> pb.State:

@@ -6,9 +6,9 @@ from headrace._wire.protocol import IGNORED_LABEL
 from headrace.errors import JobError
 from headrace.job import Column, Source
 from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.core.errors import about
 from headrace_server.datasets.prepared import PreparedSource
 from headrace_server.datasets.rules import pads_left
-from headrace_server.runs.opening import about
 from headrace_server.runs.run import Split
 
 KINDS = {

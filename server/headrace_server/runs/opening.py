@@ -1,219 +1,147 @@
-"""Opens a job: lists its files, prepares them, pins the result and plans it."""
+"""Opens a job. `Opener.open` is the whole way, for the server and for a loader in the process alike."""
 
 import contextlib
-import functools
-import os
-import time
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import IO
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from headrace.errors import AccessError, CacheError, DataError, JobError, LimitError, StaleRunError, StateError
-from headrace.job import Job, Source
+from headrace.errors import DataError, StateError
+from headrace.job import Job
 from headrace.job.rules import widest_row
+from headrace_server.core.errors import about
 from headrace_server.core.keys import key_of
 from headrace_server.core.tasks import TaskRunner
 from headrace_server.datasets.prepare import prepare_source
-from headrace_server.datasets.prepared import PreparedSource
 from headrace_server.datasets.rules import Use
-from headrace_server.feeding.feeder import Feeder
 from headrace_server.ingest.contents import check_access, list_source, prepare_contents
-from headrace_server.ingest.files import Roots, StatusChangedError
 from headrace_server.ingest.records import Listing
 from headrace_server.runs.limits import max_step_bytes
+from headrace_server.runs.loaded import LoadedRuns
+from headrace_server.runs.opened import OpenedRun
 from headrace_server.runs.record import RunRecord
+from headrace_server.runs.repair import Repair
 from headrace_server.runs.requests import RunSpec, checked_fingerprint
 from headrace_server.runs.run import Run
-from headrace_server.storage.blocks import Block, all_present, remove_damaged
+from headrace_server.storage.blocks import Block, all_present
 from headrace_server.storage.cache import OPENING
 
-Listings = tuple[dict[str, Listing], dict[str, Listing]]  # of the sources, and of the evaluation sets
-# Attempts that lose only what was lost and made again before. Those that find new damage are not counted.
-MOST_FUTILE_ATTEMPTS = 8
-BLOCKS_PER_CHECK = 64
 
+class Listings(NamedTuple):
+    sources: dict[str, Listing]
+    eval: dict[str, Listing]
 
-@dataclass(frozen=True)
-class OpenRun:
-    run: Run
-    pin: IO[bytes]
-    joined_older_files: bool
-
-    def close(self) -> None:
-        self.pin.close()
+    @classmethod
+    def of(cls, record: RunRecord) -> "Listings":
+        return cls(*({name: source.listing for name, source in own.items()} for own in (record.sources, record.eval)))
 
 
 class Opener:
-    def __init__(self, feeder: Feeder, roots: Roots) -> None:
-        self.feeder, self.cache, self.roots = feeder, feeder.cache, roots
+    def __init__(self, runs: LoadedRuns) -> None:
+        self._runs, self._cache, self._roots = runs, runs.cache, runs.roots
         self._damaged_jobs: set[str] = set()
+
+    def open(self, spec: RunSpec, runner: TaskRunner, live: OpenedRun | None = None) -> OpenedRun:
+        """`live` is the run that the job's other ranks have open in this process."""
+        cache, job_key = self._cache, self.job_key(spec)
+        if live and self._is_whole(record := live.run.record):
+            files_changed = not spec.fingerprint and self._list(spec.job) != Listings.of(record)
+            return live.with_pin(cache.pin(job_key, record.fingerprint), files_changed)
+        repair = Repair(cache, runner, job_key, self._damaged_jobs)
+        while True:
+            with repair.attempt(), contextlib.ExitStack() as on_failure:
+                # 1. List the files. This comes first, as it checks the data roots.
+                runner.announce("listing files")
+                listings = self._list(spec.job)
+
+                with cache.holding(OPENING, runner, shared=True), cache.holding(job_key, runner):
+                    # 2. Join the run that other ranks have pinned, or else prepare what the cache lacks.
+                    pinned = self._pinned(spec, job_key, runner, repair)
+                    record = pinned or self._prepare(spec, listings, runner, repair)
+                    if spec.fingerprint and record.fingerprint != spec.fingerprint:
+                        raise StateError(
+                            "the data changed after this run began, and the cache no longer holds the old data; "
+                            "restore the files, or start a new run"
+                        )
+
+                    # 3. Save the record, from which any feeder can serve the run, and pin it against pruning.
+                    if pinned or not self._is_live_in_other_blocks(record):
+                        cache.save("runs", record.fingerprint, record)
+                    pin = on_failure.enter_context(cache.pin(job_key, record.fingerprint))
+
+                    # 4. Plan the steps.
+                    with repair.checking_on_loss(record.all_blocks):
+                        run = Run(cache, record, self._runs.windows, runner)
+                        run.train.largest_step(max_step_bytes(spec.ranks))  # it may need workers, which are here
+
+                # 5. Describe the run for its trainers.
+                self._runs.add(run)
+                opened = OpenedRun(run, pin, not spec.fingerprint and listings != Listings.of(record))
+                on_failure.pop_all()
+                return opened
 
     def job_key(self, spec: RunSpec) -> str:
         """Ranks may start in different folders, which matters only if the job has a path that could be relative."""
         sources = [*spec.job.sources.values(), *spec.job.eval.values()]
         paths = [path for each in sources for path in (*each.path, each.tokenizer, each.chat_template) if path]
         relative = any(not path.startswith("/") and "://" not in path for path in paths)
-        return key_of(spec.job.to_json(), spec.ranks, relative and str(self.roots.base))
+        return key_of(spec.job.to_json(), spec.ranks, relative and str(self._roots.base))
 
-    def is_whole(self, record: RunRecord) -> bool:
-        """Whether a feeder would find all of this run in the cache."""
-        recorded = self.cache.is_read_only or bool(self.cache.load_bytes("runs", record.fingerprint))
-        return recorded and all_present(self.cache, record.all_blocks)
-
-    def open(self, spec: RunSpec, runner: TaskRunner) -> OpenRun:
-        lost: set[str] = set()
-        futile = 0
-        while futile < MOST_FUTILE_ATTEMPTS:
-            known = len(lost)
-            try:
-                return self._open(spec, runner, lost)
-            except (StaleRunError, StatusChangedError) as error:
-                cause = error
-            if len(lost) == known:  # no block is to blame, so the message tells one loss from another
-                lost.add(str(cause))
-            futile += len(lost) == known
-        if isinstance(cause, StatusChangedError):
-            raise DataError(str(cause))
-        raise CacheError(f"the cache keeps losing data ({cause}); check its disk, and that all machines share it")
-
-    def has_changed(self, spec: RunSpec, record: RunRecord) -> bool:
-        """Whether the job's paths now name other files than those of this run."""
-        with contextlib.suppress(DataError):
-            return self._list_all(spec) != _listings_of(record)
-        return True
-
-    def _open(self, spec: RunSpec, runner: TaskRunner, lost: set[str]) -> OpenRun:
-        """What it finds lost is added to `lost`."""
-        job_key = self.job_key(spec)
-        runner.announce("listing files")
-        # Listing comes first, as it checks the data roots. A run that is already pinned survives what it finds.
-        listings: Listings | DataError
+    def _list(self, job: Job) -> Listings | DataError:
+        """A missing file is an error only if it is needed, and a pinned run needs none."""
+        listings = Listings({}, {})
         try:
-            listings = self._list_all(spec)
+            for own, sources, training in (listings.sources, job.sources, True), (listings.eval, job.eval, False):
+                for name, source in sources.items():
+                    widest = widest_row(job.smallest_batch_of(source) if training else job.eval_batch_of(source))
+                    with about("source" if training else "evaluation set", name):
+                        own[name] = list_source(source, self._roots, self._cache, widest, training, job.loss)
         except DataError as error:
-            listings = error
-        with self._turn(OPENING, runner, shared=True), self._turn(job_key, runner):
-            record, kept = self._pinned(spec, job_key, runner, lost), False
-            if record is None:
-                if isinstance(listings, DataError):
-                    raise listings
-                record = self._prepare(spec, listings, runner, lost)
-                # The same content may be live in other blocks, which only its record keeps from being pruned.
-                if record.fingerprint in self.cache.pinned():
-                    live = self.cache.load("runs", record.fingerprint, RunRecord)
-                    kept = live is not None and all_present(self.cache, live.all_blocks)
-            if spec.fingerprint and record.fingerprint != spec.fingerprint:
-                raise StateError(
-                    "the data changed after this run began, and the cache no longer holds the old data; "
-                    "restore the files, or start a new run"
-                )
-            if not kept:
-                self.cache.save("runs", record.fingerprint, record)
-            with contextlib.ExitStack() as on_failure:
-                pin = on_failure.enter_context(self.cache.pin(job_key, record.fingerprint))
-                try:
-                    run = Run(self.cache, record, self.feeder.windows, runner)
-                    run.train.largest_step(max_step_bytes(spec.ranks))  # any survey that this takes is made here
-                except StaleRunError:
-                    lost.update(self._find_damage(spec, record.all_blocks, runner))
-                    raise
-                on_failure.pop_all()
-        self.feeder.adopt(run)
-        return OpenRun(run, pin, not spec.fingerprint and listings != _listings_of(record))
-
-    def _find_damage(self, spec: RunSpec, blocks: Iterable[Block], runner: TaskRunner) -> list[str]:
-        """A job's first loss is only made good, as checking all of a large job takes long. A second suggests more."""
-        if (job_key := self.job_key(spec)) not in self._damaged_jobs:
-            self._damaged_jobs.add(job_key)
-            return []
-        own = list({block.name: block for block in blocks}.values())
-        groups = [own[start : start + BLOCKS_PER_CHECK] for start in range(0, len(own), BLOCKS_PER_CHECK)]
-        found = runner.map(
-            "checking the cache", functools.partial(remove_damaged, self.cache), groups, len(groups) == 1
-        )
-        return [name for names in found for name in names]
-
-    def _contents_of(self, listings: Listings, runner: TaskRunner) -> Iterator[Block]:
-        for own in listings:
-            for name, listing in own.items():
-                yield from prepare_contents(self.cache, name, listing, runner).blocks
-
-    @contextlib.contextmanager
-    def _turn(self, key: str, runner: TaskRunner, shared: bool = False) -> Iterator[None]:
-        """The holder keeps touching the lock, so those who wait can tell a long preparation from a frozen process."""
-        path, touched, lock = self.cache.path("locks", key), 0, None
-        while lock is None:
-            try:
-                lock = self.cache.lock(key, shared, wait=False)
-            except BlockingIOError:
-                with contextlib.suppress(OSError):
-                    before, touched = touched, path.stat().st_mtime_ns
-                    runner.announce("waiting for another process that is using the cache", blocked=touched == before)
-                time.sleep(0.02)
-        with lock:
-            if not shared and not self.cache.is_read_only:
-                runner.on_pulse = lambda: os.utime(lock.fileno())
-            try:
-                yield
-            finally:
-                runner.on_pulse = lambda: None
-
-    def _list_all(self, spec: RunSpec) -> Listings:
-        job = spec.job
-        return self._list(job, training=True), self._list(job, training=False)
-
-    def _list(self, job: Job, training: bool) -> dict[str, Listing]:
-        listings = {}
-        for name, source in (job.sources if training else job.eval).items():
-            widest = widest_row(job.smallest_batch_of(source) if training else job.eval_batch_of(source))
-            with about("source" if training else "evaluation set", name):
-                listings[name] = list_source(source, self.roots, self.cache, widest, training, job.loss)
+            return error
         return listings
 
-    def _pinned(self, spec: RunSpec, job_key: str, runner: TaskRunner, lost: set[str]) -> RunRecord | None:
+    def _pinned(self, spec: RunSpec, job_key: str, runner: TaskRunner, repair: Repair) -> RunRecord | None:
         """The run that this trainer was reading, or that the job's other ranks are."""
-        wanted = [spec.fingerprint] if spec.fingerprint else [] if spec.alone else self.cache.pinned(job_key)
-        record = self.cache.load("runs", checked_fingerprint(wanted[0]), RunRecord) if wanted else None
+        wanted = [spec.fingerprint] if spec.fingerprint else [] if spec.alone else self._cache.pinned(job_key)
+        record = self._cache.load("runs", checked_fingerprint(wanted[0]), RunRecord) if wanted else None
         if record is None or (record.job, record.ranks) != (spec.job.to_json(), spec.ranks):
             return None
         for source in record.all_sources:
-            check_access(source.listing, self.roots)
-        if all_present(self.cache, record.all_blocks):
+            check_access(source.listing, self._roots)
+        if all_present(self._cache, record.all_blocks):
             return record
-        lost.update(self._find_damage(spec, record.all_blocks, runner))
+        repair.check(record.all_blocks)
         try:
-            rebuilt = self._prepare(spec, _listings_of(record), runner, lost)
+            rebuilt = self._prepare(spec, Listings.of(record), runner, repair)
         except DataError:  # the files moved or were written again, perhaps with the same content
             return None
         return rebuilt if rebuilt.fingerprint == record.fingerprint else None
 
-    def _prepare(self, spec: RunSpec, listings: Listings, runner: TaskRunner, lost: set[str]) -> RunRecord:
-        job = spec.job
-
-        def prepare(name: str, source: Source, listing: Listing, training: bool) -> PreparedSource:
-            batch = job.smallest_batch_of(source) if training else job.eval_batch_of(source)
-            use = Use(source.loss or job.loss, batch, training)
-            with about("source" if training else "evaluation set", name):
-                return prepare_source(self.cache, name, source, use, listing, runner)
-
-        try:
-            sources = {name: prepare(name, source, listings[0][name], True) for name, source in job.sources.items()}
-            evals = {name: prepare(name, source, listings[1][name], False) for name, source in job.eval.items()}
-        except StaleRunError:
-            lost.update(self._find_damage(spec, self._contents_of(listings, runner), runner))
-            raise
+    def _prepare(self, spec: RunSpec, listings: Listings | DataError, runner: TaskRunner, repair: Repair) -> RunRecord:
+        if isinstance(listings, DataError):
+            raise listings
+        job, sources, evals = spec.job, {}, {}
+        with repair.checking_on_loss(self._blocks_of(listings, runner)):
+            for name, source in job.sources.items():
+                use = Use(source.loss or job.loss, job.smallest_batch_of(source), training=True)
+                with about("source", name):
+                    sources[name] = prepare_source(self._cache, name, source, use, listings.sources[name], runner)
+            for name, source in job.eval.items():
+                use = Use(source.loss or job.loss, job.eval_batch_of(source), training=False)
+                with about("evaluation set", name):
+                    evals[name] = prepare_source(self._cache, name, source, use, listings.eval[name], runner)
         return RunRecord.of(job.to_json(), spec.ranks, sources, evals)
 
+    def _blocks_of(self, listings: Listings, runner: TaskRunner) -> Iterator[Block]:
+        for name, listing in (*listings.sources.items(), *listings.eval.items()):
+            yield from prepare_contents(self._cache, name, listing, runner).blocks
 
-def _listings_of(record: RunRecord) -> Listings:
-    sources, evals = ({name: source.listing for name, source in own.items()} for own in (record.sources, record.eval))
-    return sources, evals
+    def _is_whole(self, record: RunRecord) -> bool:
+        """Whether a feeder would find all of this run in the cache."""
+        recorded = self._cache.is_read_only or bool(self._cache.load_bytes("runs", record.fingerprint))
+        return recorded and all_present(self._cache, record.all_blocks)
 
-
-@contextlib.contextmanager
-def about(kind: str, name: str) -> Iterator[None]:
-    """Names the source in what is raised."""
-    try:
-        yield
-    except (AccessError, DataError, JobError, LimitError) as error:
-        raise type(error)(f"{kind} {name!r}: {error}") from None
+    def _is_live_in_other_blocks(self, record: RunRecord) -> bool:
+        """Only the saved record keeps those blocks from being pruned, so it must stay."""
+        if record.fingerprint not in self._cache.pinned():
+            return False
+        live = self._cache.load("runs", record.fingerprint, RunRecord)
+        return live is not None and all_present(self._cache, live.all_blocks)

@@ -6,12 +6,10 @@ the files that they name, and whatever is missing is made again, so a prune may 
 
 import contextlib
 import math
-import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from headrace.errors import CacheError
 from headrace_server.datasets.indexing import BlockIndex
@@ -22,8 +20,6 @@ from headrace_server.runs.record import RunRecord
 from headrace_server.storage.blocks import Block
 from headrace_server.storage.cache import OPENING, Cache
 
-# A file is written in seconds. One that is still unfinished after this long was left by a process that died.
-ABANDONED_SECONDS = 600
 KINDS = ("runs", "contents", "splits", "pieces", "indexes", "vocabularies", "plans", "spools", "tokenizers", "blocks")
 
 
@@ -53,15 +49,10 @@ class Pruned:
     removed: list[DataSet]
 
 
-class _Stored(NamedTuple):
-    size: int
-    changed: float
-
-
 class _Inventory:
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
-        self.files = {kind: _files_in((cache.folder / kind).glob("??/*")) for kind in KINDS}
+        self.files = {kind: cache.files(kind) for kind in KINDS}
         self.runs: dict[str, RunRecord] = self.records("runs", RunRecord)
         self.contents: dict[str, Contents] = self.records("contents", Contents)
         self.live = set(cache.pinned())
@@ -122,7 +113,7 @@ def prune(
         since = without_age if older_than is None else time.time() - older_than
         kept = _to_keep(inventory, data_sets, since, max_bytes)
         doomed = {kind: own.keys() - kept[kind] for kind, own in inventory.files.items()}
-        freed = sum(inventory.size_of(kind, keys) for kind, keys in doomed.items()) + _tidy(cache, dry_run)
+        freed = sum(inventory.size_of(kind, keys) for kind, keys in doomed.items()) + cache.remove_leftovers(dry_run)
         for kind in () if dry_run else KINDS:
             for key in doomed[kind]:
                 cache.remove(kind, key)
@@ -175,18 +166,6 @@ def _to_keep(
     }
 
 
-def _tidy(cache: Cache, dry_run: bool) -> int:
-    """Removes what dead processes left behind, and gives its size."""
-    partial = _files_in((cache.folder / "partial").glob("*"))
-    abandoned = {name: own for name, own in partial.items() if own.changed < time.time() - ABANDONED_SECONDS}
-    if not dry_run:
-        for name in abandoned:
-            (cache.folder / "partial" / name).unlink(missing_ok=True)
-        for path in [*(cache.folder / "locks").glob("??/*"), *(cache.folder / "pins").glob("*")]:
-            cache.remove_unless_locked(path)
-    return sum(own.size for own in abandoned.values())
-
-
 @contextlib.contextmanager
 def _alone(cache: Cache, on_wait: Callable[[], None]) -> Iterator[None]:
     try:
@@ -196,15 +175,6 @@ def _alone(cache: Cache, on_wait: Callable[[], None]) -> Iterator[None]:
         lock = cache.lock(OPENING)
     with lock:
         yield
-
-
-def _files_in(paths: Iterable[Path]) -> dict[str, _Stored]:
-    found = {}
-    for path in paths:
-        with contextlib.suppress(FileNotFoundError):  # a listing takes no lock
-            status = os.lstat(path)
-            found[path.name] = _Stored(status.st_size, status.st_mtime)
-    return found
 
 
 def _names(blocks: Iterable[Block]) -> set[str]:

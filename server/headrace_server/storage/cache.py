@@ -6,26 +6,34 @@ A process that may only read it saves no records, as they can be worked out agai
 
 import contextlib
 import errno
-import fcntl
 import functools
-import io
 import os
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 import xxhash
 from pydantic import TypeAdapter, ValidationError
 
 from headrace.errors import CacheError
+from headrace_server.core.tasks import TaskRunner
+from headrace_server.storage.locks import lock_as_reader, lock_file
 
 CACHE_VERSION = "v1"
 SEAL_BYTES = 32
 # Held shared while a job is opened, and alone by a prune, which would take blocks that are not pinned yet.
 OPENING = "opening"
+# A file is written in seconds. One that is still unfinished after this long was left by a process that died.
+ABANDONED_SECONDS = 600
 
 Record = TypeVar("Record")
+
+
+class FileStatus(NamedTuple):
+    size: int
+    changed: float
 
 
 def default_root() -> Path:
@@ -44,6 +52,7 @@ class Cache:
         self.folder = self.root / CACHE_VERSION
 
     def path(self, kind: str, key: str) -> Path:
+        """Only `storage` may rely on a record being a file."""
         return self.folder / f"{kind}/{key[:2]}/{key}"
 
     @property
@@ -94,6 +103,9 @@ class Cache:
             return None
         return record
 
+    def has(self, kind: str, key: str) -> bool:
+        return self.path(kind, key).exists()
+
     def touch(self, kind: str, key: str) -> None:
         """Notes a use, for pruning by age."""
         with contextlib.suppress(OSError):
@@ -106,6 +118,26 @@ class Cache:
     def lock(self, key: str, shared: bool = False, wait: bool = True) -> IO[bytes]:
         """Locks until the file is closed or the process ends. Without `wait`, it raises BlockingIOError."""
         return self._lock(self.path("locks", key), shared, wait, touch=False)
+
+    @contextlib.contextmanager
+    def holding(self, key: str, runner: TaskRunner, shared: bool = False) -> Iterator[None]:
+        """A lock for long work. Its holder keeps touching it, so that those who wait can tell it is not frozen."""
+        touched, lock = 0, None
+        while lock is None:
+            try:
+                lock = self.lock(key, shared, wait=False)
+            except BlockingIOError:
+                with contextlib.suppress(OSError):
+                    before, touched = touched, self.path("locks", key).stat().st_mtime_ns
+                    runner.announce("waiting for another process that is using the cache", blocked=touched == before)
+                time.sleep(0.02)
+        with lock:
+            if not shared and not self.is_read_only:
+                runner.on_pulse = lambda: os.utime(lock.fileno())
+            try:
+                yield
+            finally:
+                runner.on_pulse = lambda: None
 
     def pin(self, job_key: str, fingerprint: str) -> IO[bytes]:
         """Marks a run as live until the file is closed: later ranks join it, and no prune takes its blocks."""
@@ -125,36 +157,25 @@ class Cache:
                         live.append((path.stat().st_mtime_ns, path.name.partition("-")[2]))
         return [fingerprint for _, fingerprint in sorted(live, reverse=True)]
 
-    def remove_unless_locked(self, path: Path) -> None:
-        with contextlib.suppress(BlockingIOError), self._lock(path, shared=False, wait=False, touch=False):
-            path.unlink()
+    def files(self, kind: str) -> dict[str, FileStatus]:
+        """All of one kind, by key."""
+        return _statuses((self.folder / kind).glob("??/*"))
+
+    def remove_leftovers(self, dry_run: bool) -> int:
+        """Removes what dead processes left behind, and gives its size."""
+        partial = _statuses((self.folder / "partial").glob("*"))
+        abandoned = {name: own for name, own in partial.items() if own.changed < time.time() - ABANDONED_SECONDS}
+        if not dry_run:
+            for name in abandoned:
+                (self.folder / "partial" / name).unlink(missing_ok=True)
+            for path in [*(self.folder / "locks").glob("??/*"), *(self.folder / "pins").glob("*")]:
+                with contextlib.suppress(BlockingIOError), self._lock(path, shared=False, wait=False, touch=False):
+                    path.unlink()
+        return sum(own.size for own in abandoned.values())
 
     def _lock(self, path: Path, shared: bool, wait: bool, touch: bool = True) -> IO[bytes]:
-        if self.is_read_only:
-            return self._lock_as_reader(path, wait)
-        while True:
-            with self.explained(), contextlib.ExitStack() as on_failure:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                file = on_failure.enter_context(_Lock(path, "wb+" if touch else "ab+"))
-                fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
-                # A prune may have removed the file meanwhile, and nobody would see a lock on that.
-                with contextlib.suppress(FileNotFoundError):
-                    if os.path.samestat(os.fstat(file.fileno()), path.stat()):
-                        on_failure.pop_all()
-                        return file
-
-    def _lock_as_reader(self, path: Path, wait: bool) -> IO[bytes]:
-        """A reader cannot make a lock's file, and NFS gives it only shared locks. Those still keep writers out."""
-        try:
-            with contextlib.ExitStack() as on_failure:
-                file = on_failure.enter_context(_Lock(path, "rb"))
-                fcntl.flock(file, fcntl.LOCK_SH | (0 if wait else fcntl.LOCK_NB))
-                on_failure.pop_all()
-                return file
-        except BlockingIOError:
-            raise
-        except OSError:
-            return io.BytesIO()
+        with self.explained():
+            return lock_as_reader(path, wait) if self.is_read_only else lock_file(path, shared, wait, touch)
 
     @contextlib.contextmanager
     def explained(self) -> Iterator[None]:
@@ -181,15 +202,10 @@ class Cache:
         )
 
 
-class _Lock(io.FileIO):
-    """A forked child shares the lock, and would keep it after its owner closed the file. So the owner unlocks."""
-
-    def __init__(self, path: Path, mode: str) -> None:
-        self._owner = os.getpid()
-        super().__init__(path, mode)
-
-    def close(self) -> None:
-        if not self.closed and self._owner == os.getpid():
-            with contextlib.suppress(OSError):
-                fcntl.flock(self, fcntl.LOCK_UN)
-        super().close()
+def _statuses(paths: Iterable[Path]) -> dict[str, FileStatus]:
+    found = {}
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):  # a listing takes no lock
+            status = os.lstat(path)
+            found[path.name] = FileStatus(status.st_size, status.st_mtime)
+    return found

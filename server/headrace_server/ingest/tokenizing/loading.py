@@ -66,7 +66,7 @@ def find_vocabulary(source: Source, roots: Roots, cache: Cache) -> tuple[Vocabul
     files = {} if on_hub else _files_at(name, roots)
     key = key_of(VOCABULARY_VERSION, name if on_hub else files)
     vocabulary = cache.load("vocabularies", key, Vocabulary)
-    if vocabulary is None or not cache.path("tokenizers", vocabulary.digest).exists():
+    if vocabulary is None or not cache.has("tokenizers", vocabulary.digest):
         own = {each: file.read(MAX_TOKENIZER_BYTES) for each, file in files.items()}
         read, is_certain = _download(*on_hub.groups()) if on_hub else (own, True)
         vocabulary = _study(name, read, cache)
