@@ -27,10 +27,11 @@ from tests.support.servers import Server
 TURNS, TURN_SECONDS = 12, 2
 WITHOUT_MONITOR = """
 from headrace_server.cli.main import main
-from headrace_server.monitoring.disk import CacheGauge
+from headrace_server.monitoring.cache_size import CacheSize
+from headrace_server.monitoring.feeder_stats import FeederStats
 from headrace_server.monitoring.monitor import Monitor
 
-CacheGauge.measure = Monitor.look = Monitor.trainer_reported = Monitor.feeder_reported = lambda *_: None
+CacheSize.measure = Monitor.sample = Monitor.trainer_reported = FeederStats.report = lambda *_: None
 main()
 """
 

@@ -19,9 +19,8 @@ from headrace_server.coordinator.registry import Registry
 from headrace_server.core.settings import Listening, Settings, Token, join_address
 from headrace_server.feeding.feeder import Feeder
 from headrace_server.ingest.files import Roots
-from headrace_server.monitoring.http import HttpPort
+from headrace_server.monitoring.http import HttpServer, Listener
 from headrace_server.monitoring.monitor import Monitor
-from headrace_server.monitoring.routes import routes_of
 from headrace_server.runs.loaded import LoadedRuns
 from headrace_server.runs.opening import Opener
 from headrace_server.storage.cache import Cache
@@ -53,8 +52,8 @@ class Service:
         tokens = None if settings.public_status else [each for each in (self._listening.token, status_token) if each]
         with contextlib.ExitStack() as parts:
             reserved = parts.enter_context(reserve(settings.host, settings.port))
-            routes = routes_of(self._monitor)
-            http = parts.enter_context(HttpPort(settings.host, settings.http_port, routes, tokens, settings.https()))
+            tls, listener = settings.https(), parts.enter_context(Listener(settings.host, settings.http_port))
+            http = parts.enter_context(HttpServer(listener, self._monitor, tokens, tls))
             log.info("Headrace %s is starting, with its cache in %s", VERSION, self._cache.root)
             _exit_on_signals()
             parts.enter_context(attached_ray(settings.ray_address) if settings.ray_address else private_ray())
@@ -70,7 +69,7 @@ class Service:
     def _start_cluster(self, parts: contextlib.ExitStack) -> tuple["Workers", "FeederPool"]:
         # These import Ray, which has to wait until its settings are made.
         from headrace_server.cluster.feeder_actor import FeederSettings
-        from headrace_server.cluster.feeders import FeederPool
+        from headrace_server.cluster.feeders import FeederPool, Timing
         from headrace_server.cluster.nodes import NodeCheck, check_nodes
         from headrace_server.cluster.workers import RayWorkers
 
@@ -80,11 +79,13 @@ class Service:
         own = FeederSettings(
             node_check, self._listening, settings.feeder_ports or [0], settings.feeder_memory * 2**20, self._roots
         )
-        feeders = FeederPool(own, settings.host, settings.feeders, self._monitor)
+        feeders = FeederPool(own, settings.host, settings.feeders, self._monitor.feeders, Timing())
         feeders.start(silent)
         return RayWorkers(node_check), feeders
 
-    async def _serve(self, reserved: socket.socket, http: HttpPort, workers: "Workers", feeders: "FeederPool") -> None:
+    async def _serve(
+        self, reserved: socket.socket, http: HttpServer, workers: "Workers", feeders: "FeederPool"
+    ) -> None:
         settings, monitor, stopping = self._settings, self._monitor, asyncio.Event()
         for number in STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:

@@ -8,8 +8,8 @@ import subprocess
 import pytest
 import yaml
 
+from headrace_server.monitoring.metrics import exposition
 from headrace_server.monitoring.monitor import Monitor
-from headrace_server.monitoring.routes import routes_of
 from headrace_server.storage.cache import Cache
 from tests.monitoring.support import DASHBOARD, ROOT, needs
 
@@ -19,7 +19,7 @@ RULES = [rule for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule
 
 @pytest.fixture
 def metrics():
-    return set(re.findall(r"# TYPE (headrace_\w+)", routes_of(Monitor(Cache()))["/metrics"]().body.decode()))
+    return set(re.findall(r"# TYPE (headrace_\w+)", exposition(Monitor(Cache(), sample_seconds=None))))
 
 
 def named_in(path):

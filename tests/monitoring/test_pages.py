@@ -8,11 +8,10 @@ import pytest
 from headrace_server.coordinator.registry import Lease
 from headrace_server.core.settings import Token
 from headrace_server.core.tasks import TaskRunner
-from headrace_server.monitoring.http import HttpPort
-from headrace_server.monitoring.routes import routes_of
+from headrace_server.monitoring.http import HttpServer, Listener
 from headrace_server.runs.requests import RunSpec
 from tests.monitoring.browsers import chromium, find_chromium
-from tests.monitoring.stage import Stage
+from tests.monitoring.simulation import SimulatedServer
 from tests.monitoring.support import HOSTILE, Training, ask, run_command, saved
 from tests.support.byte_tokens import text_source
 from tests.support.data import random_lengths, write_tokens
@@ -83,20 +82,20 @@ def test_the_status_page_follows_a_job_by_itself(server, page, job):
 
 
 def test_a_guarded_page_shows_many_jobs_and_outlasts_its_server(page, tmp_path):
-    stage = Stage(tmp_path)
+    simulated = SimulatedServer(tmp_path)
     (tmp_path / "token").write_text("secret")
-    guard = routes_of(stage.monitor), [Token.read(tmp_path / "token")], None
-    with HttpPort("127.0.0.1", own_port(), *guard) as http:
+    port, guard = own_port(), (simulated.monitor, [Token.read(tmp_path / "token")], None)
+    with HttpServer(Listener("127.0.0.1", port), *guard) as http:
         page.goto(http.url.replace("//", "//anyone:secret@"))
         expect(page.get_by_text("No job is running")).to_be_visible()
     expect(page.get_by_text("The server does not answer")).to_be_visible()
 
-    oldest, *_ = (stage.world(2, name=f"job-{number}", steps=None, epochs="endless") for number in range(14))
-    stage.monitor.trainer_left(oldest[1])
+    oldest, *_ = (simulated.world(2, name=f"job-{number}", steps=None, epochs="endless") for number in range(14))
+    simulated.monitor.trainer_left(oldest[1])
     opening = Lease(RunSpec(oldest[0].run.opened.run.job, 1), TaskRunner(), Future())
     opening.runner.announce(HOSTILE, 3, 12)
-    stage.monitor.opening_began(opening)
-    with HttpPort("127.0.0.1", http.server_address[1], *guard):
+    simulated.monitor.opening_began(opening)
+    with HttpServer(Listener("127.0.0.1", port), *guard):
         expect(page.locator(".job")).to_have_count(12)
         expect(page.locator(".job").first).to_contain_text("Rank 1 (10.0.0.1) lost its connection")
         expect(page.locator(".others tbody tr")).to_have_count(2)

@@ -203,10 +203,12 @@ def test_a_job_that_is_refused_is_counted_and_shown_as_text(server, tmp_path):
 BROKEN_MONITOR = """
 from headrace_server.cli.main import main
 from headrace_server.monitoring.monitor import Monitor
+from headrace_server.monitoring.feeder_stats import FeederStats
 
-for name in dir(Monitor):
-    if not name.startswith("_"):
-        setattr(Monitor, name, lambda *_, **__: 1 / 0)
+for kind in Monitor, FeederStats:
+    for name in dir(kind):
+        if not name.startswith("_"):
+            setattr(kind, name, lambda *_, **__: 1 / 0)
 main()
 """
 

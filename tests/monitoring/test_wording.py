@@ -3,7 +3,7 @@
 import pytest
 
 from headrace.errors import AccessError
-from headrace_server.api import inspect_client as asking
+from headrace_server.api import inspect_client
 from tests.ingest.support import served, write, write_parquet
 from tests.monitoring.support import ask, run_command, saved
 from tests.support.data import random_lengths, write_tokens
@@ -20,7 +20,7 @@ def test_a_refused_token_names_the_flag(monkeypatch):
     def refuse(*_):
         raise AccessError("the server needs a token; pass the server's as `token`, or set HEADRACE_TOKEN")
 
-    monkeypatch.setattr(asking, "ask", refuse)
+    monkeypatch.setattr(inspect_client, "ask", refuse)
     with pytest.raises(AccessError, match="with --token-file, or set HEADRACE_TOKEN"):
         run_command("jobs")
 

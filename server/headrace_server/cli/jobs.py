@@ -1,8 +1,9 @@
 """`headrace jobs`: the status page, in a terminal."""
 
+import contextlib
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import cast
 
 import click
 from rich.console import Group, RenderableType
@@ -11,14 +12,13 @@ from rich.live import Live
 from headrace._transport.channels import DEFAULT_PORT
 from headrace.errors import UnavailableError
 from headrace_proto.v1 import headrace_pb2 as pb
-from headrace_server.cli import queries as asking
+from headrace_server.cli import queries
 from headrace_server.cli.printing import console, plain, print_json, table
 from headrace_server.core.formatting import duration, percent, short, size
+from headrace_server.monitoring.status import FeederStatus, JobStatus, RankStatus, ServerStatus
 
 WATCH_SECONDS = 2
 SHOWN_ENDED = 8
-
-Status = dict[str, Any]
 
 
 @click.command()
@@ -29,41 +29,39 @@ Status = dict[str, Any]
     default=f"127.0.0.1:{DEFAULT_PORT}",
     help=f"The server. Default: HEADRACE_SERVER, or 127.0.0.1:{DEFAULT_PORT}.",
 )
-@asking.token_option
+@queries.token_option
 @click.option("--by-rank", is_flag=True, help="List the ranks of every job, and not only of one in trouble.")
 @click.option("--watch", is_flag=True, help="Update until Ctrl-C.")
-@asking.json_option
+@queries.json_option
 def jobs(server: str, token_file: str | None, by_rank: bool, watch: bool, as_json: bool) -> None:
     """Show what is running, and which rank is behind."""
     if watch and as_json:
         raise click.UsageError("--watch has no meaning with --json; leave one out")
 
-    def ask() -> Status:
-        return asking.ask_server(server, token_file, pb.InspectRequest(question="jobs"))
+    def ask() -> ServerStatus:
+        return cast(ServerStatus, queries.ask_server(server, token_file, pb.InspectRequest(question="jobs")))
 
     if as_json:
         print_json(ask())
     elif not watch:
         console().print(_screen(ask(), by_rank))
     else:
-        with Live(_screen(ask(), by_rank), console=console(), auto_refresh=False) as live:
-            try:
-                while True:
-                    live.refresh()
-                    time.sleep(WATCH_SECONDS)
-                    try:
-                        live.update(_screen(ask(), by_rank))
-                    except UnavailableError as error:  # it may be restarting
-                        live.update(plain(str(error), "red"))
-            except KeyboardInterrupt:
-                pass
+        live = Live(_screen(ask(), by_rank), console=console(), auto_refresh=False)
+        with live, contextlib.suppress(KeyboardInterrupt):
+            while True:
+                live.refresh()
+                time.sleep(WATCH_SECONDS)
+                try:
+                    live.update(_screen(ask(), by_rank))
+                except UnavailableError as error:  # it may be restarting
+                    live.update(plain(str(error), "red"))
 
 
-def _screen(status: Status, by_rank: bool) -> Group:
+def _screen(status: ServerStatus, by_rank: bool) -> Group:
     return Group(*[each for part in _parts(status, by_rank) for each in ("", part)][1:])
 
 
-def _parts(status: Status, by_rank: bool) -> Iterator[RenderableType]:
+def _parts(status: ServerStatus, by_rank: bool) -> Iterator[RenderableType]:
     running = [job for job in status["jobs"] if job["state"] == "running"]
     shown = status["jobs"][: len(running) + SHOWN_ENDED]
     if shown:
@@ -79,18 +77,18 @@ def _parts(status: Status, by_rank: bool) -> Iterator[RenderableType]:
     for each in status["opening"]:
         done = f" ({each['done']:,} of {each['total']:,})" if each["total"] else ""
         yield plain(f"{each['name']} has been opening for {duration(each['seconds'])}: {each['stage']}{done}")
-    for each in status["failures"]:
-        yield plain(f"{each['name']} was refused {duration(status['time'] - each['time'])} ago: {each['error']}", "red")
-    yield table(
-        ["feeder", "node", "address", ">process", ">reads", ">sending", ">sent"], map(_feeder, status["feeders"])
-    )
+    for failure in status["failures"]:
+        ago = duration(status["time"] - failure["time"])
+        yield plain(f"{failure['name']} was refused {ago} ago: {failure['error']}", "red")
+    headings = ["feeder", "node", "address", ">process", ">reads", ">sending", ">sent"]
+    yield table(headings, map(_feeder, status["feeders"]))
     cache = status["cache"]
     held = f" holds {size(cache['bytes'])}" if "bytes" in cache else " is being measured"
     free = f", and its disk has {size(cache['free_bytes'])} free" if "free_bytes" in cache else ""
     yield plain(f"The cache at {cache['folder']}{held}{free}.")
 
 
-def _job(job: Status) -> tuple[str, ...]:
+def _job(job: JobStatus) -> tuple[str, ...]:
     running = job["state"] == "running"
     return (
         job["name"],
@@ -105,7 +103,7 @@ def _job(job: Status) -> tuple[str, ...]:
     )
 
 
-def _rank(rank: Status) -> tuple[str, ...]:
+def _rank(rank: RankStatus) -> tuple[str, ...]:
     return (
         str(rank["rank"]),
         rank["host"],
@@ -118,6 +116,6 @@ def _rank(rank: Status) -> tuple[str, ...]:
     )
 
 
-def _feeder(feeder: Status) -> tuple[str, ...]:
+def _feeder(feeder: FeederStatus) -> tuple[str, ...]:
     numbers = str(feeder["pid"]), str(feeder["reads"]), size(feeder["bytes_per_second"]) + "/s"
     return feeder["name"], feeder["node"], feeder["address"], *numbers, size(feeder["sent_bytes"])

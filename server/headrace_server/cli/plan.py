@@ -12,7 +12,7 @@ from rich.text import Text
 
 from headrace._runtime.progress import printable
 from headrace.errors import UsageError
-from headrace_server.cli import queries as asking
+from headrace_server.cli import queries
 from headrace_server.cli.contents import LEGEND, has_marks, lines_of
 from headrace_server.cli.printing import console, plain, print_json, table
 from headrace_server.core.formatting import counted, percent, short, size
@@ -27,8 +27,8 @@ Plan = dict[str, Any]
 
 
 @click.command()
-@asking.job_argument
-@asking.ranks_option
+@queries.job_argument
+@queries.ranks_option
 @click.option("--steps", type=int, help="Describe only this many first steps. Default: all, or one endless epoch.")
 @click.option("--buckets", type=int, metavar="N", help="Propose the N bucket bounds that suit the data best.")
 @click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write a report, as one file.")
@@ -36,9 +36,9 @@ Plan = dict[str, Any]
 @click.option(
     "--html-rows", is_flag=True, help="Put those rows in the report too. Without this it holds no row's text."
 )
-@asking.json_option
-@asking.server_option
-@asking.token_option
+@queries.json_option
+@queries.server_option
+@queries.token_option
 def plan(
     job_file: str,
     ranks: int | None,
@@ -57,7 +57,7 @@ def plan(
         raise UsageError("--html-rows has a meaning only with --html; name the report's file")
     if html:
         _check_report(html, job_file)
-    answer = asking.ask_about_job("plan", job_file, server, token_file, ranks, options)
+    answer = queries.ask_about_job("plan", job_file, server, token_file, ranks, options)
     if as_json:
         print_json(answer)
     else:

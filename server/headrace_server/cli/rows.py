@@ -8,7 +8,7 @@ import click
 from rich.cells import cell_len
 
 from headrace._runtime.progress import printable
-from headrace_server.cli import queries as asking
+from headrace_server.cli import queries
 from headrace_server.cli.contents import LEGEND, has_marks, lines_of
 from headrace_server.cli.printing import console, print_json
 from headrace_server.core.formatting import counted
@@ -34,7 +34,7 @@ def _source_and_id(_: click.Context, __: click.Parameter, given: str | None) -> 
 
 
 @click.command()
-@asking.job_argument
+@queries.job_argument
 @click.option("--step", type=int, metavar="N", help="List the rows of this step, counted from 0.")
 @click.option("--rank", type=int, help="With --step: only this rank's.")
 @click.option("--offset", type=int, help="With --step: pass over this many rows.")
@@ -46,10 +46,10 @@ def _source_and_id(_: click.Context, __: click.Parameter, given: str | None) -> 
 @click.option(
     "--chars", type=int, help=f"Show about this much of each column, or 0 for none. Default: {DEFAULT_CHARS}."
 )
-@asking.ranks_option
-@asking.json_option
-@asking.server_option
-@asking.token_option
+@queries.ranks_option
+@queries.json_option
+@queries.server_option
+@queries.token_option
 def rows(
     job_file: str,
     row: tuple[str | None, int | None],
@@ -60,7 +60,7 @@ def rows(
     **options: Any,
 ) -> None:
     """Show which rows a step holds, or which steps hold a row."""
-    answer = asking.ask_about_job(
+    answer = queries.ask_about_job(
         "rows", job_file, server, token_file, ranks, options | {"source": row[0], "row": row[1]}
     )
     if as_json:

@@ -1,21 +1,23 @@
-"""`headrace serve`."""
+"""`headrace serve`: its flags and its log."""
 
 import importlib.util
+import json
+import logging
 import os
 import re
 from collections.abc import Callable
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from headrace.errors import UsageError
-from headrace_server.cli.logs import start_logging
 from headrace_server.core.settings import Settings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 PORT, FILE = click.IntRange(0, 65_535), click.Path(path_type=Path)
-SERVER_MODULES = "ray", "prometheus_client", "psutil", "grpc_health", "grpc_reflection"
+SERVER_MODULES = "ray", "prometheus_client", "psutil", "grpc_health", "grpc_reflection", "uvicorn"
 
 
 class Root(click.types.StringParamType):
@@ -72,8 +74,27 @@ def serve(log_format: str, log_level: str, **settings: Any) -> None:
     for root in settings["data_root"]:
         if "://" not in root and not Path(root).expanduser().exists():
             raise UsageError(f"the data root {root} does not exist; check --data-root")
-    start_logging(log_format, log_level)
+    _start_logging(log_format, log_level)
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     from headrace_server.service import Service
 
     Service(Settings(**settings)).run()
+
+
+class JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        return json.dumps(line | ({"traceback": self.formatException(record.exc_info)} if record.exc_info else {}))
+
+
+def _start_logging(style: str, level: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonLines() if style == "json" else logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
+    logging.getLogger("headrace").setLevel(level.upper())

@@ -46,7 +46,7 @@ class FeederActor:
 
         return self._on_loop(listen()), os.getpid()
 
-    def pulse(self) -> Snapshot:
+    def heartbeat(self) -> Snapshot:
         """It goes through the event loop, so an answer shows that calls are being taken."""
 
         async def tidy() -> Snapshot:
@@ -58,5 +58,5 @@ class FeederActor:
     def drain(self, seconds: float) -> None:
         self._on_loop(self._port.drain(seconds))
 
-    def _on_loop(self, runner: Coroutine[Any, Any, Result]) -> Result:
-        return asyncio.run_coroutine_threadsafe(runner, self._loop).result()
+    def _on_loop(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()

@@ -1,6 +1,6 @@
 """Keeps the wanted number of feeders alive, spread over the nodes.
 
-Ray takes up to a minute to notice a lost node and never notices a frozen actor, so this takes each one's pulse itself.
+Ray takes up to a minute to notice a lost node and never notices a frozen actor, so the pool checks each heartbeat.
 """
 
 import contextlib
@@ -9,56 +9,55 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import ray
 
 from headrace.errors import HeadraceError, UnavailableError
 from headrace_server.cluster.feeder_actor import FeederActor, FeederSettings
 from headrace_server.cluster.nodes import Node, live_nodes, own_node
-from headrace_server.core.counters import Snapshot
 from headrace_server.core.errors import logging_errors
 from headrace_server.core.settings import is_loopback, join_address
+from headrace_server.monitoring.feeder_stats import FeederStats
 
 log = logging.getLogger("headrace")
 
-PULSE_SECONDS = 1
-# A silent feeder is first left out of the directions, and then replaced.
-UNLISTED_AFTER, REPLACED_AFTER, START_SECONDS = 4, 10, 60
-# A node where a feeder fell silent or could not start is passed over for this long.
-SUSPECT_SECONDS = 60
-FEWEST_FEEDERS = 2
+MIN_FEEDERS = 2
 
 
-class FeederObserver(Protocol):
-    """It is told on the supervisor's thread. Whatever it raises is logged, and harms no feeder."""
-
-    def feeder_started(self, name: str, node: str, address: str, pid: int) -> None: ...
-    def feeder_reported(self, name: str, counts: Snapshot) -> None: ...
-    def feeder_ended(self, name: str, reason: str) -> None: ...
+class Timing(NamedTuple):
+    clock: Callable[[], float] = time.monotonic
+    heartbeat_seconds: float = 1
+    unlist_seconds: float = 4  # trainers are no longer sent to a feeder that has been silent for this long
+    replace_seconds: float = 10
+    start_seconds: float = 60
+    avoid_node_seconds: float = 60  # after a feeder fell silent or could not start there
 
 
 @dataclass(eq=False)
-class _Member:
+class _FeederHandle:
     name: str
     node: Node
     actor: Any
     pending: Any  # the call whose answer is awaited
-    asked: float = field(default_factory=time.monotonic)
+    asked: float
     address: str | None = None
 
 
 class FeederPool:
-    def __init__(self, settings: FeederSettings, host: str, wanted: int | None, observer: FeederObserver) -> None:
+    def __init__(
+        self, settings: FeederSettings, host: str, wanted: int | None, stats: FeederStats, timing: Timing
+    ) -> None:
         self.addresses: list[str] = []
-        self._settings, self._host, self._wanted, self._observer = settings, host, wanted, observer
-        self._private, self._home = is_loopback(host), own_node()
+        self._settings, self._host, self._wanted, self._stats = settings, host, wanted, stats
+        self._timing, self._clock = timing, timing.clock
+        self._loopback_only, self._own_node = is_loopback(host), own_node()
         self._actor: Any = ray.remote(num_cpus=0)(FeederActor)
-        self._members: list[_Member] = []
+        self._feeders: list[_FeederHandle] = []
         self._names = (f"feeder-{number}" for number in itertools.count())
-        self._suspects: dict[str, float] = {}
+        self._avoided: dict[str, float] = {}  # since when, by node
         self._failure: HeadraceError | None = None
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._supervise, name="headrace-supervisor", daemon=True)
@@ -67,11 +66,11 @@ class FeederPool:
         """Waits a while for all feeders to listen. One that fails by itself now is an error; later, it is replaced."""
         for node in silent:
             log.warning("the node %s gave no answer, and gets no feeder for now", node)
-            self._suspects[node.id] = time.monotonic() + SUSPECT_SECONDS
+            self._avoided[node.id] = self._clock()
         self._balance()
-        end = time.monotonic() + START_SECONDS / 2
-        while any(member.address is None for member in self._members) and time.monotonic() < end:
-            if self._listen(0.05):
+        end = self._clock() + self._timing.start_seconds / 2
+        while any(feeder.address is None for feeder in self._feeders) and self._clock() < end:
+            if self._poll(0.05):
                 self._balance()
             if self._failure:
                 raise self._failure
@@ -82,88 +81,85 @@ class FeederPool:
         if self._thread.is_alive():
             self._thread.join(2)
         self.addresses = []
-        if calls := [member.actor.drain.remote(seconds) for member in self._members if member.address]:
+        if calls := [feeder.actor.drain.remote(seconds) for feeder in self._feeders if feeder.address]:
             ray.wait(calls, num_returns=len(calls), timeout=seconds + 1)
 
     def _supervise(self) -> None:
-        balanced = time.monotonic()
+        balanced = self._clock()
         while not self._stopping.wait(0.1):
             try:
-                if self._listen(0) or time.monotonic() - balanced > 2 * PULSE_SECONDS:
-                    balanced = time.monotonic()
+                if self._poll(0) or self._clock() - balanced > 2 * self._timing.heartbeat_seconds:
+                    balanced = self._clock()
                     self._balance()
             except Exception:
                 log.exception("watching the feeders failed; trying again")
-                self._stopping.wait(PULSE_SECONDS)
+                self._stopping.wait(self._timing.heartbeat_seconds)
 
-    def _listen(self, seconds: float) -> bool:
+    def _poll(self, seconds: float) -> bool:
         """Takes the answers that have come, and asks again. Returns whether a feeder was lost."""
-        calls = [member.pending for member in self._members if member.pending]
+        calls = [feeder.pending for feeder in self._feeders if feeder.pending]
         answered = set(ray.wait(calls, num_returns=len(calls), timeout=seconds)[0]) if calls else set()
-        now, before = time.monotonic(), len(self._members)
-        for member in list(self._members):
-            if member.pending in answered:
-                self._take_answer(member)
-            elif member.pending and now - member.asked > (REPLACED_AFTER if member.address else START_SECONDS):
-                self._suspects[member.node.id] = now + SUSPECT_SECONDS
-                self._remove(member, "silent", f"it gave no answer for {now - member.asked:.0f} s")
-            elif not member.pending and now - member.asked > PULSE_SECONDS:
-                member.pending, member.asked = member.actor.pulse.remote(), now
+        now, before, timing = self._clock(), len(self._feeders), self._timing
+        for feeder in list(self._feeders):
+            limit = timing.replace_seconds if feeder.address else timing.start_seconds
+            if feeder.pending in answered:
+                self._take_answer(feeder)
+            elif feeder.pending and now - feeder.asked > limit:
+                self._avoided[feeder.node.id] = now
+                self._remove(feeder, "silent", f"it gave no answer for {now - feeder.asked:.0f} s")
+            elif not feeder.pending and now - feeder.asked > timing.heartbeat_seconds:
+                feeder.pending, feeder.asked = feeder.actor.heartbeat.remote(), now
         self.addresses = [
-            member.address for member in self._members if member.address and now - member.asked < UNLISTED_AFTER
+            each.address for each in self._feeders if each.address and now - each.asked < timing.unlist_seconds
         ]
-        return len(self._members) < before
+        return len(self._feeders) < before
 
-    def _take_answer(self, member: _Member) -> None:
-        pending, member.pending = member.pending, None
+    def _take_answer(self, feeder: _FeederHandle) -> None:
+        pending, feeder.pending = feeder.pending, None
         try:
             answer = ray.get(pending)
         except ray.exceptions.RayError as error:
-            if member.address is None:
-                self._suspects[member.node.id] = time.monotonic() + SUSPECT_SECONDS
+            if feeder.address is None:
+                self._avoided[feeder.node.id] = self._clock()
             cause = str(getattr(error, "cause", None) or error).strip().partition("\n")[0]
             if isinstance(error, ray.exceptions.RayTaskError):
-                self._failure = UnavailableError(f"a feeder cannot start on {member.node}: {cause}")
-            self._remove(member, "died", cause)
+                self._failure = UnavailableError(f"a feeder cannot start on {feeder.node}: {cause}")
+            self._remove(feeder, "died", cause)
             return
-        if member.address:
+        if feeder.address:
             with logging_errors():
-                self._observer.feeder_reported(member.name, answer)
+                self._stats.report(feeder.name, answer)
             return
         port, pid = answer
-        nearby = self._private or is_loopback(member.node.ip)
-        member.address, member.asked = f":{port}" if nearby else join_address(member.node.ip, port), time.monotonic()
-        log.info("%s is process %d on %s, at port %d", member.name, pid, member.node, port)
+        nearby = self._loopback_only or is_loopback(feeder.node.ip)
+        feeder.address, feeder.asked = f":{port}" if nearby else join_address(feeder.node.ip, port), self._clock()
+        log.info("%s is process %d on %s, at port %d", feeder.name, pid, feeder.node, port)
         with logging_errors():
-            self._observer.feeder_started(member.name, str(member.node), member.address, pid)
+            self._stats.start(feeder.name, str(feeder.node), feeder.address, pid)
 
-    def _remove(self, member: _Member, reason: str, cause: str) -> None:
-        self._members.remove(member)
+    def _remove(self, feeder: _FeederHandle, reason: str, cause: str) -> None:
+        self._feeders.remove(feeder)
         with contextlib.suppress(ray.exceptions.RayError):
-            ray.kill(member.actor)
-        log.log(
-            logging.INFO if reason == "moved" else logging.WARNING,
-            "%s on %s ended: %s",
-            member.name,
-            member.node,
-            cause,
-        )
+            ray.kill(feeder.actor)
+        level = logging.INFO if reason == "moved" else logging.WARNING
+        log.log(level, "%s on %s ended: %s", feeder.name, feeder.node, cause)
         with logging_errors():
-            self._observer.feeder_ended(member.name, reason)
+            self._stats.end(feeder.name, reason)
 
     def _balance(self) -> None:
         # Ray's own SPREAD can put every actor on one node just after another joins.
-        nodes = [node for node in live_nodes() if not self._private or node.ip == self._home.ip]
-        wanted = max(FEWEST_FEEDERS, len(nodes)) if self._wanted is None else self._wanted
-        trusted = [node for node in nodes if self._suspects.get(node.id, 0) < time.monotonic()]
-        load = Counter(member.node for member in self._members)
-        all_listen = all(member.address for member in self._members)
+        nodes = [node for node in live_nodes() if not self._loopback_only or node.ip == self._own_node.ip]
+        wanted = max(MIN_FEEDERS, len(nodes)) if self._wanted is None else self._wanted
+        cutoff = self._clock() - self._timing.avoid_node_seconds
+        trusted = [node for node in nodes if self._avoided.get(node.id, cutoff) <= cutoff]
+        load = Counter(feeder.node for feeder in self._feeders)
+        all_listen = all(feeder.address for feeder in self._feeders)
         uneven = bool(trusted and load) and max(load.values()) - min(load[node] for node in trusted) > 1
-        if all_listen and len(self._members) > wanted:
-            self._remove(max(self._members, key=lambda member: load[member.node]), "moved", "another took its place")
-        elif all_listen and uneven and len(self._members) == wanted:
+        if all_listen and len(self._feeders) > wanted:
+            self._remove(max(self._feeders, key=lambda feeder: load[feeder.node]), "moved", "another took its place")
+        elif all_listen and uneven and len(self._feeders) == wanted:
             wanted += 1  # the new one starts before an old one goes
-        while len(self._members) < wanted and nodes:
+        while len(self._feeders) < wanted and nodes:
             node = min(trusted or nodes, key=load.__getitem__)
             load[node] += 1
             self._add(node)
@@ -171,6 +167,7 @@ class FeederPool:
     def _add(self, node: Node) -> None:
         self._settings.node_check.renew()
         everywhere = self._host in ("0.0.0.0", "::")
-        host = self._host if self._private or everywhere or is_loopback(node.ip) else node.ip
-        actor = self._actor.options(scheduling_strategy=node.only_there).remote()
-        self._members.append(_Member(next(self._names), node, actor, actor.start.remote(self._settings, host)))
+        host = self._host if self._loopback_only or everywhere or is_loopback(node.ip) else node.ip
+        actor = self._actor.options(scheduling_strategy=node.affinity).remote()
+        starting = actor.start.remote(self._settings, host)
+        self._feeders.append(_FeederHandle(next(self._names), node, actor, starting, self._clock()))

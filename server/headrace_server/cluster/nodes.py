@@ -2,6 +2,7 @@
 
 import socket
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +32,7 @@ class Node:
         return f"{self.hostname} ({self.ip}, Ray node {self.id[:8]})"
 
     @property
-    def only_there(self) -> Any:
+    def affinity(self) -> Any:
         return NodeAffinitySchedulingStrategy(self.id, soft=False)
 
 
@@ -49,52 +50,56 @@ class NodeCheck:
     """Goes with every task and feeder, as nodes may join at any time. It proves that they share cache and code."""
 
     cache: Cache
-    mark: str
+    marker: str
     version: str
-    is_marked: bool = True  # a read-only cache takes no mark, so it only has to be there
+    has_marker: bool = True  # a read-only cache takes no marker file, so it only has to be there
 
     @classmethod
     def of(cls, cache: Cache) -> "NodeCheck":
-        """Servers that share a cache each leave a mark of their own."""
+        """Servers that share a cache each leave a marker file of their own."""
         node_check = cls(cache, uuid.uuid4().hex, VERSION, not cache.is_read_only)
         node_check.renew()
         return node_check
 
     def renew(self) -> None:
         """Someone may have emptied the cache."""
-        if self.is_marked and self.cache.load_bytes("servers", self.mark) is None:
-            self.cache.save_bytes("servers", self.mark, self.version.encode())
+        if self.has_marker and self.cache.load_bytes("servers", self.marker) is None:
+            self.cache.save_bytes("servers", self.marker, self.version.encode())
 
     def withdraw(self) -> None:
-        if self.is_marked:
-            self.cache.remove("servers", self.mark)
+        if self.has_marker:
+            self.cache.remove("servers", self.marker)
 
     def check(self) -> None:
         if self.version != VERSION:
             raise VersionError(f"{own_node()} has Headrace {VERSION}, and the server {self.version}; install the same")
-        if not (self.cache.load_bytes("servers", self.mark) if self.is_marked else self.cache.folder.is_dir()):
+        if not (self.cache.load_bytes("servers", self.marker) if self.has_marker else self.cache.folder.is_dir()):
             raise CacheError(
                 f"the node {own_node()} does not see the cache at {self.cache.root}; mount the same folder there, "
                 "at the same path"
             )
 
 
-def _examine(node_check: NodeCheck) -> HeadraceError | None:
+def run_checked(node_check: NodeCheck, function: Callable[[Any], Any], item: Any) -> Any:
+    """The body of every Ray task."""
     try:
         node_check.check()
-        try:
-            node_check.cache.lock(node_check.mark, shared=True).close()
-        except CacheError as error:
-            raise CacheError(f"on the node {own_node()}: {error}") from None
+        return function(item)
     except HeadraceError as error:
-        return error
-    return None
+        return error  # raised, it would come back wrapped in Ray's own class and traceback
+
+
+def _try_lock(node_check: NodeCheck) -> None:
+    try:
+        node_check.cache.lock(node_check.marker, shared=True).close()
+    except CacheError as error:
+        raise CacheError(f"on the node {own_node()}: {error}") from None
 
 
 def check_nodes(node_check: NodeCheck) -> list[Node]:
     """Returns the nodes that gave no answer. That is no fault, as Ray lists a dead one for up to a minute."""
-    examine = ray.remote(num_cpus=0)(_examine)
-    checks = {examine.options(scheduling_strategy=node.only_there).remote(node_check): node for node in live_nodes()}
+    task, arguments = ray.remote(num_cpus=0)(run_checked), (node_check, _try_lock, node_check)
+    checks = {task.options(scheduling_strategy=node.affinity).remote(*arguments): node for node in live_nodes()}
     answered, _ = ray.wait(list(checks), num_returns=len(checks), timeout=CHECK_SECONDS)
     for check in answered:
         try:

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import ray
 
-from headrace.errors import HeadraceError, UnavailableError
-from headrace_server.cluster.nodes import NodeCheck
+from headrace.errors import UnavailableError
+from headrace_server.cluster.nodes import NodeCheck, run_checked
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -15,18 +15,10 @@ Result = TypeVar("Result")
 RETRIES = 5
 
 
-def _run(node_check: NodeCheck, function: Callable[[Item], Result], item: Item) -> Result | HeadraceError:
-    try:
-        node_check.check()
-        return function(item)
-    except HeadraceError as error:
-        return error  # raised, it would come back wrapped in Ray's own class and traceback
-
-
 class RayWorkers:
     def __init__(self, node_check: NodeCheck) -> None:
         self._node_check = node_check
-        self._task: Any = ray.remote(num_cpus=1, max_retries=RETRIES, scheduling_strategy="SPREAD")(_run)
+        self._task: Any = ray.remote(num_cpus=1, max_retries=RETRIES, scheduling_strategy="SPREAD")(run_checked)
 
     def width(self) -> int:
         """One more than there are CPUs, so that none idles between tasks and an autoscaler sees demand."""

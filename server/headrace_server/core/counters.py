@@ -1,4 +1,4 @@
-"""What one process has done since it started. A feeder sends a snapshot with each pulse."""
+"""What one process has done since it started. A feeder sends a snapshot with each heartbeat."""
 
 import bisect
 import copy
@@ -10,7 +10,7 @@ LATENCY_BOUNDS = (0.0005, 0.002, 0.008, 0.032, 0.128, 0.5, 2, 8, 32, 128)
 
 
 @dataclass
-class Latency:
+class Histogram:
     buckets: list[int] = field(default_factory=lambda: [0] * (len(LATENCY_BOUNDS) + 1))
     seconds: float = 0
 
@@ -18,9 +18,9 @@ class Latency:
 @dataclass
 class Snapshot:
     totals: Counter[str] = field(default_factory=Counter)
-    levels: dict[str, float] = field(default_factory=dict)
+    gauges: dict[str, float] = field(default_factory=dict)
     refusals: Counter[str] = field(default_factory=Counter)
-    latencies: dict[str, Latency] = field(default_factory=dict)
+    latencies: dict[str, Histogram] = field(default_factory=dict)
 
 
 class Counts:
@@ -32,9 +32,9 @@ class Counts:
         with self._lock:
             self._now.totals[name] += amount
 
-    def set(self, name: str, level: float) -> None:
+    def set(self, name: str, value: float) -> None:
         with self._lock:
-            self._now.levels[name] = level
+            self._now.gauges[name] = value
 
     def refused(self, reason: str) -> None:
         with self._lock:
@@ -42,7 +42,7 @@ class Counts:
 
     def observe(self, stage: str, seconds: float) -> None:
         with self._lock:
-            latency = self._now.latencies.get(stage) or self._now.latencies.setdefault(stage, Latency())
+            latency = self._now.latencies.get(stage) or self._now.latencies.setdefault(stage, Histogram())
             latency.buckets[bisect.bisect_left(LATENCY_BOUNDS, seconds)] += 1
             latency.seconds += seconds
 

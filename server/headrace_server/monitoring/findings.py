@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from headrace_server.core.formatting import counted, duration, percent
-from headrace_server.monitoring.views import STARVED_SHARE, View
+from headrace_server.monitoring.job_status import STARVED_SHARE
+from headrace_server.monitoring.status import Finding, JobStatus, RankStatus
 
 # Ranks in lockstep are one step apart for a moment in every step, and a report takes a moment to arrive.
 SECONDS_ONE_STEP_BEHIND, SECONDS_FURTHER_BEHIND = 3, 0.5
@@ -16,12 +17,12 @@ CAUSES = {
 }
 
 
-def findings_of(job: View, busiest_stage: str | None) -> list[View]:
-    """The gravest first. `rank` is the one to look at, or None if it is the job as a whole."""
+def findings_of(job: JobStatus, busiest_stage: str | None) -> list[Finding]:
+    """The gravest first."""
     return [{"kind": kind, "rank": rank, "text": text} for kind, rank, text in _findings(job, busiest_stage)]
 
 
-def _findings(job: View, busiest_stage: str | None) -> Iterator[tuple[str, int | None, str]]:
+def _findings(job: JobStatus, busiest_stage: str | None) -> Iterator[tuple[str, int | None, str]]:
     ranks = job["ranks"]
     for state, what in ("lost", "lost its connection"), ("silent", "stopped reporting"):
         if gone := [rank for rank in ranks if rank["state"] == state]:
@@ -29,23 +30,23 @@ def _findings(job: View, busiest_stage: str | None) -> Iterator[tuple[str, int |
             more = f" {job['lost_ranks']:,} ranks are lost." if state == "lost" and job["lost_ranks"] > 1 else ""
             when = f"at step {first['step']:,}, {duration(first['heard_seconds_ago'])} ago"
             yield state, first["rank"], f"{_named(first)} {what} {when}.{more}"
-    heard = [rank for rank in ranks if rank["state"] == "ok"]
-    if not heard:
+    reporting = [rank for rank in ranks if rank["state"] == "ok"]
+    if not reporting:
         return
     if job["blocked_seconds"] >= BLOCKED_SECONDS:
-        blocked = max(heard, key=lambda rank: rank["blocked_seconds"])
+        blocked = max(reporting, key=lambda rank: rank["blocked_seconds"])
         yield "blocked", blocked["rank"], f"{_named(blocked)} has had no data for {duration(job['blocked_seconds'])}."
     if 2 * job["starved_ranks"] > job["connected_ranks"]:
         cause = CAUSES.get(busiest_stage or "", "The feeders report no work: check that they run and can be reached.")
         yield "starved", None, f"Trainers wait for data {percent(job['wait_share'])} of their time. {cause}"
     elif job["starved_ranks"]:
-        starved = max(heard, key=lambda rank: rank["wait_share"])
+        starved = max(reporting, key=lambda rank: rank["wait_share"])
         text = f"waits for data {percent(starved['wait_share'])} of its time, and most ranks do not"
         yield "starved", starved["rank"], f"{_named(starved)} {text}: check its network and its CPU."
-    last = max(heard, key=lambda rank: (rank["lag_steps"], rank["lag_seconds"]))
+    last = max(reporting, key=lambda rank: (rank["lag_steps"], rank["lag_seconds"]))
     if last["lag_seconds"] >= (SECONDS_FURTHER_BEHIND if last["lag_steps"] > 1 else SECONDS_ONE_STEP_BEHIND):
         how = f"is {counted(last['lag_steps'], 'step')} and {duration(last['lag_seconds'])} behind"
-    elif (last := max(heard, key=lambda rank: rank["behind_share"]))["behind_share"] >= HABITUAL_SHARE:
+    elif (last := max(reporting, key=lambda rank: rank["behind_share"]))["behind_share"] >= HABITUAL_SHARE:
         how = "often takes its step after the others"
     else:
         return
@@ -53,5 +54,5 @@ def _findings(job: View, busiest_stage: str | None) -> Iterator[tuple[str, int |
     yield "behind", last["rank"], f"{_named(last)} {how}.{why}"
 
 
-def _named(rank: View) -> str:
+def _named(rank: RankStatus) -> str:
     return f"Rank {rank['rank']}" + (f" ({rank['host']})" if rank["host"] else "")

@@ -1,128 +1,157 @@
 """The HTTP port. The two probes are open; all else names jobs and files, and needs the token if there is one."""
 
+import asyncio
 import base64
 import contextlib
 import ipaddress
-import logging
+import json
 import socket
-import socketserver
 import ssl
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+import uvicorn
+
 from headrace.errors import UnavailableError
+from headrace_server.core.errors import logging_errors
 from headrace_server.core.settings import Token, join_address
-from headrace_server.monitoring.routes import Page
+from headrace_server.monitoring.metrics import exposition
+from headrace_server.monitoring.monitor import Monitor
+from headrace_server.pages import status_page
 
-log = logging.getLogger("headrace")
-
-MOST_CONNECTIONS = 256
-CONNECTION_SECONDS = 10
+HEADERS = {"Server": "Headrace", "Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
-class HttpPort(socketserver.ThreadingTCPServer):
-    """`tokens` is None for pages that are public on purpose, and empty on loopback with no token."""
+class Response(NamedTuple):
+    status: int
+    text: str
+    content_type: str = "text/plain; charset=utf-8"
+    headers: tuple[tuple[str, str], ...] = ()
 
-    daemon_threads = allow_reuse_address = True
-    block_on_close = False
-    request_queue_size = 128
 
-    def __init__(
-        self,
-        host: str,
-        port: int,
-        routes: Mapping[str, Callable[[], Page]],
-        tokens: Sequence[Token] | None,
-        tls: ssl.SSLContext | None,
-    ) -> None:
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self.routes, self.tokens, self.host, self.ready = routes, tokens, host, False
-        self._tls = tls
-        self._connections: dict[socket.socket, None] = {}
+def _status_page(monitor: Monitor) -> Response:
+    html, policy = status_page(monitor.jobs(history=True))
+    header = "Content-Security-Policy", f"{policy}; frame-ancestors 'none'"
+    return Response(200, html, "text/html; charset=utf-8", (header,))
+
+
+ROUTES: dict[str, Callable[[Monitor], Response]] = {
+    "/": _status_page,
+    "/status.json": lambda monitor: Response(200, json.dumps(monitor.jobs(history=True)), "application/json"),
+    "/metrics": lambda monitor: Response(200, exposition(monitor), "text/plain; version=0.0.4; charset=utf-8"),
+}
+
+
+class Listener(socket.socket):
+    """Cuts a connection that is too old, or the oldest of too many, so that idle ones cannot keep a probe out.
+
+    uvicorn would wait for a request forever, and its own limit refuses the newest and misses TLS handshakes.
+    """
+
+    def __init__(self, host: str, port: int, max_connections: int = 256, connection_seconds: float = 60) -> None:
+        super().__init__(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self.host, self._max_connections, self._connection_seconds = host, max_connections, connection_seconds
+        self._connections: list[socket.socket] = []
         try:
-            super().__init__((host, port), _Handler)
+            self.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            self.bind((host, port))
+            self.listen()
         except OSError as error:
+            self.close()
             raise UnavailableError(
                 f"cannot listen on {join_address(host, port)} ({error.strerror}); choose another with --http-port"
             ) from None
-        self.url = f"{'https' if tls else 'http'}://{join_address(host, self.server_address[1])}"
-        threading.Thread(target=self.serve_forever, args=[0.1], name="headrace-http", daemon=True).start()
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        connection, address = super().accept()
+        self._connections = [each for each in self._connections if each.fileno() >= 0] + [connection]
+        if len(self._connections) > self._max_connections:
+            _cut(self._connections.pop(0))
+        asyncio.get_running_loop().call_later(self._connection_seconds, _cut, connection)
+        return connection, address
+
+    def close(self) -> None:
+        super().close()
+        _cut(*self._connections)
+
+
+def _cut(*connections: socket.socket) -> None:
+    for connection in connections:
+        with contextlib.suppress(OSError):  # it has ended already
+            connection.shutdown(socket.SHUT_RDWR)
+
+
+class HttpServer(contextlib.AbstractContextManager["HttpServer"]):
+    """Runs uvicorn on a thread, where it answers probes while Ray starts and leaves the signals alone.
+
+    `tokens` is None for pages that are public on purpose, and empty on loopback with no token.
+    """
+
+    def __init__(
+        self, listener: Listener, monitor: Monitor, tokens: Sequence[Token] | None, tls: ssl.SSLContext | None
+    ) -> None:
+        self._host, self._monitor, self._tokens, self.ready = listener.host, monitor, tokens, False
+        self.url = f"{'https' if tls else 'http'}://{join_address(listener.host, listener.getsockname()[1])}"
+        config = uvicorn.Config(
+            self._application,
+            interface="asgi3",
+            loop="asyncio",  # uvloop would not call the listener's `accept`
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="error",
+            backlog=128,
+            headers=[*HEADERS.items(), ("Connection", "close")],  # or a connection's age could cut a later request
+        )
+        config.load()
+        config.ssl = tls
+        self._server = uvicorn.Server(config)
+        self._thread = threading.Thread(target=self._server.run, args=[[listener]], name="headrace-http", daemon=True)
+        self._thread.start()
 
     def __exit__(self, *_: object) -> None:
-        self.shutdown()
-        self.server_close()
+        self._server.should_exit = self._server.force_exit = True
+        self._thread.join(2)
 
-    def finish_request(self, request: Any, client_address: Any) -> None:
-        """When there are too many connections the oldest is cut, so idle ones cannot keep a probe out."""
-        with contextlib.suppress(OSError), request.dup() as handle:
-            self._connections[handle] = None
-            try:
-                for oldest in list(self._connections)[:-MOST_CONNECTIONS]:
-                    with contextlib.suppress(OSError):
-                        oldest.shutdown(socket.SHUT_RDWR)
-                request.settimeout(CONNECTION_SECONDS)
-                with self._tls.wrap_socket(request, True) if self._tls else request as own:
-                    super().finish_request(own, client_address)
-            finally:
-                del self._connections[handle]
+    async def _application(self, scope: Any, _: Any, send: Callable[[Any], Awaitable[None]]) -> None:
+        asked = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
+        response = await self._respond(scope["method"], scope["path"], asked)
+        body = response.text.encode()
+        headers = ("Content-Type", response.content_type), ("Content-Length", str(len(body))), *response.headers
+        encoded = [(name.encode(), value.encode()) for name, value in headers]
+        await send({"type": "http.response.start", "status": response.status, "headers": encoded})
+        await send({"type": "http.response.body", "body": body})
 
-
-class _Handler(BaseHTTPRequestHandler):
-    server: HttpPort
-    server_version, sys_version = "Headrace", ""
-
-    def do_GET(self) -> None:
-        path = self.path.partition("?")[0]
+    async def _respond(self, method: str, path: str, headers: dict[str, str]) -> Response:
+        if method not in ("GET", "HEAD"):
+            return Response(501, "use GET\n")
         if path in ("/healthz", "/readyz"):
-            well = path == "/healthz" or self.server.ready
-            self._say(HTTPStatus.OK if well else HTTPStatus.SERVICE_UNAVAILABLE, "ok" if well else "not ready")
-        elif self.server.tokens and not any(token.matches(self._token()) for token in self.server.tokens):
-            challenge = (("WWW-Authenticate", 'Basic realm="Headrace"'),)
-            self._say(HTTPStatus.UNAUTHORIZED, "give the token as a bearer token, or as any user's password", challenge)
-        elif self.server.tokens is not None and not self.server.tokens and not self._is_named_locally():
-            self._say(HTTPStatus.FORBIDDEN, "use localhost or an IP address, or start with --public-status")
-        elif path not in self.server.routes:
-            self._say(HTTPStatus.NOT_FOUND, "no such page")
-        else:
-            try:
-                page = self.server.routes[path]()
-            except Exception:
-                log.exception("monitoring failed")
-                self._say(HTTPStatus.INTERNAL_SERVER_ERROR, "monitoring failed; see the server's log")
-            else:
-                self._send(HTTPStatus.OK, page)
+            return Response(200, "ok\n") if path == "/healthz" or self.ready else Response(503, "not ready\n")
+        if self._tokens and not any(token.matches(_token_in(headers)) for token in self._tokens):
+            challenge = "WWW-Authenticate", 'Basic realm="Headrace"'
+            return Response(401, "give the token as a bearer token, or as any user's password\n", headers=(challenge,))
+        if self._tokens is not None and not self._tokens and not _is_named_locally(headers, self._host):
+            return Response(403, "use localhost or an IP address, or start with --public-status\n")
+        if path not in ROUTES:
+            return Response(404, "no such page\n")
+        with logging_errors():  # on a thread, so that a slow page holds up no probe
+            return await asyncio.to_thread(ROUTES[path], self._monitor)
+        return Response(500, "monitoring failed; see the server's log\n")
 
-    do_HEAD = do_GET
 
-    def log_message(self, format: str, *args: Any) -> None:
-        pass
+def _token_in(headers: dict[str, str]) -> str:
+    scheme, _, value = headers.get("authorization", "").partition(" ")
+    with contextlib.suppress(ValueError):
+        return base64.b64decode(value).decode().partition(":")[2] if scheme.lower() == "basic" else value
+    return ""
 
-    def _token(self) -> str:
-        scheme, _, value = self.headers.get("Authorization", "").partition(" ")
-        with contextlib.suppress(ValueError):
-            return base64.b64decode(value).decode().partition(":")[2] if scheme.lower() == "basic" else value
-        return ""
 
-    def _is_named_locally(self) -> bool:
-        """A web page can point its own domain at 127.0.0.1, and then read this port from its visitor's browser."""
-        try:
-            name = urlsplit("//" + self.headers.get("Host", "localhost")).hostname or ""
-            return name in ("localhost", self.server.host) or bool(ipaddress.ip_address(name))
-        except ValueError:
-            return False
-
-    def _say(self, status: HTTPStatus, text: str, headers: tuple[tuple[str, str], ...] = ()) -> None:
-        self._send(status, Page("text/plain; charset=utf-8", f"{text}\n".encode(), headers))
-
-    def _send(self, status: HTTPStatus, page: Page) -> None:
-        self.send_response(status)
-        fixed = {"Content-Type": page.content_type, "Content-Length": str(len(page.body)), "Cache-Control": "no-store"}
-        for name, value in (*fixed.items(), ("X-Content-Type-Options", "nosniff"), *page.headers):
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(page.body)
+def _is_named_locally(headers: dict[str, str], own_host: str) -> bool:
+    """A web page can point its own domain at 127.0.0.1, and then read this port from its visitor's browser."""
+    try:
+        name = urlsplit("//" + headers.get("host", "localhost")).hostname or ""
+        return name in ("localhost", own_host) or bool(ipaddress.ip_address(name))
+    except ValueError:
+        return False

@@ -5,18 +5,19 @@ Metric names and labels are public: docs/monitoring.md lists them, and a test ke
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from headrace.version import VERSION
-from headrace_server.core.counters import LATENCY_BOUNDS, Latency
+from headrace_server.core.counters import LATENCY_BOUNDS, Histogram
 from headrace_server.datasets.prepared import SKIP_REASONS
-from headrace_server.monitoring.fleet import READ_STAGES
+from headrace_server.monitoring.feeder_stats import READ_STAGES
 from headrace_server.monitoring.monitor import Monitor
-from headrace_server.monitoring.views import View
+from headrace_server.monitoring.status import JobStatus
 
 # Each table gives a metric's name, its key in the monitor's figures, and its help.
 SERVED = (
@@ -64,14 +65,15 @@ CACHE = (
 # These start at zero, or Prometheus would not see the first of a kind as an increase.
 REFUSALS = "Token", "Access", "Job", "Usage", "Data", "State", "Version", "Limit", "StaleRun", "Cache", "Internal"
 
-Samples = Iterable[tuple[Iterable[object], float | None]]
+Samples = Iterable[tuple[Iterable[object], Any]]  # labels, and a number or None
 
 
-def registry_of(monitor: Monitor) -> CollectorRegistry:
+def exposition(monitor: Monitor) -> str:
+    """The text of /metrics."""
     registry = CollectorRegistry()
     registry.register(_Metrics(monitor))
     ProcessCollector(registry=registry)
-    return registry
+    return generate_latest(registry).decode()
 
 
 class _Metrics(Collector):
@@ -79,41 +81,41 @@ class _Metrics(Collector):
         self._monitor = monitor
 
     def collect(self) -> Iterator[Metric]:
-        by_name: dict[str, list[View]] = {}
-        for view in self._monitor.views():  # live ones come first, and then hide those that have ended
-            own = by_name.setdefault(view["name"], [])
-            own += [view] if not own or view["trainers"] else []
+        by_name: dict[str, list[JobStatus]] = {}
+        for job in self._monitor.job_statuses():  # live ones come first, and then hide those that have ended
+            own = by_name.setdefault(job["name"], [])
+            own += [job] if not own or job["trainers"] else []
         yield from _served(self._monitor)
         yield from _runs(by_name)
-        yield from _sources({name: views[0]["sources"] for name, views in by_name.items()})
+        yield from _sources({name: jobs[0]["sources"] for name, jobs in by_name.items()})
         yield from _preparation(self._monitor)
         yield from _feeding(self._monitor)
         yield _gauge("build_info", "The server's version.", ["version"], [([VERSION], 1)])
 
 
 def _served(monitor: Monitor) -> Iterator[Metric]:
-    accounts = monitor.ledger.accounts().items()
+    counters = monitor.trainers.counters().items()
     for metric, key, help in SERVED:
-        yield _counter(metric, help, ["run"], [([name], account.totals[key]) for name, account in accounts])
-    by_source = [((name, source), count) for name, own in accounts for source, count in own.source_tokens.items()]
+        yield _counter(metric, help, ["run"], [([name], own.totals[key]) for name, own in counters])
+    by_source = [((name, source), count) for name, own in counters for source, count in own.source_tokens.items()]
     yield _counter("source_tokens_served", "Real training tokens received, by source.", ["run", "source"], by_source)
 
 
-def _runs(by_name: Mapping[str, list[View]]) -> Iterator[Metric]:
-    """Runs that share a name share its series."""
+def _runs(by_name: Mapping[str, Sequence[Mapping[str, Any]]]) -> Iterator[Metric]:
+    """Runs that share a name share its series. The tables give the keys, so each `JobStatus` is read as a mapping."""
     runs = by_name.items()
-    settings = [((name, views[0]["mix"], views[0]["mix_unit"]), 1) for name, views in runs]
+    settings = [((name, jobs[0]["mix"], jobs[0]["mix_unit"]), 1) for name, jobs in runs]
     yield _gauge("run_info", "How a run mixes its sources.", ["run", "mix", "unit"], settings)
     for metric, key, help in OF_THE_NEWEST:
-        yield _gauge(metric, help, ["run"], [([name], views[0][key]) for name, views in runs])
+        yield _gauge(metric, help, ["run"], [([name], jobs[0][key]) for name, jobs in runs])
     for metric, key, help in SUMMED:
-        yield _gauge(metric, help, ["run"], [([name], sum(view[key] for view in views)) for name, views in runs])
+        yield _gauge(metric, help, ["run"], [([name], sum(job[key] for job in jobs)) for name, jobs in runs])
     for metric, key, help in BY_RANK:
-        ranks = [((name, rank["rank"]), rank[key]) for name, views in runs for view in views for rank in view["ranks"]]
+        ranks = [((name, rank["rank"]), rank[key]) for name, jobs in runs for job in jobs for rank in job["ranks"]]
         yield _gauge(metric, help, ["run", "rank"], _highest(ranks))
 
 
-def _sources(by_name: Mapping[str, list[View]]) -> Iterator[Metric]:
+def _sources(by_name: Mapping[str, Sequence[Mapping[str, Any]]]) -> Iterator[Metric]:
     sources = [((name, source["name"]), source) for name, own in by_name.items() for source in own]
     helps = {
         "asked": "A source's share by the weights in force, or of the epoch under way.",
@@ -135,20 +137,20 @@ def _preparation(monitor: Monitor) -> Iterator[Metric]:
     yield _gauge("opening_progress_ratio", "The part done of the stage that an opening is at.", ["run"], done)
     yield _counter("openings", "Attempts to open a job that have ended.", ["outcome"], _labelled(monitor.outcomes))
     for metric, key, help in CACHE:
-        yield _gauge(metric, help, [], [([], monitor.cache.figures.get(key))])
+        yield _gauge(metric, help, [], [([], monitor.cache.status.get(key))])
 
 
 def _feeding(monitor: Monitor) -> Iterator[Metric]:
-    fleet, total = monitor.fleet, monitor.fleet.total()
-    yield _gauge("feeders", "Feeders that listen, besides the server's own process.", [], [([], len(fleet))])
-    yield _counter("feeder_restarts", "Feeders that were replaced.", ["reason"], _labelled(fleet.endings()))
+    feeders, total = monitor.feeders, monitor.feeders.total()
+    yield _gauge("feeders", "Feeders that listen, besides the server's own process.", [], [([], len(feeders))])
+    yield _counter("feeder_restarts", "Feeders that were replaced.", ["reason"], _labelled(feeders.endings()))
     yield _counter("sent_bytes", "Bytes that feeders sent, taken or not.", [], [([], total.totals["sent_bytes"])])
-    yield _gauge("open_reads", "Reads under way.", [], [([], total.levels.get("streams", 0))])
-    yield _gauge("plan_memory_bytes", "Plans that feeders hold.", [], [([], total.levels.get("plan_bytes", 0))])
+    yield _gauge("open_reads", "Reads under way.", [], [([], total.gauges.get("streams", 0))])
+    yield _gauge("plan_memory_bytes", "Plans that feeders hold.", [], [([], total.gauges.get("plan_bytes", 0))])
     refusals = dict.fromkeys(map(_reason, REFUSALS), 0) | {_reason(key): count for key, count in total.refusals.items()}
     yield _counter("refusals", "Calls that were refused.", ["reason"], _labelled(refusals))
     stages = HistogramMetricFamily("headrace_stage_duration_seconds", "Time taken by one stage.", labels=["stage"])
-    for stage, latency in (dict.fromkeys(("open", *READ_STAGES), Latency()) | total.latencies).items():
+    for stage, latency in (dict.fromkeys(("open", *READ_STAGES), Histogram()) | total.latencies).items():
         bounds = *(str(float(bound)) for bound in LATENCY_BOUNDS), "+Inf"
         stages.add_metric([stage], list(zip(bounds, itertools.accumulate(latency.buckets))), latency.seconds)
     yield stages

@@ -1,9 +1,9 @@
 """What the plan says about the place that a run has reached. It only reads: nothing is planned for its sake."""
 
 from collections import Counter
-from typing import Any
 
 from headrace_server.inspection.sampling import mixture_unit, planned_shares, sampled_rounds
+from headrace_server.monitoring.status import RunInfo, StepInfo
 from headrace_server.planning.timeline import Timeline
 from headrace_server.planning.weighted import shares, stage_unit, weight_stages
 from headrace_server.runs.layouts import skipped_rows
@@ -29,7 +29,7 @@ class PlanProgress:
         self.skipped: dict[str, Counter[str]] = {label: Counter() for label in self._labels}
         for number, label in enumerate(self._labels):
             self.skipped[label].update(skipped_rows(run.train, number))
-        self.settings = {
+        self.run_info: RunInfo = {
             "fingerprint": run.record.fingerprint,
             "steps": self._schedule.length,
             "planned_ranks": run.record.ranks,
@@ -38,21 +38,20 @@ class PlanProgress:
             "cache_bytes": bytes_of(run.record.all_blocks),
         }
 
-    def at(self, position: int) -> dict[str, Any]:
+    def at(self, position: int) -> StepInfo:
         """`position` counts the steps handed out, so the step being trained is the one before it."""
         timeline, catalog = self._schedule.through(0), self._schedule.catalog
         step = self._step(timeline, position)
         first = max(0, step + 1 - RECENT_STEPS)
         recent, rounds = timeline.steps[first : step + 1], catalog.records(sampled_rounds(timeline, first, step + 1))
+        useful, paid = (float(rounds[name].sum(dtype=float)) for name in ("useful", "paid"))
         return {
             "epoch": int(timeline.steps["epoch"][step]),
             "lr_factor": float(self._schedule.lr_factors(step, step + 1)[0]),
             "trained_tokens": self._tokens_before(timeline, position),
             "step_rows": float(recent["rows"].mean()),
             "step_tokens": float(recent["tokens"].mean()),
-            "useful_compute": min(
-                1.0, float(rounds["useful"].sum(dtype=float) / max(1, rounds["paid"].sum(dtype=float)))
-            ),
+            "useful_compute": min(1.0, useful / max(1, paid)),
             "balance": int(rounds["slots"].sum()) / max(1, catalog.ranks * int(rounds["largest"].sum())),
         }
 

@@ -6,8 +6,9 @@ Names, paths and rows reach a page only as JSON, and its script puts them in as 
 import base64
 import hashlib
 import json
+from collections.abc import Mapping
 from importlib import resources
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 DOCUMENT = """<!doctype html>
 <html lang="en">
@@ -32,15 +33,15 @@ class Document(NamedTuple):
     policy: str  # its Content-Security-Policy
 
 
-def status_page(status: dict[str, Any]) -> Document:
+def status_page(status: Mapping[str, object]) -> Document:
     return _document("status.js", status, "; connect-src 'self'")
 
 
-def plan_report(plan: dict[str, Any]) -> Document:
+def plan_report(plan: Mapping[str, object]) -> Document:
     return _document("report.js", plan, "")
 
 
-def _document(own_script: str, data: dict[str, Any], more_policy: str) -> Document:
+def _document(own_script: str, data: Mapping[str, object], more_policy: str) -> Document:
     style, *scripts = (
         (resources.files(__name__) / name).read_text("utf-8")
         for name in ("style.css", "parts.js", "charts.js", own_script)

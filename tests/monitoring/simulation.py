@@ -7,8 +7,8 @@ from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.coordinator.registry import Lease, Trainer
 from headrace_server.core.tasks import TaskRunner, in_background
 from headrace_server.ingest.files import Roots
+from headrace_server.monitoring.metrics import exposition
 from headrace_server.monitoring.monitor import Monitor
-from headrace_server.monitoring.routes import routes_of
 from headrace_server.runs.loaded import LoadedRuns
 from headrace_server.runs.opening import Opener
 from headrace_server.runs.requests import RunSpec
@@ -17,10 +17,10 @@ from tests.monitoring.support import value
 from tests.support.data import random_lengths, write_tokens
 
 
-class Stage:
+class SimulatedServer:
     def __init__(self, folder):
         self.now, self.cache = 0.0, Cache()
-        self.monitor = Monitor(self.cache, lambda: self.now)
+        self.monitor = Monitor(self.cache, lambda: self.now, sample_seconds=None)
         self.path = write_tokens(folder / "rows.parquet", random_lengths(2000))
         self._names = map(str, itertools.count())
 
@@ -48,7 +48,7 @@ class Stage:
             self.monitor.trainer_left(trainer)
 
     def scrape(self):
-        return routes_of(self.monitor)["/metrics"]().body.decode()
+        return exposition(self.monitor)
 
     def tokens(self):
         return value(self.scrape(), "tokens_served_total", run="lm")

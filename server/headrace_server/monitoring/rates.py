@@ -1,0 +1,151 @@
+"""From one trainer's reports to its speed, its waiting, and how far it is behind the others.
+
+Trainers report at different moments, so their last steps cannot be compared: at ten steps a second, ranks in perfect
+lockstep would seem ten steps apart. A trainer is instead compared, as it reports, with the furthest step that was
+reported before. Unless its report is held up on the way, it may truly be further behind than that, but never less.
+
+Ranks in lockstep are never more than a step apart. One that holds the others up between two steps is one step behind
+for a long time, or in many of its reports. One that is slow within a step cannot be seen from here.
+"""
+
+import bisect
+import math
+from collections.abc import Container
+from typing import NamedTuple
+
+from headrace_proto.v1 import headrace_pb2 as pb
+
+BY_SOURCE = "tokens", "rows", "batches", "dummies", "slots"
+SECONDS = "wait_seconds", "active_seconds", "pad_seconds"
+TOTALS = *BY_SOURCE, *SECONDS, "received_bytes", "reconnects"
+MAX_SECONDS = 1e9
+# Recent figures are moving averages, in which the past decays by a factor of e in this time.
+DECAY_SECONDS = 10
+# With less recent time in a loop than this, the share of waiting decays to zero and does not stay where it was.
+MIN_ACTIVE_SECONDS = 0.25
+# A report counts for at most this long, so that one rare report does not make a rank habitually late.
+MAX_REPORT_SECONDS = 2
+MAX_STEP_TIMES = 1024
+
+
+def seconds_or_zero(value: float) -> float:
+    return value if 0 <= value <= MAX_SECONDS else 0.0
+
+
+class ReportedTotals:
+    """One trainer's highest totals so far. A total that goes down, or a time that is no time, adds nothing."""
+
+    def __init__(self, from_zero: bool) -> None:
+        """A trainer that read from an earlier server is not counted from zero, but from its first report."""
+        self._counting = from_zero
+        self._highest: dict[object, float] = {}
+
+    def increase(
+        self, report: pb.ReportRequest, known: Container[tuple[str, str]]
+    ) -> tuple[dict[str, float], dict[str, dict[str, int]]]:
+        """What is new in a report, in all and by training source. `known` has the job's (eval, source) pairs."""
+        totals, by_source = zero_totals(), dict[str, dict[str, int]]()
+        for name in SECONDS:
+            totals[name] = self._increase(name, seconds_or_zero(getattr(report, name)))
+        for name in "received_bytes", "reconnects":
+            totals[name] = self._increase(name, getattr(report, name))
+        for received in report.received:
+            if (key := (received.eval, received.source)) in known:
+                new = {name: int(self._increase((key, name), getattr(received, name))) for name in BY_SOURCE}
+                for name, amount in new.items():
+                    totals[name] += amount
+                if not received.eval:
+                    by_source.setdefault(received.source, new)
+        if not self._counting:
+            self._counting = True
+            return zero_totals() | {"reconnects": 1}, {}
+        return totals, by_source
+
+    def _increase(self, key: object, total: float) -> float:
+        before = self._highest.get(key, 0)
+        self._highest[key] = max(before, total)
+        return self._highest[key] - before
+
+
+def zero_totals() -> dict[str, float]:
+    return dict.fromkeys(TOTALS, 0)
+
+
+class StepLag(NamedTuple):
+    steps: int = 0
+    seconds: float = 0  # since another trainer first passed this one's step
+
+
+class StepTimes:
+    """When each step was first reported, by any trainer of a job."""
+
+    def __init__(self) -> None:
+        self._times: list[tuple[int, float]] = []
+
+    def reset(self) -> None:
+        self._times = []
+
+    def record(self, step: int, now: float) -> None:
+        if not self._times or step > self._times[-1][0]:
+            if len(self._times) >= MAX_STEP_TIMES:
+                self._times = self._times[: MAX_STEP_TIMES // 2 : 2] + self._times[MAX_STEP_TIMES // 2 :]
+            self._times.append((step, now))
+
+    def lag_of(self, step: int, now: float) -> StepLag:
+        times = self._times
+        if not times or times[-1][0] <= step:
+            return StepLag()
+        return StepLag(times[-1][0] - step, max(0.0, now - times[bisect.bisect(times, (step, math.inf))][1]))
+
+
+class TrainerRates(NamedTuple):
+    """One trainer as of its last report. It never changes, so other threads may read it."""
+
+    rank: int
+    host: str
+    step: int
+    reported_at: float
+    lag: StepLag = StepLag()
+    blocked: float = 0
+    reconnects: int = 0
+    # Decaying sums
+    seconds: float = 0
+    active: float = 0
+    waited: float = 0
+    behind: float = 0
+    steps: float = 0
+    tokens: float = 0
+
+    def updated(
+        self, increase: dict[str, float], step: int, lag: StepLag, blocked: float, now: float
+    ) -> "TrainerRates":
+        elapsed = now - self.reported_at
+        kept = math.exp(-elapsed / DECAY_SECONDS)
+        return TrainerRates(
+            self.rank,
+            self.host,
+            step,
+            now,
+            lag,
+            blocked,
+            reconnects=self.reconnects + int(increase["reconnects"]),
+            seconds=self.seconds * kept + elapsed,
+            active=self.active * kept + increase["active_seconds"],
+            waited=self.waited * kept + increase["wait_seconds"],
+            behind=self.behind * kept + min(elapsed, MAX_REPORT_SECONDS) * (lag.steps > 0),
+            # A step has at least one batch, so a seek is not taken for speed.
+            steps=self.steps * kept + min(max(0, step - self.step), increase["batches"]),
+            tokens=self.tokens * kept + increase["tokens"],
+        )
+
+    @property
+    def wait_share(self) -> float:
+        return min(1.0, self.waited / max(self.active, MIN_ACTIVE_SECONDS))
+
+    @property
+    def behind_share(self) -> float:
+        """Of its recent reports, those that found it behind. A few reports are not yet a habit."""
+        return self.behind / max(self.seconds, DECAY_SECONDS)
+
+    def per_second(self, amount: float) -> float:
+        return amount / max(self.seconds, MIN_ACTIVE_SECONDS)
