@@ -15,8 +15,8 @@ DOCS = Path(__file__).parents[1] / "docs"
 NOTE = "<!-- Written by scripts/reference.py. Change the code, and run `make docs`. -->\n"
 JOB = """# The job
 
-A job is a YAML or JSON file, a dict or a `headrace.Job`. It needs `sources` and one limit under `batch`. An unknown
-key, or a combination with no meaning, is refused with the reason. Whole numbers may be written as `16_384` or `1e9`.
+A job tells Headrace which files to read, how to batch their rows, and how long the run is. This page lists every key.
+The job below trains a language model for three epochs, in batches of up to 16,384 tokens, and has one evaluation set:
 
 ```yaml
 name: wiki-lm
@@ -29,7 +29,22 @@ eval:
   valid: {path: data/valid.parquet, too_long: split}
 ```
 
-[Data](data.md), [batching](batching.md) and [schedules](schedules.md) explain these keys with examples.
+Pass a job to `headrace.Loader` as a YAML or JSON file, a dict or a `headrace.Job`. It needs only `sources` and one
+limit under `batch`. An unknown key, or a combination with no meaning, is refused with the reason, so a typo cannot
+silently change a run. Whole numbers may be written as `16_384` or `1e9`.
+
+[Data](data.md), [batching](batching.md) and [schedules](schedules.md) explain the keys with examples. The tables use
+these words:
+
+| word | meaning |
+|---|---|
+| source | A named set of files, whose rows are the training examples. |
+| batch | The rows of one forward pass on one rank. |
+| round | One batch for each rank. |
+| step | One optimizer update, made of `accumulate` rounds. |
+| slot | One position in a batch, which holds a real token or padding. |
+| target | One term of the loss, such as a token to predict. |
+| window | A large part of a source whose rows are shuffled and sorted together. |
 """
 SECTIONS = {
     "At the top": Job,
@@ -43,8 +58,23 @@ SECTIONS = {
 }
 COMMAND = """# The command
 
-An error is printed as a message, with exit status 1, or 2 for a wrong flag.
-Where a flag has a variable, the flag wins. Several data roots in one variable are separated by commas.
+The `headrace` command runs a server, and lets you look at jobs and at the cache without training. This page lists every
+subcommand and flag.
+
+```sh
+headrace plan job.yaml --ranks 8       # what would this job serve to 8 ranks?
+headrace rows job.yaml --step 120      # which rows are in step 120?
+headrace serve --data-root /data       # run a server for the files under /data
+headrace jobs                          # what is that server running now?
+headrace cache                         # what prepared data is on the disk?
+```
+
+[Inspecting a run](inspecting.md), [operating a server](operating.md), [monitoring](monitoring.md) and
+[the cache](cache.md) explain them with examples. In the tables, a **feeder** is a server process that streams data to
+trainers, and a **window** is a large part of a source whose rows are shuffled, sorted and cut into batches together.
+
+Many flags can also be set by an environment variable. If you set both, the flag wins. To give several data roots in one
+variable, separate them with commas. An error is printed as a message, with exit status 1, or 2 for a wrong flag.
 """
 
 
