@@ -16,12 +16,10 @@ from pathlib import Path
 import numpy as np
 
 from headrace.job import Job
-from headrace_server.planning.catalog import PassCatalog
-from headrace_server.planning.dealing import Dealer, RankSpec
+from headrace_server.planning.catalog import IndexedSource
+from headrace_server.planning.dealing import RankSpec
 from headrace_server.planning.passes import Shard
-from headrace_server.planning.schedule import Schedule
-from headrace_server.planning.summary import summarize_pass
-from headrace_server.planning.windows import cut_window
+from headrace_server.planning.plan import Plan
 
 MAX_TOKENS = 16_384
 LONGEST = 1024
@@ -63,21 +61,19 @@ def peak_megabytes() -> float:
 
 def measure(lengths: np.ndarray, layout: str, rows: int, ranks: int) -> str:
     job = Job.load({"sources": "rows", "loss": "causal", "batch": {"max_tokens": MAX_TOKENS, "layout": layout}})
-    index, shards = RepeatingIndex(lengths), {"train": [Shard(0, rows, int(rows * lengths.mean()))]}
+    source = IndexedSource(RepeatingIndex(lengths), [Shard(0, rows, int(rows * lengths.mean()))], key="rows")
     started = time.process_time()
-    schedule = Schedule(PassCatalog(job, ranks, shards, lambda plans: [summarize_pass(plan, index) for plan in plans]))
+    plan = Plan(job, ranks, {"train": source})
     seconds = time.process_time() - started
-    assert schedule.through(1).steps["rows"].sum() == rows
-
-    dealer = Dealer(schedule, lambda _, window: cut_window(schedule.catalog.passes[0].plan, index, window), None)
+    assert plan.steps(0, plan.length)["rows"].sum() == rows
 
     def seek(step: int) -> str:
         started = time.process_time()
-        dealer.deal(step, step + 1, RankSpec(0, ranks))
+        plan.deal(step, step + 1, RankSpec(0, ranks))
         return f"{1000 * (time.process_time() - started):.0f}"
 
-    plan = f"{schedule.length:,} | {seconds:.1f} | {rows / seconds / 1e6:.1f} | {peak_megabytes():.0f}"
-    return f"| {layout} | {rows:,} | {ranks:,} | {plan} | {seek(0)} | {seek(schedule.length * 9 // 10)} |"
+    figures = f"{plan.length:,} | {seconds:.1f} | {rows / seconds / 1e6:.1f} | {peak_megabytes():.0f}"
+    return f"| {layout} | {rows:,} | {ranks:,} | {figures} | {seek(0)} | {seek(plan.length * 9 // 10)} |"
 
 
 def main() -> None:

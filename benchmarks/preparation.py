@@ -43,12 +43,12 @@ def prepare(path: Path, cache: str, threads: int, settings: dict[str, Any]) -> C
     from headrace.job import Batching, Source
     from headrace_server.core.tasks import TaskRunner, Threads
     from headrace_server.datasets.prepare import prepare_source
-    from headrace_server.datasets.rules import Use
+    from headrace_server.datasets.rules import SourceUsage
     from headrace_server.ingest.contents import list_source
     from headrace_server.ingest.files import Roots
     from headrace_server.storage.cache import Cache
 
-    source, use, own = Source(path=path, **settings), Use("causal", Batching(max_rows=64), True), Cache(cache)
+    source, use, own = Source(path=path, **settings), SourceUsage("causal", Batching(max_rows=64), True), Cache(cache)
     list_source(source, Roots(), own)  # fetches the tokenizer, which `datasets` too has before its clock starts
     runner = TaskRunner(Threads() if threads > 1 else None)
     return lambda: prepare_source(own, "data", source, use, list_source(source, Roots(), own), runner)

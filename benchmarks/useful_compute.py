@@ -20,9 +20,9 @@ import numpy as np
 from benchmarks.corpus import lengths_of
 from headrace.job import Job
 from headrace_server.core.arrays import expand_ranges
-from headrace_server.planning.catalog import PassCatalog
+from headrace_server.planning.catalog import IndexedSource
 from headrace_server.planning.passes import Shard
-from headrace_server.planning.windows import cut_window
+from headrace_server.planning.plan import Plan
 
 RANKS = (8, 64)
 Batches = list[np.ndarray]  # the lengths in each batch; consecutive batches make a step
@@ -51,10 +51,10 @@ class Lengths:
 
 def headrace(lengths: np.ndarray, max_tokens: int, ranks: int, layout: str) -> Batches:
     job = Job.load({"sources": "rows", "loss": "tokens", "batch": {"max_tokens": max_tokens, "layout": layout}})
-    plan = PassCatalog(job, ranks, {"train": [Shard(0, len(lengths), int(lengths.sum()))]}, list).plan(0, 0, 0)
-    batches = []
-    for window in range(plan.windows):
-        cut = cut_window(plan, Lengths(lengths), window)
+    source = IndexedSource(Lengths(lengths), [Shard(0, len(lengths), int(lengths.sum()))], key="rows")
+    catalog, batches = Plan(job, ranks, {"train": source}).catalog, []
+    for window in range(catalog.passes[0].plan.windows):
+        cut = catalog.cut(0, window)
         batches += [lengths[cut.rows.entries[cut.starts[at] :][: cut.sizes[at]]] for at in cut.grid.ravel()]
     return batches
 

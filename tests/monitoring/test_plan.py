@@ -11,7 +11,10 @@ import yaml
 
 import headrace
 from headrace.errors import DataError, UsageError
-from headrace_server.inspection import dry_run, lengths, sampling
+from headrace_server.inspection import lengths
+from headrace_server.inspection.dry_run import describe_run
+from headrace_server.inspection.options import Budget, PlanOptions
+from tests.monitoring.runs import run_of
 from tests.monitoring.support import HOSTILE, ask, run_command, saved, served
 from tests.support.data import random_lengths, write_tokens
 
@@ -40,10 +43,10 @@ def sources(tmp_path):
 
 
 @pytest.mark.parametrize("keys", JOBS.values(), ids=JOBS)
-def test_the_plan_equals_what_loaders_serve(tmp_path, sources, keys, monkeypatch):
-    monkeypatch.setattr(sampling, "STRETCH_ROUNDS", 7)
+def test_the_plan_equals_what_loaders_serve(tmp_path, sources, keys):
     job = {"sources": sources} | keys
-    plan, by_rank = ask("plan", saved(tmp_path, job), "--ranks", 3), served(job, 3)
+    run = run_of(saved(tmp_path, job), "--ranks", 3)
+    plan, by_rank = describe_run(run, PlanOptions(), Budget(part_rounds=7)), served(job, 3)
     steps = by_rank[0]
     assert plan["steps"] == len(steps)
     assert plan["steps_per_epoch"] == np.bincount([step.epoch for step in steps]).tolist()
@@ -111,10 +114,10 @@ def test_a_source_that_is_never_served_and_rows_with_no_list_are_described(tmp_p
     assert "code" in run_command("plan", path)
 
 
-def test_a_large_source_is_sampled(tmp_path, monkeypatch):
-    monkeypatch.setattr(dry_run, "SAMPLED_ROWS", 4096)
+def test_a_large_source_is_sampled(tmp_path):
     job = {"sources": write_tokens(tmp_path / "a.parquet", sorted(LONG_TAIL * 4)), "batch": {"max_rows": 64}}
-    spread = ask("plan", saved(tmp_path, job))["sources"][0]["lengths"]
+    plan = describe_run(run_of(saved(tmp_path, job)), PlanOptions(), Budget(sampled_rows=4096))
+    spread = plan["sources"][0]["lengths"]
     assert (spread["sampled"], spread["longest"]) == (4096, max(LONG_TAIL))
     assert spread["median"] == pytest.approx(np.median(LONG_TAIL), abs=1)
 

@@ -8,9 +8,11 @@ from collections import defaultdict
 import pytest
 
 from headrace.errors import LimitError, UsageError
-from headrace_server.inspection import lookup, options, origins, sampling
-from headrace_server.planning.catalog import PassCatalog
-from headrace_server.runs import run
+from headrace_server.inspection.lookup import look_up
+from headrace_server.inspection.options import Budget, RowsOptions
+from headrace_server.planning import ORDERS
+from headrace_server.storage.cache import Cache
+from tests.monitoring.runs import run_of
 from tests.monitoring.support import HOSTILE, ask, run_command, saved, served
 from tests.support.data import random_lengths, tokens_of, write_tokens
 
@@ -42,6 +44,10 @@ def simple(tmp_path, files):
     return saved(tmp_path, job)
 
 
+def rows_within(budget, run, **options):
+    return look_up(run, Cache(), RowsOptions(**options), budget)
+
+
 def places_in(by_rank):
     return [
         (step.index, number, rank, batch.source, row)
@@ -54,8 +60,7 @@ def places_in(by_rank):
 
 @pytest.mark.parametrize(("source", "keys"), JOBS.values(), ids=JOBS)
 def test_steps_and_rows_are_those_that_loaders_serve(tmp_path, files, monkeypatch, source, keys):
-    monkeypatch.setattr(run, "PassCatalog", functools.partial(PassCatalog, smallest_window=1))
-    monkeypatch.setattr(sampling, "STRETCH_ROUNDS", 50)
+    monkeypatch.setitem(ORDERS, 1, functools.partial(ORDERS[1], smallest_window=1))
     tiny = write_tokens(tmp_path / "tiny.parquet", [3] * 14 + [2])
     job = {"sources": {"web": {"path": files} | source, "tiny": tiny}, "ranks": 2} | keys
     path, by_rank = saved(tmp_path, job), served(job, 2)
@@ -69,15 +74,15 @@ def test_steps_and_rows_are_those_that_loaders_serve(tmp_path, files, monkeypatc
     for place in places:
         steps_of[place[3:]].append(place[:3])
     rare = [row for row in range(400) if LENGTHS[row] <= 3]  # their bucket carries them over several windows
+    run = run_of(path)
     for name, row in [("tiny", 14), *(("web", row) for row in [0, 299, 300, *rare[:8]])]:
-        found = ask("rows", path, "--row", f"{name}:{row}", "--chars", 0)["steps"]
+        found = rows_within(Budget(part_rounds=50), run, source=name, row=row, chars=0)["steps"]
         assert sorted((each["step"], each["batch"], each["rank"]) for each in found) == sorted(steps_of[name, row])
 
 
-def test_a_row_is_shown_with_its_file_its_place_there_and_its_values(simple, files, monkeypatch):
-    monkeypatch.setattr(origins, "READ_BYTES", 200)
+def test_a_row_is_shown_with_its_file_its_place_there_and_its_values(simple, files):
     for step in 0, 20:
-        for row in ask("rows", simple, "--step", step, "--chars", 1000)["rows"]:
+        for row in rows_within(Budget(read_bytes=200), run_of(simple), step=step, chars=1000)["rows"]:
             assert (row["file"], row["file_row"]) == (
                 (files[0], row["id"]) if row["id"] < 300 else (files[1], row["id"] - 300)
             )
@@ -139,7 +144,7 @@ def test_an_evaluation_set_is_looked_up_too(simple):
     assert [each["step"] for each in ask("rows", simple, "--eval", "valid", "--row", found[0]["id"])["steps"]] == [3]
 
 
-def test_a_long_answer_comes_in_parts_that_join_to_the_whole(simple, monkeypatch):
+def test_a_long_answer_comes_in_parts_that_join_to_the_whole(simple):
     def joined(key, flag, following, *question):
         answers = [ask("rows", simple, *question)]
         while answers[-1][following] is not None:
@@ -149,11 +154,12 @@ def test_a_long_answer_comes_in_parts_that_join_to_the_whole(simple, monkeypatch
     rows, steps = ask("rows", simple, "--step", 3)["rows"], ask("rows", simple, "--row", 5)["steps"]
     assert joined("rows", "--offset", "next_offset", "--step", 3, "--limit", 7) == (3, rows)
     assert joined("steps", "--from-step", "next_step", "--row", 5, "--limit", 2) == (3, steps)
-    monkeypatch.setattr(lookup, "SEARCH_SECONDS", -1)
-    assert joined("steps", "--from-step", "next_step", "--row", 5) == (5, steps)
-    monkeypatch.setattr(options, "MOST_CHARS", 100)
+    run, parts = run_of(simple), [{"next_step": 0}]
+    while (first := parts[-1]["next_step"]) is not None:
+        parts.append(rows_within(Budget(search_seconds=-1), run, row=5, from_step=first))
+    assert (len(parts[1:]), [each for part in parts[1:] for each in part["steps"]]) == (5, steps)
     with pytest.raises(LimitError, match="lower --limit or --chars"):
-        ask("rows", simple, "--step", 3)
+        rows_within(Budget(characters=100), run, step=3)
 
 
 def test_an_endless_run_is_searched_an_epoch_at_a_time(tmp_path, files):

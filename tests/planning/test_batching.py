@@ -142,7 +142,7 @@ def test_dropping_every_row_is_refused():
 
 def test_another_world_size_gets_equal_shares():
     (step,) = Planned([10] * 24, batch={"max_tokens": 60}, ranks=4).steps(3)
-    assert [[len(batch.rows) for batch in dealt_batches] for dealt_batches in step] == [[4, 4]] * 3
+    assert [[len(batch.rows) for batch in own] for own in step] == [[4, 4]] * 3
 
 
 @pytest.mark.parametrize(("layout", "least"), [("padded", 0.98), ("packed", 0.995)])
@@ -156,9 +156,7 @@ def test_little_compute_is_lost_to_padding_or_waiting(layout, least):
 
 def test_packed_ranks_are_balanced_on_attention_and_not_only_on_tokens():
     plan = Planned([4096] * 8 + [16] * 2048, batch={"max_tokens": 4096, "layout": "packed"}, ranks=4, loss="causal")
-    assert all(
-        len({cost_of(np.array(dealt_batches[0].lengths)).sum() for dealt_batches in step}) == 1 for step in plan.steps()
-    )
+    assert all(len({cost_of(np.array(own[0].lengths)).sum() for own in step}) == 1 for step in plan.steps())
 
 
 @pytest.mark.parametrize("seed", range(20))

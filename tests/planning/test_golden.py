@@ -1,7 +1,7 @@
 """Pins the order, which saved states depend on.
 
 If this fails, runs saved by earlier releases would resume on other rows. Do not update the values: undo the change,
-or give it a new ORDER_VERSION and keep this order for states of version 1.
+or give it a new line in ORDERS and keep this order for states of version 1.
 """
 
 import hashlib
@@ -83,7 +83,7 @@ def test_the_order_is_version_one():
 
 def test_a_small_job_row_by_row():
     plan = Planned([5, 9, 3, 9, 12, 4, 4, 7, 2, 6, 11, 3], batch={"max_tokens": 24}, ranks=2, epochs=2)
-    assert [[dealt_batches[0].rows for dealt_batches in step] for step in plan.steps()] == [
+    assert [[own[0].rows for own in step] for step in plan.steps()] == [
         [(6, 5, 2, 11, 8), (1, 3)],
         [(4, 10), (7, 9, 0)],
         [(5, 6, 11, 2, 8), (3, 1)],

@@ -2,11 +2,14 @@
 
 import random
 from collections import Counter
+from typing import get_args
 
 import numpy as np
 import pytest
 
 from headrace.errors import DataError, LimitError
+from headrace.job import Mix
+from headrace_server.planning.mixers import MIXERS
 from tests.planning.harness import Planned, rows_of, skewed
 
 ONE_ROW = {"batch": {"max_rows": 1}}
@@ -95,7 +98,7 @@ def test_an_empty_source_is_named_before_the_first_step(mix):
 def test_together_obeys_rounds_and_holds_accumulate_rounds_of_every_source():
     sources = {"a": {"rounds": 3}}
     plan = Planned({"a": [5] * 9, "b": [5] * 2}, sources=sources, mix="together", accumulate=2, **ONE_ROW)
-    assert [[batch.source for batch in hand] for (hand,) in plan.steps()] == [["a", "b", "a", "b"], ["a", "b"]]
+    assert [[batch.source for batch in own] for (own,) in plan.steps()] == [["a", "b", "a", "b"], ["a", "b"]]
 
 
 def test_zero_rounds_means_none():
@@ -157,3 +160,7 @@ def test_each_kind_of_normalize_divides_by_what_it_says():
     assert weights() == pytest.approx([10 / 20, 2 * 10 / 20, 30 / 80, 2 * 50 / 80])
     assert weights(normalize="mean") == pytest.approx([10 / 50, 2 * 10 / 50, 30 / 50, 2 * 50 / 50])
     assert weights(normalize="source") == weights(b={"loss": "rows"}) == [1, 2, 1, 2]
+
+
+def test_every_mode_in_the_schema_has_a_mixer():
+    assert set(get_args(Mix.model_fields["mode"].annotation)) == set(MIXERS)

@@ -111,11 +111,9 @@ def check_limits(plan, step, batch):
 
 
 def check_step(plan, index, step):
-    assert len({tuple(batch.source for batch in dealt_batches) for dealt_batches in step}) == 1, (
-        "the ranks differ in sources or counts"
-    )
+    assert len({tuple(batch.source for batch in own) for own in step}) == 1, "the ranks differ in sources or counts"
     assert all(any(batch.rows for batch in turn) for turn in zip(*step)), "a round holds only dummies"
-    batches = [batch for dealt_batches in step for batch in dealt_batches]
+    batches = [batch for own in step for batch in own]
     for batch in batches:
         check_limits(plan, index, batch)
         if batch.rows:
@@ -176,7 +174,7 @@ def test_a_step_is_the_same_whichever_steps_are_dealt_with_it(seed):
     plan = plan_of(seed)
     stop = min(len(plan), 15)
     for rank_spec in RankSpec(plan.ranks - 1, plan.ranks), RankSpec(1, 5):
-        assert [plan.dealt_batches(rank_spec, index, index + 1)[0] for index in range(stop)] == plan.dealt_batches(
+        assert [plan.batches_of(rank_spec, index, index + 1)[0] for index in range(stop)] == plan.batches_of(
             rank_spec, 0, stop
         )
 
@@ -200,10 +198,7 @@ def test_an_infeed_batch_joins_the_batches_of_its_devices(seed):
     for index, (hosts, devices) in enumerate(zip(plan.steps(2, stop=stop, infeed=2), plan.steps(4, stop=stop))):
         assert contents(hosts) == contents(devices)
         assert len(hosts[0]) == len(hosts[1])
-        weights = [
-            sum(batch.weight for dealt_batches in step for batch in dealt_batches) / len(step)
-            for step in (hosts, devices)
-        ]
+        weights = [sum(batch.weight for own in step for batch in own) / len(step) for step in (hosts, devices)]
         assert weights[0] == pytest.approx(weights[1]), index
         for batch in hosts[0] + hosts[1]:
             assert batch.shape == (0, 0) or (max(batch.lengths) <= batch.shape[0] and len(batch.rows) <= batch.shape[1])

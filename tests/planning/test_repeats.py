@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from headrace_server.planning import summary as summary
+from headrace_server.planning import summary
 from tests.planning.harness import Planned, skewed
 
 WEIGHTED = {"mix": {"mode": "weighted"}, "loss": "causal"}
@@ -21,14 +21,10 @@ BATCHES = [
 
 @pytest.mark.parametrize("batch", BATCHES, ids=str)
 @pytest.mark.parametrize(("rows", "ranks"), [(1, 1), (4, 3), (37, 37), (150, 75)])
-def test_a_survey_from_counts_equals_one_from_rows(monkeypatch, batch, rows, ranks):
-    def surveys():
-        plan = Planned(skewed(rows), ranks=ranks, batch=batch, steps=3, **WEIGHTED)
-        return [each.summary.rounds.tolist() for each in plan.catalog.passes]
-
-    from_counts = surveys()
-    monkeypatch.setattr(summary, "outlines", lambda *_: None)
-    assert from_counts == surveys()
+def test_a_summary_from_counts_equals_one_from_rows(batch, rows, ranks):
+    catalog = Planned(skewed(rows), ranks=ranks, batch=batch, steps=3, **WEIGHTED).catalog
+    for number in range(len(catalog.passes)):
+        assert catalog.rounds(number).tolist() == summary.summarize_rounds(catalog.cut(number, 0), 0).tolist()
 
 
 @pytest.mark.parametrize("batch", [*BATCHES[:5], BATCHES[-1]], ids=str)

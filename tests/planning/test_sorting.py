@@ -11,13 +11,12 @@ from headrace_server.planning.rounds import cut_sorted
 @pytest.mark.parametrize("band_rows", [3, 700, 2**18])
 @pytest.mark.parametrize("highest", [0, 5, 1000, 2**16, 2**31 - 1])
 @pytest.mark.parametrize("ties", [None, (0, "rows")])
-def test_the_order_is_by_value_then_by_chance_then_by_position(monkeypatch, band_rows, highest, ties):
-    monkeypatch.setattr(randomness, "BAND_ROWS", band_rows)
+def test_the_order_is_by_value_then_by_chance_then_by_position(band_rows, highest, ties):
     values = (np.random.default_rng(0).random(5000) ** 4 * highest).astype(np.int32)
     chance = [randomness.random_digits(ties, 5000)] if ties else []
-    assert np.array_equal(randomness.ascending(values, ties), np.lexsort([*chance, values]))
+    assert np.array_equal(randomness.ascending(values, ties, band_rows), np.lexsort([*chance, values]))
     digits = randomness.random_digits((highest,), 10_000).reshape(2, -1)
-    assert np.array_equal(randomness.permutation((highest,), 5000), np.lexsort(digits))
+    assert np.array_equal(randomness.permutation((highest,), 5000, band_rows), np.lexsort(digits))
 
 
 def test_many_rows_of_few_lengths_are_cut_by_their_true_lengths():

@@ -97,7 +97,7 @@ def test_sources_take_turns_as_in_emmental(given, expected):
         batch={"max_rows": 1},
         shuffle=False,
     )
-    steps = [[[int(batch.source), batch.rows[0]] for batch in hand] for (hand,) in plan.steps()]
+    steps = [[[int(batch.source), batch.rows[0]] for batch in own] for (own,) in plan.steps()]
     assert len(plan) == expected["num_steps"]
     tasks = range(len(given["batch_counts"]))
     assert [[row for step in steps for own, row in step if own == task] for task in tasks] == expected["per_task"]

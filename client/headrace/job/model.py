@@ -59,10 +59,6 @@ class Mix(Section):
     def _bare_mode(cls, given: Any) -> Any:
         return {"mode": given} if isinstance(given, str) else given
 
-    @property
-    def has_epochs(self) -> bool:
-        return self.mode != "weighted"
-
 
 class LearningRate(Section):
     schedule: Annotated[Schedule, AnyCase] = Field(

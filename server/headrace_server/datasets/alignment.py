@@ -1,6 +1,6 @@
 """Decides which list columns line up: they have equal lengths in every row, and are cut and padded together.
 
-The job decides. Only where it is silent do the lengths speak, and then the user is told if that changes what is served.
+The job decides. Where it is silent the lengths decide, and the user is told if that changes what is served.
 So one more row never changes the others in silence.
 """
 
@@ -13,10 +13,11 @@ import numpy as np
 
 from headrace.errors import DataError, JobError
 from headrace.job import Source
+from headrace.job.roles import IDS, LABELS, beside, is_ids
 from headrace_server.core.digests import Digest
 from headrace_server.core.tasks import TaskRunner
 from headrace_server.datasets.comparison import Comparison, Difference, Pair, compare_lengths
-from headrace_server.datasets.rules import RowRules, Use, pads_left, row_rules
+from headrace_server.datasets.rules import RowRules, SourceUsage, pads_left, row_rules
 from headrace_server.ingest.recipe import ColumnRecipe
 from headrace_server.ingest.records import Contents, Listing, place_of
 from headrace_server.storage.cache import Cache
@@ -48,10 +49,12 @@ class Alignment(NamedTuple):
     notes: list[str]  # for the user
 
 
-class Aligner:
-    def __init__(self, cache: Cache, name: str, source: Source, use: Use, listing: Listing, runner: TaskRunner) -> None:
+class ColumnAligner:
+    def __init__(
+        self, cache: Cache, name: str, source: Source, usage: SourceUsage, listing: Listing, runner: TaskRunner
+    ) -> None:
         self._cache, self._name, self._runner = cache, name, runner
-        self._source, self._use, self._listing = source, use, listing
+        self._source, self._usage, self._listing = source, usage, listing
         self._stated = {name: own.aligned_with for name, own in (source.columns or {}).items()}
 
     def align(self, contents: Contents) -> Alignment:
@@ -80,16 +83,15 @@ class Aligner:
         for one, other in itertools.combinations(_by_rank(lists), 2):
             if (origin := self._origin(one)) and origin == self._origin(other):
                 yield Link(other, one, f"it is made as {one!r} is", "", is_forced=True)
-        for ids in (name for name in lists if name.endswith("input_ids")):
-            prefix = ids.removesuffix("input_ids")
-            if self._use.loss == "causal" and prefix + "labels" in lists:
+        for ids in filter(is_ids, lists):
+            if self._usage.loss == "causal" and beside(ids, LABELS) in lists:
                 reason = "`loss: causal` needs a label for each token"
-                yield Link(prefix + "labels", ids, reason, "for pairs, use `loss: tokens`", is_forced=True)
-            for name in (prefix + ending for ending in PER_TOKEN if prefix + ending in lists):
+                yield Link(beside(ids, LABELS), ids, reason, "for pairs, use `loss: tokens`", is_forced=True)
+            for name in (beside(ids, role) for role in PER_TOKEN if beside(ids, role) in lists):
                 yield Link(
                     name, ids, "its name says that it has a value for each token", "give it `aligned_with: false`"
                 )
-        if self._source.chunk or self._use.batch.layout == "packed":
+        if self._source.chunk or self._usage.batch.layout == "packed":
             reason = f"`{'chunk' if self._source.chunk else 'layout: packed'}` needs list columns of equal length"
             for leader, name in itertools.product(_by_rank(lists)[:1], _by_rank(lists)[1:]):
                 yield Link(name, leader, reason, "name only the ones to serve in `columns`", is_forced=True)
@@ -97,7 +99,7 @@ class Aligner:
     def _origin(self, name: str) -> ColumnRecipe | None:
         """How a column is read or tokenized, without what leaves its lengths alone."""
         recipes = self._listing.recipe.columns or {}
-        makers = (name.removesuffix(ending) + "input_ids" for ending in ("labels", *PER_TOKEN))
+        makers = (name.removesuffix(role) + IDS for role in (LABELS, *PER_TOKEN))
         found = next((recipes[each] for each in (name, *makers) if each in recipes), None)
         return found and replace(found, dtype=None, classes=None)
 
@@ -125,17 +127,17 @@ class Aligner:
         apart = {stated[name] for name in stated if self._stated.get(name) is False}
         leaders = {stated[name]: name for name in reversed(_by_rank(list(stated))) if stated[name] not in apart}
         pairs = [(name, leader) for leader, name in itertools.combinations(_by_rank(list(leaders.values())), 2)]
-        groups, doubts = stated, []
-        rules = row_rules(self._source, self._use, contents.types, stated)
+        groups, guesses = stated, []
+        rules = row_rules(self._source, self._usage, contents.types, stated)
         for pair in pairs:
             if not self._tokenized_apart(groups, pair):
                 groups = _joined(groups, pair) if _agree(contents, pair) else groups
-                doubts += [pair] * self._matters(rules, pair, dict.fromkeys(stated, ANY_LENGTH))
-        if not doubts:
+                guesses += [pair] * self._matters(rules, pair, dict.fromkeys(stated, ANY_LENGTH))
+        if not guesses:
             return Alignment(groups, contents, [])
-        found, notes = self._compare(contents, doubts), dict[str, str]()
+        found, notes = self._compare(contents, guesses), dict[str, str]()
         rows = sum(block.rows - block.broken for block in contents.blocks)
-        for (name, leader), odd in zip(doubts, found.differences):
+        for (name, leader), odd in zip(guesses, found.differences):
             if not self._matters(rules, (name, leader), found.longest):
                 continue
             remedy = f"give {name!r} `aligned_with: {leader}` if they belong together, or else `aligned_with: false`"
@@ -161,7 +163,7 @@ class Aligner:
         def served(own: RowRules) -> list[Any]:
             cuts = [int(taken[0]) for _, taken in own.kept(row, np.zeros(1, np.int64)).values()]
             sides = [pads_left(name, self._source, own.groups) for name in row]
-            widths = [(own.limit_of(name), own.lines_up(name)) for name in row if self._use.batch.buckets]
+            widths = [(own.limit_of(name), own.lines_up(name)) for name in row if self._usage.batch.buckets]
             return [cuts, sides, widths, own.too_long == "split" and len({own.groups[name] for name in own.measured})]
 
         return served(rules) != served(replace(rules, groups=joined))
@@ -177,7 +179,7 @@ class Aligner:
 
 def _by_rank(names: list[str]) -> list[str]:
     """Token ids first, so that messages name them as the column to follow."""
-    return sorted(names, key=lambda name: (not name.endswith("input_ids"), name != "input_ids", name))
+    return sorted(names, key=lambda name: (not is_ids(name), name != IDS, name))
 
 
 def _joined(groups: Groups, pair: Pair) -> Groups:

@@ -1,5 +1,6 @@
 """Compares the lengths of list columns row by row, and can mark the rows in which they differ as broken."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,7 @@ from headrace_server.storage.tables import Table
 BLOCKS_PER_TASK = 16
 
 Pair = tuple[str, str]
+Types = dict[str, ColumnType]
 
 
 @dataclass(frozen=True)
@@ -34,27 +36,12 @@ class Comparison:
     blocks: list[Block]  # those compared, or with `mark`, their copies in which the rows that differ are broken
 
 
-@dataclass(frozen=True)
-class _Task:
-    cache: Cache
-    block: Block
-    types: dict[str, ColumnType]
-    pairs: list[Pair]
-    mark: bool
-
-
 def compare_lengths(
-    cache: Cache,
-    name: str,
-    blocks: list[Block],
-    types: dict[str, ColumnType],
-    pairs: list[Pair],
-    runner: TaskRunner,
-    mark: bool = False,
+    cache: Cache, name: str, blocks: list[Block], types: Types, pairs: list[Pair], runner: TaskRunner, mark: bool
 ) -> Comparison:
-    tasks = [_Task(cache, block, types, pairs, mark) for block in blocks]
-    groups = [tasks[start : start + BLOCKS_PER_TASK] for start in range(0, len(tasks), BLOCKS_PER_TASK)]
-    done = runner.map(f"comparing the columns of {name}", _compare_blocks, groups, light=len(groups) == 1)
+    groups = [blocks[start : start + BLOCKS_PER_TASK] for start in range(0, len(blocks), BLOCKS_PER_TASK)]
+    compare = functools.partial(_compare_blocks, cache, types, pairs, mark)
+    done = runner.map(f"comparing the columns of {name}", compare, groups, light=len(groups) == 1)
     parts, firsts = [part for group in done for part in group], offsets_of([block.rows for block in blocks]).tolist()
     differences: list[Difference | None] = []
     for by_block in zip(*(part.differences for part in parts)):
@@ -69,46 +56,46 @@ def compare_lengths(
     return Comparison(differences, longest, [block for part in parts for block in part.blocks])
 
 
-def _compare_blocks(tasks: list[_Task]) -> list[Comparison]:
+def _compare_blocks(cache: Cache, types: Types, pairs: list[Pair], mark: bool, blocks: list[Block]) -> list[Comparison]:
     parts = []
-    for task in tasks:
-        key = key_of("comparison", task.block.name, task.types, task.pairs, task.mark)
-        found = task.cache.load("indexes", key, Comparison)
-        if not found or not all_present(task.cache, found.blocks):
-            found = _compare(task)
-            task.cache.save("indexes", key, found)
+    for block in blocks:
+        key = key_of("comparison", block.name, types, pairs, mark)
+        found = cache.load("indexes", key, Comparison)
+        if not found or not all_present(cache, found.blocks):
+            found = _compare(cache, types, pairs, mark, block)
+            cache.save("indexes", key, found)
         parts.append(found)
     return parts
 
 
-def _compare(task: _Task) -> Comparison:
-    table = Table(task.cache, [task.block])
-    located = table.locate(np.arange(task.block.rows))
-    lengths = {name: table.extents(name, located)[1] for name, own in task.types.items() if own.kind == "list"}
+def _compare(cache: Cache, types: Types, pairs: list[Pair], mark: bool, block: Block) -> Comparison:
+    table = Table(cache, [block])
+    located = table.locate(np.arange(block.rows))
+    lengths = {name: table.extents(name, located)[1] for name, own in types.items() if own.kind == "list"}
     differences: list[Difference | None] = []
-    odd = np.zeros(task.block.rows, bool)
-    for one, other in task.pairs:
+    odd = np.zeros(block.rows, bool)
+    for one, other in pairs:
         differs = lengths[one] != lengths[other]  # never in a broken row, which is empty
         row = int(differs.argmax())
         first_lengths = int(lengths[one][row]), int(lengths[other][row])
         differences.append(Difference(int(differs.sum()), row, first_lengths) if differs[row] else None)
         odd |= differs
-    blocks = _with_broken(task, table, odd) if task.mark and odd.any() else [task.block]
+    blocks = _with_broken(cache, types, table, odd) if mark and odd.any() else [block]
     return Comparison(differences, {name: int(own.max()) for name, own in lengths.items()}, blocks)
 
 
-def _with_broken(task: _Task, table: Table, broken: Array) -> list[Block]:
+def _with_broken(cache: Cache, types: Types, table: Table, broken: Array) -> list[Block]:
     """A copy, as chunks are cut from a block's elements and could not pass over a row that is only flagged."""
-    if task.block.broken:
+    if table.blocks[0].broken:
         broken = broken | table.scalars(BROKEN, table.locate(np.arange(len(broken)))).astype(bool)
     if broken.all():
-        return [broken_block(task.cache, task.types, len(broken))]
-    sound, columns, assembly = table.locate(np.flatnonzero(~broken)), {}, BlockWriter(task.cache)
-    for name, own in task.types.items():
+        return [broken_block(cache, types, len(broken))]
+    sound, columns, writer = table.locate(np.flatnonzero(~broken)), {}, BlockWriter(cache)
+    for name, own in types.items():
         if own.kind == "scalar":
             columns[name] = Column(own, table.scalars(name, sound))
         else:
             starts, lengths = table.extents(name, sound)
             columns[name] = Column(own, table.elements(name, sound.numbers, starts, lengths), lengths)
-    assembly.add(columns, broken)
-    return assembly.finish()
+    writer.add(columns, broken)
+    return writer.finish()

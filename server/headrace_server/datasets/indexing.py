@@ -1,10 +1,12 @@
 """Makes a block's index: an entry for each row that is served, or for each piece or chunk of one."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from headrace._wire.protocol import IGNORED_LABEL
+from headrace.job.roles import is_ids
 from headrace_server.core.arrays import Array, Ints, expand_ranges, reduce_pieces
 from headrace_server.core.columns import BROKEN, Column, ColumnType
 from headrace_server.core.keys import key_of
@@ -63,31 +65,53 @@ def index_blocks(tasks: list[IndexTask]) -> list[BlockIndex]:
     return indexes
 
 
-def _index_rows(task: IndexTask) -> BlockIndex:
-    rules, block, table = task.rules, task.blocks[0], Table(task.cache, task.blocks)
-    located = table.locate(np.arange(block.rows))
+class _Screened(NamedTuple):
+    """What the rules say of some rows by their lengths alone."""
+
+    extents: Ranges
+    whole: Ints  # each row's length before any cut
+    long: Array
+    skipped: dict[str, Array]  # by reason
+    refused: TooLong | None
+
+
+def _screen(table: Table, rules: RowRules, rows: Ints) -> _Screened:
+    located, long, refused = table.locate(rows), np.zeros(len(rows), bool), None
     extents = {name: table.extents(name, located) for name in rules.groups}
     lengths = {name: own for name, (_, own) in extents.items()}
-    whole = rules.length_of(lengths, block.rows)
-    served = ~table.scalars(BROKEN, located).astype(bool) if block.broken else np.ones(block.rows, bool)
-    long = np.zeros(block.rows, bool)
+    whole = rules.length_of(lengths, len(rows))
+    broken = table.scalars(BROKEN, located).astype(bool) if table.blocks[0].broken else np.zeros(len(rows), bool)
     for name, own, limit in [(None, whole, rules.max_length), *((n, lengths[n], m) for n, m in rules.limits.items())]:
-        if limit and (over := (own > limit) & served).any():
+        if limit and (over := (own > limit) & ~broken).any():
             if rules.too_long == "error" or (rules.too_long == "split" and name and not rules.lines_up(name)):
-                return BlockIndex(None, 0, 0, {}, TooLong(int(over.argmax()), name, int(own[over][0]), limit))
+                refused = refused or TooLong(int(over.argmax()), name, int(own[over][0]), limit)
             long |= over
-    fate = {"truncate": "truncated", "split": "split"}.get(rules.too_long, "too_long")
-    counts = {"broken": block.broken, fate: int(long.sum())}
-    rows = np.flatnonzero(served & ~long if rules.too_long == "skip" else served)
+    return _Screened(extents, whole, long, {"broken": broken, "too_long": long & (rules.too_long == "skip")}, refused)
+
+
+def skip_reason(block: Table, rules: RowRules, row: Ints) -> tuple[str, int]:
+    """Why one row of a block has no entry, and its length."""
+    screened = _screen(block, rules, row)
+    return next((reason for reason, own in screened.skipped.items() if own[0]), "no_target"), int(screened.whole[0])
+
+
+def _index_rows(task: IndexTask) -> BlockIndex:
+    rules, block, table = task.rules, task.blocks[0], Table(task.cache, task.blocks)
+    extents, whole, long, skipped, refused = _screen(table, rules, np.arange(block.rows))
+    if refused:
+        return BlockIndex(None, 0, 0, {}, refused)
+    reason = {"truncate": "truncated", "split": "split"}.get(rules.too_long, "too_long")
+    counts = {"broken": block.broken, reason: int(long.sum())}
+    rows = np.flatnonzero(~np.any(list(skipped.values()), axis=0))
     offsets = np.zeros(len(rows), np.int64)
     if rules.too_long == "split" and (size := rules.piece_length):
         pieces = np.maximum(-(-whole[rows] // size), 1)
         rows, offsets = np.repeat(rows, pieces), expand_ranges(np.zeros_like(pieces), pieces) * size
-    kept = rules.kept({name: own[rows] for name, own in lengths.items()}, offsets)
+    kept = rules.kept({name: own[rows] for name, (_, own) in extents.items()}, offsets)
     ranges = {name: (extents[name][0][rows] + passed, taken) for name, (passed, taken) in kept.items()}
     length = rules.length_of({name: taken for name, (_, taken) in kept.items()}, len(rows))
     tokens, targets = _tokens(rules, ranges, len(rows)), _targets(table, rules, ranges, len(rows), counts)
-    before = _amount(table, rules, {name: (at[long], own[long]) for name, (at, own) in extents.items()}, counts[fate])
+    before = _amount(table, rules, {name: (at[long], own[long]) for name, (at, own) in extents.items()}, counts[reason])
     lost = Amount(
         before.tokens - int(tokens[long[rows]].sum()), max(0, before.targets - int(targets[long[rows]].sum()))
     )
@@ -95,9 +119,9 @@ def _index_rows(task: IndexTask) -> BlockIndex:
     useful = ((targets > 0) | rules.keep_untargeted) & ~one_sided
     counts["one_sided"] = int(one_sided.sum())
     if rules.too_long == "truncate":
-        cut = [_ends_in_answer(table, rules, name, *ranges[name], lengths[name][rows]) for name in rules.answers]
+        cut = [_ends_in_answer(table, rules, name, *ranges[name], extents[name][1][rows]) for name in rules.answers]
         counts["no_stop"] = int((np.any(cut, axis=0) & useful).sum())
-    return _finish(task, (rows, offsets, length, targets), tokens, useful, counts, {fate: lost})
+    return _finish(task, (rows, offsets, length, targets), tokens, useful, counts, {reason: lost})
 
 
 def _index_chunks(task: IndexTask, chunk: int) -> BlockIndex:
@@ -135,7 +159,7 @@ def _targets(table: Table, rules: RowRules, ranges: Ranges, entries: int, counts
 def _targets_in(table: Table, rules: RowRules, name: str, starts: Ints, sizes: Ints) -> Ints:
     if rules.skips_first(name):
         starts, sizes = starts + (sizes > 0), np.maximum(sizes - 1, 0)
-    return sizes if name.endswith("input_ids") or not len(sizes) else _labelled(table, name, starts, sizes)
+    return sizes if is_ids(name) or not len(sizes) else _labelled(table, name, starts, sizes)
 
 
 def _labelled(table: Table, name: str, starts: Ints, sizes: Ints) -> Ints:

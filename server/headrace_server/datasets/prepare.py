@@ -11,11 +11,11 @@ from headrace_server.core.columns import ColumnType
 from headrace_server.core.digests import Digest
 from headrace_server.core.keys import key_of
 from headrace_server.core.tasks import TaskRunner
-from headrace_server.datasets.alignment import Aligner
+from headrace_server.datasets.alignment import ColumnAligner
 from headrace_server.datasets.comparison import BLOCKS_PER_TASK
 from headrace_server.datasets.indexing import BlockIndex, IndexTask, TooLong, index_blocks
 from headrace_server.datasets.prepared import SKIP_REASONS, Amount, PreparedSource
-from headrace_server.datasets.rules import RowRules, Use, check_alignment, row_rules
+from headrace_server.datasets.rules import RowRules, SourceUsage, check_alignment, row_rules
 from headrace_server.ingest.contents import prepare_contents
 from headrace_server.ingest.records import Contents, Listing, place_of
 from headrace_server.planning.passes import Shard
@@ -24,7 +24,7 @@ from headrace_server.storage.cache import Cache
 
 
 def prepare_source(
-    cache: Cache, name: str, source: Source, use: Use, listing: Listing, runner: TaskRunner
+    cache: Cache, name: str, source: Source, usage: SourceUsage, listing: Listing, runner: TaskRunner
 ) -> PreparedSource:
     contents = prepare_contents(cache, name, listing, runner)
     bounds = offsets_of(contents.shard_blocks).tolist()
@@ -33,10 +33,10 @@ def prepare_source(
             others = f" or in the {len(files) - 1} other files" if len(files) > 1 else ""
             raise DataError(f"it is empty: there are no rows in {files[0].name}{others}; check the path")
     types = _served_types(source, contents)
-    aligned, contents, notes = Aligner(cache, name, source, use, listing, runner).align(contents)
+    aligned, contents, notes = ColumnAligner(cache, name, source, usage, listing, runner).align(contents)
     vocabulary = listing.recipe.vocabulary
-    rules = row_rules(source, use, types, aligned, vocabulary.eos_id if vocabulary else None)
-    check_alignment(rules, use.batch)
+    rules = row_rules(source, usage, types, aligned, vocabulary.eos_id if vocabulary else None)
+    check_alignment(rules, usage.batch)
     digests = {column: _digests(contents.blocks, column) for column in types}
 
     shard_blocks = [contents.blocks[start:stop] for start, stop in itertools.pairwise(bounds)]

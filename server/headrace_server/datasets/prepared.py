@@ -46,6 +46,10 @@ class PreparedSource:
         return sum(self.lost.values(), self.served or Amount())
 
     @property
+    def entry_count(self) -> int:
+        return sum(shard.rows for shard in self.shards)
+
+    @property
     def all_blocks(self) -> list[Block]:
         return self.contents.blocks + self.entries
 

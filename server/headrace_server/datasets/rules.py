@@ -7,14 +7,16 @@ import numpy as np
 
 from headrace.errors import JobError
 from headrace.job import Batching, Source
+from headrace.job.roles import LABELS, beside, is_ids, is_labels
 from headrace.job.rules import widest_row
 from headrace.job.sources import LengthSum
 from headrace_server.core.arrays import Ints
 from headrace_server.core.columns import ColumnType
+from headrace_server.datasets.roles import ids_of, role_of
 
 
 @dataclass(frozen=True)
-class Use:
+class SourceUsage:
     """What a job does with a source."""
 
     loss: str | None
@@ -45,12 +47,12 @@ class RowRules:
 
     def limit_of(self, name: str) -> int | None:
         """A column's own limit, or else the least of those that it lines up with."""
-        beside = [limit for other, limit in self.limits.items() if self.groups[other] == self.groups[name]]
-        return self.limits.get(name, min(beside, default=None))
+        others = [limit for other, limit in self.limits.items() if self.groups[other] == self.groups[name]]
+        return self.limits.get(name, min(others, default=None))
 
     def skips_first(self, name: str) -> bool:
         """Nothing predicts a row's first token, and in a packed batch another row would."""
-        return self.causal or (self.packed and name.endswith("labels"))
+        return self.causal or (self.packed and is_labels(name))
 
     @property
     def piece_length(self) -> int | None:
@@ -102,12 +104,16 @@ def _cut_longest(lengths: Ints, total: int) -> Ints:
 def pads_left(name: str, source: Source, groups: Mapping[str, int]) -> bool:
     """A column that names no side takes that of the `input_ids` that it lines up with."""
     stated = source.columns or {}
-    leaders = (own.side for ids, own in stated.items() if ids.endswith("input_ids") and groups.get(ids) == groups[name])
+    leaders = (own.side for ids, own in stated.items() if is_ids(ids) and groups.get(ids) == groups[name])
     return ((name in stated and stated[name].side) or next(leaders, None)) == "left"
 
 
 def row_rules(
-    source: Source, use: Use, types: Mapping[str, ColumnType], groups: dict[str, int], stop_id: int | None = None
+    source: Source,
+    usage: SourceUsage,
+    types: Mapping[str, ColumnType],
+    groups: dict[str, int],
+    stop_id: int | None = None,
 ) -> RowRules:
     stated = source.length.sum if isinstance(source.length, LengthSum) else [source.length] if source.length else []
     limits = {name: column.max_length for name, column in (source.columns or {}).items() if column.max_length}
@@ -118,31 +124,27 @@ def row_rules(
     for task, name in source.tasks.items():
         if name not in types:
             raise JobError(f"task {task!r} names the column {name!r}, and the columns are {list(types)}")
-    targets_from = _targets_from(source, use.loss, groups)
-    sides = _sides(source, targets_from if use.loss == "causal" else _own_labels(groups))
+    targets_from = _targets_from(source, usage.loss, groups)
+    own_labels = [beside(name, LABELS) for name in groups if is_ids(name) and beside(name, LABELS) in groups]
+    sides = _sides(source, targets_from if usage.loss == "causal" else own_labels)
     labelled = dict.fromkeys(targets_from + sides)
-    answers = [name for name in labelled if _has_stops(name, source, groups, use.loss == "causal" or name in sides)]
+    answers = [name for name in labelled if _has_stops(name, source, groups, usage.loss == "causal" or name in sides)]
     return RowRules(
         groups,
         measured=stated or list(groups),
         summed=isinstance(source.length, LengthSum),
-        max_length=source.max_length or widest_row(use.batch),
+        max_length=source.max_length or widest_row(usage.batch),
         limits={name: limit for name, limit in limits.items() if name in groups},
         too_long=source.too_long,
         chunk=source.chunk,
         targets_from=targets_from,
-        causal=use.loss == "causal",
-        keep_untargeted=not use.training,
-        packed=use.batch.layout == "packed",
+        causal=usage.loss == "causal",
+        keep_untargeted=not usage.training,
+        packed=usage.batch.layout == "packed",
         sides=sides,
         answers=answers,
         stop_id=stop_id if answers else None,
     )
-
-
-def _own_labels(groups: Mapping[str, int]) -> list[str]:
-    labels = (name.removesuffix("input_ids") + "labels" for name in groups if name.endswith("input_ids"))
-    return [name for name in labels if name in groups]
 
 
 def _sides(source: Source, trained: list[str]) -> list[str]:
@@ -152,16 +154,15 @@ def _sides(source: Source, trained: list[str]) -> list[str]:
 
 
 def _has_stops(name: str, source: Source, groups: Mapping[str, int], is_generated: bool) -> bool:
-    stated, ids = source.columns or {}, name.removesuffix("labels") + "input_ids"
+    stated, ids = source.columns or {}, ids_of(name)
     for maker in stated.get(name), stated.get(ids):
         if maker and maker.is_tokenized and (maker is stated.get(name) or maker.makes_labels):
             return bool(maker.chat or maker.eos)
-    is_tag = name in source.tasks.values() or (name in stated and stated[name].classes)
-    return name.endswith("labels") and not is_tag and (is_generated or groups.get(ids) != groups[name])
+    return is_labels(name) and not role_of(name, source).is_tag and (is_generated or groups.get(ids) != groups[name])
 
 
 def _targets_from(source: Source, loss: str | None, groups: Mapping[str, int]) -> list[str]:
-    labels = [name for name in groups if name.endswith("labels") or name in source.tasks.values()]
+    labels = [name for name in groups if is_labels(name) or name in source.tasks.values()]
     if loss is None and labels:
         raise JobError(
             f"{labels[0]!r} holds lists, so say what the loss counts: `loss: causal` (next tokens, as for chats), "
@@ -171,7 +172,7 @@ def _targets_from(source: Source, loss: str | None, groups: Mapping[str, int]) -
         raise JobError(f"`loss: tokens` needs a list column named `labels`, and the lists are {list(groups)}")
     if loss != "causal":
         return labels if loss == "tokens" else []
-    pairs = {name: name.removesuffix("input_ids") + "labels" for name in groups if name.endswith("input_ids")}
+    pairs = {name: beside(name, LABELS) for name in groups if is_ids(name)}
     if not pairs:
         raise JobError(
             f"`loss: causal` needs a list column named `input_ids`, and the lists are {list(groups)}; "
@@ -184,7 +185,7 @@ def _targets_from(source: Source, loss: str | None, groups: Mapping[str, int]) -
 def check_alignment(rules: RowRules, batch: Batching) -> None:
     """Refuses settings that need columns to line up which do not."""
     for name in rules.targets_from if rules.causal else ():
-        if rules.groups.get(ids := name.removesuffix("labels") + "input_ids", rules.groups[name]) != rules.groups[name]:
+        if rules.groups.get(ids := ids_of(name), rules.groups[name]) != rules.groups[name]:
             raise JobError(
                 f"`loss: causal` needs {name!r} as long as {ids!r} in every row; for pairs, use `loss: tokens`"
             )

@@ -21,7 +21,7 @@ class Feeder:
         rank_spec = rank_spec_of(request.seat)
         with self.runs.using(request.fingerprint) as run:
             split = run.split(request.eval)
-            for reader in split.readers:
+            for reader in split.datasets:
                 reader.refresh()
             first, end = request.first_step, split.schedule.length or MAX_STEPS - 1
             _check_step(first, end)

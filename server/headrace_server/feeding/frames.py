@@ -5,6 +5,7 @@ import numpy as np
 from headrace._wire.encoding import WireFrame
 from headrace._wire.protocol import USUAL_READ_BYTES
 from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.datasets.encoding import encode
 from headrace_server.planning.dealing import RankSpec
 from headrace_server.runs.limits import max_step_bytes, too_large
 from headrace_server.runs.run import Split
@@ -33,8 +34,8 @@ def frame_stop(split: Split, first: int, stop: int, rank_spec: RankSpec, max_byt
 
 
 def build_frame(split: Split, first: int, stop: int, rank_spec: RankSpec) -> WireFrame:
-    dealt_batches = split.dealer.deal(first, stop, rank_spec)
-    steps = split.schedule.through(stop).steps[first:stop]
+    dealt_batches = split.plan.deal(first, stop, rank_spec)
+    steps = split.plan.steps(first, stop)
     frame = pb.Frame(
         first_step=first,
         steps=pb.Steps(
@@ -57,4 +58,4 @@ def build_frame(split: Split, first: int, stop: int, rank_spec: RankSpec) -> Wir
             slots=dealt_batches.slots.tolist(),
         ),
     )
-    return WireFrame(frame, [split.readers[source].encode(rows) for source, rows in dealt_batches.rows.items()])
+    return WireFrame(frame, [encode(split.datasets[source], rows) for source, rows in dealt_batches.rows.items()])

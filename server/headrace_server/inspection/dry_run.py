@@ -14,11 +14,10 @@ from headrace_server.inspection.lengths import (
     sample_lengths,
     spread_of,
 )
-from headrace_server.inspection.options import PlanOptions
-from headrace_server.inspection.sampling import amounts_of, mixture_unit, step_chunks
+from headrace_server.inspection.options import DEFAULT_BUDGET, Budget, PlanOptions
+from headrace_server.inspection.sampling import amounts_of
 from headrace_server.planning.limits import UNLIMITED, cost_of
 from headrace_server.planning.schedule import Schedule
-from headrace_server.planning.windows import cut_window
 from headrace_server.runs.layouts import skipped_rows
 from headrace_server.runs.losses import shares_of
 from headrace_server.runs.run import Run, Split
@@ -26,10 +25,10 @@ from headrace_server.runs.slots import largest_batch
 from headrace_server.storage.blocks import bytes_of
 
 SIZE_POINTS, LR_POINTS, MIXTURE_POINTS = 150, 400, 60
-# A stretch of fewer rounds shows whose turn it was, and not the mixture.
+# Fewer rounds than this show whose turn it was, and not the mixture.
 MIXTURE_ROUNDS = 16
-# The lengths that are read: for all sources together, and for any one.
-SAMPLED_ROWS, FEWEST_SAMPLED = 2**21, 2**12
+# Of any one source, however many there are.
+FEWEST_SAMPLED = 2**12
 SUMMED = "rows", "tokens", "targets", "slots", "largest", "useful", "paid"
 
 Figures = dict[str, Any]
@@ -38,15 +37,15 @@ Figures = dict[str, Any]
 class _Sums:
     """The rounds of the first steps, added up by source."""
 
-    def __init__(self, schedule: Schedule, stop: int) -> None:
-        catalog, timeline, unit = schedule.catalog, schedule.through(stop), mixture_unit(schedule.job)
+    def __init__(self, schedule: Schedule, stop: int, part_rounds: int) -> None:
+        catalog, timeline, unit = schedule.catalog, schedule.through(stop), schedule.job.mix.unit
         count = len(catalog.names)
         self.edges = _edges(stop, min(MIXTURE_POINTS, int(timeline.bounds[stop]) // MIXTURE_ROUNDS))
         self.mixture = np.zeros((count, len(self.edges) - 1))
         self.rounds = np.zeros(count, np.int64)
         self.by_source = {name: np.zeros(count, float if name in ("useful", "paid") else np.int64) for name in SUMMED}
         self.largest: tuple[int, int, Array] = -1, 0, timeline.references[0]  # slots, step and round
-        for references, steps in step_chunks(timeline, 0, stop):
+        for references, steps in timeline.in_parts(0, stop, part_rounds):
             records, sources = catalog.records(references), catalog.sources(references)
             self.rounds += np.bincount(sources, minlength=count)
             for name, sums in self.by_source.items():
@@ -61,18 +60,18 @@ class _Sums:
         return self.by_source[name].sum().item()
 
 
-def describe_run(run: Run, options: PlanOptions) -> Figures:
+def describe_run(run: Run, options: PlanOptions, budget: Budget = DEFAULT_BUDGET) -> Figures:
     split, job, ranks = run.train, run.job, run.record.ranks
     schedule = split.schedule
     stop = options.stop_after(0, schedule)
-    timeline, sums = schedule.through(stop), _Sums(schedule, stop)
-    most = max(FEWEST_SAMPLED, SAMPLED_ROWS // len(split.readers))
-    samples = [sample_lengths(reader.index, _entries(reader.source), most) for reader in split.readers]
-    edges = length_edges(min(int(each.min()) for each in samples), max(each.source.longest for each in split.readers))
+    timeline, sums = schedule.through(stop), _Sums(schedule, stop, budget.part_rounds)
+    most = max(FEWEST_SAMPLED, budget.sampled_rows // len(split.datasets))
+    samples = [sample_lengths(dataset.index, dataset.source.entry_count, most) for dataset in split.datasets]
+    edges = length_edges(min(int(each.min()) for each in samples), max(each.source.longest for each in split.datasets))
     sources = [_describe_source(split, number, sums, samples[number], edges) for number in range(len(samples))]
     epochs = np.diff(timeline.epoch_bounds)
     if schedule.length is None:
-        epochs = epochs[: timeline.steps["epoch"][stop - 1] + 1 if job.mix.has_epochs else 0]
+        epochs = epochs[: timeline.steps["epoch"][stop - 1] + 1 if schedule.mixer.has_epochs else 0]
     useful = sums.by_source["useful"].tolist()
     random_paid = sum(cost / (source["random_useful_compute"] or 1) for cost, source in zip(useful, sources) if cost)
     largest, ramped = _largest_batch(split, *sums.largest), timeline.steps["ramp"]
@@ -92,9 +91,9 @@ def describe_run(run: Run, options: PlanOptions) -> Figures:
         "balance": _ratio(sums.total("slots"), ranks * sums.total("largest")),
         "largest_batch": _with_all_sequences(split, largest, stop),
         "mix": job.mix.mode,
-        "mix_unit": mixture_unit(job),
+        "mix_unit": job.mix.unit,
         "sources": sources,
-        "eval": [_describe_eval(name, own) for name, own in run.eval.items()],
+        "eval": [_stored(name, own, 0) | {"steps": own.plan.length} for name, own in run.eval.items()],
         "cache_bytes": bytes_of(run.record.all_blocks),
         "length_edges": edges.tolist(),
         "curves": _curves(schedule, stop, sums),
@@ -103,14 +102,14 @@ def describe_run(run: Run, options: PlanOptions) -> Figures:
 
 
 def _describe_source(split: Split, number: int, sums: _Sums, lengths: Ints, edges: Ints) -> Figures:
-    source, catalog = split.readers[number].source, split.schedule.catalog
+    source, catalog = split.datasets[number].source, split.schedule.catalog
     own = {name: sums.by_source[name][number].item() for name in SUMMED}
     batches = int(sums.rounds[number]) * catalog.ranks
     rows_per_batch = max(1, round(own["rows"] / max(1, batches)))
     return _stored(catalog.names[number], split, number) | {
         "served_rows": own["rows"],
         "served_tokens": own["tokens"],
-        "passes": own["rows"] / _entries(source),
+        "passes": own["rows"] / source.entry_count,
         "share": _ratio(sums.mixture[number].sum(), sums.mixture.sum()),
         "useful_compute": _ratio(own["useful"], own["paid"]) if batches else None,
         "random_useful_compute": random_useful_compute(lengths, rows_per_batch, catalog.ranks) if batches else None,
@@ -118,16 +117,12 @@ def _describe_source(split: Split, number: int, sums: _Sums, lengths: Ints, edge
     }
 
 
-def _describe_eval(name: str, split: Split) -> Figures:
-    return _stored(name, split, 0) | {"steps": split.schedule.length}
-
-
 def _stored(name: str, split: Split, number: int) -> Figures:
-    source = split.readers[number].source
+    source = split.datasets[number].source
     return {
         "name": name,
         "files": len(source.listing.files),
-        "rows": _entries(source),
+        "rows": source.entry_count,
         "tokens": sum(shard.tokens for shard in source.shards),
         "skipped": skipped_rows(split, number),
         "cut": {reason: count for reason, count in source.counts.items() if reason in ("truncated", "split")},
@@ -152,9 +147,9 @@ def _with_all_sequences(split: Split, largest: Figures, stop: int) -> Figures:
 
 
 def _largest_batch(split: Split, slots: int, step: int, reference: Array) -> Figures:
-    source, plan, summary = split.schedule.catalog.passes[int(reference["pass"])]
-    record = summary.rounds[reference["round"]]
-    cut = cut_window(plan, split.readers[source].index, int(record["window"]), summary.bucket_counts)
+    catalog, number = split.plan.catalog, int(reference["pass"])
+    record, source = catalog.rounds(number)[reference["round"]], catalog.passes[number].plan.source
+    cut = catalog.cut(number, int(record["window"]))
     batches = cut.grid[record["position"]]
     if cut.buckets is None:
         rank = int(cut.limits.slots(cut.rows.lengths, cut.sizes)[batches].argmax())
@@ -162,7 +157,7 @@ def _largest_batch(split: Split, slots: int, step: int, reference: Array) -> Fig
     else:
         rank, rows = 0, cut.limits.buckets[cut.buckets[batches[0]]][1]
     shape = [1, slots] if cut.limits.packed else [rows, slots // max(1, rows)]
-    return {"slots": slots, "rows": rows, "shape": shape, "source": plan.source, "step": step, "rank": rank}
+    return {"slots": slots, "rows": rows, "shape": shape, "source": source, "step": step, "rank": rank}
 
 
 def _curves(schedule: Schedule, stop: int, sums: _Sums) -> Figures:
@@ -187,7 +182,7 @@ def _propose(split: Split, sums: _Sums, samples: Sequence[Ints], count: int, slo
     limits, lengths = split.schedule.catalog.plan(0, 0, 0).limits, np.concatenate(samples)
     sizes = list(map(len, samples))
     weights: Floats = np.repeat(sums.by_source["rows"] / sizes, sizes)
-    longest = max(reader.source.longest for reader in split.readers)
+    longest = max(dataset.source.longest for dataset in split.datasets)
     bounds, filled = best_bounds(lengths, weights, longest, count, limits.pad_multiple)
     most_rows = split.job.eval_batch_of(next(iter(split.job.sources.values()))).max_rows or UNLIMITED
     rows = [limits.round_rows(min(most_rows, max(1, slots // bound))) for bound in bounds]
@@ -202,10 +197,6 @@ def _propose(split: Split, sums: _Sums, samples: Sequence[Ints], count: int, slo
 def _edges(steps: int, points: int) -> Ints:
     points = max(1, min(points, steps))
     return np.arange(points + 1) * steps // points
-
-
-def _entries(source: PreparedSource) -> int:
-    return sum(shard.rows for shard in source.shards)
 
 
 def _ratio(part: float, whole: float) -> float:

@@ -1,10 +1,10 @@
 """The options of `plan` and `rows`. They arrive as JSON, and their limits bound the answers."""
 
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from headrace.errors import LimitError, UsageError
+from headrace.errors import UsageError
 from headrace.job import Job
 from headrace.job.values import MAX_STEPS
 from headrace_server.planning.schedule import Schedule
@@ -17,6 +17,19 @@ MOST_BUCKETS = 256
 DEFAULT_SAMPLES, MOST_SAMPLES, SAMPLE_CHARS = 3, 100, 400
 # This many steps stand for an endless run that has no epochs.
 ENDLESS_STEPS = 1000
+
+
+class Budget(NamedTuple):
+    """What one answer may cost the server."""
+
+    characters: int = MOST_CHARS
+    search_seconds: float = 20  # a longer search stops, and says where to go on
+    read_bytes: int = 2**25  # rows are read whole, so only about this much of them at a time
+    part_rounds: int = 2**18  # of the plan, looked through at a time
+    sampled_rows: int = 2**21  # whose lengths are read, over all sources
+
+
+DEFAULT_BUDGET = Budget()
 
 
 class Options(BaseModel):
@@ -81,8 +94,3 @@ class RowsOptions(Options):
         if self.source in job.eval:
             raise UsageError(f"{self.source!r} is an evaluation set; add --eval {self.source}")
         raise UsageError(f"the job has no source {self.source!r}; it has {names}")
-
-
-def check_text_size(characters: int) -> None:
-    if characters > MOST_CHARS:
-        raise LimitError(f"the rows' text is past the limit of {MOST_CHARS:,} characters; lower --limit or --chars")

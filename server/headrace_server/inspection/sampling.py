@@ -1,20 +1,12 @@
 """Reads figures off a timeline in bounded time and memory, however long the run is."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from headrace.job import Job
 from headrace_server.core.arrays import Array, Floats, Ints, expand_ranges
 from headrace_server.planning.schedule import Schedule
 from headrace_server.planning.timeline import Timeline
 
 SAMPLED_ROUNDS = 2**16
-STRETCH_ROUNDS = 2**18
-
-
-def mixture_unit(job: Job) -> str:
-    return "tokens" if job.mix.has_epochs else job.mix.unit
 
 
 def amounts_of(records: Array, unit: str) -> Ints:
@@ -32,16 +24,7 @@ def sampled_rounds(timeline: Timeline, first: int, stop: int) -> Array:
 def planned_shares(schedule: Schedule, first: int, stop: int) -> Floats:
     """Each source's share of these steps, which must be planned already."""
     catalog, references = schedule.catalog, sampled_rounds(schedule.through(0), first, stop)
-    amounts = amounts_of(catalog.records(references), mixture_unit(schedule.job))
+    amounts = amounts_of(catalog.records(references), schedule.job.mix.unit)
     totals = np.bincount(catalog.sources(references), amounts, len(catalog.names))
     shares: Floats = totals / max(1, totals.sum())
     return shares
-
-
-def step_chunks(timeline: Timeline, first: int, stop: int) -> Iterator[tuple[Array, Ints]]:
-    """All the references of these steps, a few whole steps at a time, and the step of each."""
-    while first < stop:
-        reach = int(timeline.bounds.searchsorted(timeline.bounds[first] + STRETCH_ROUNDS))
-        end = min(stop, max(first + 1, reach))
-        yield timeline.rounds_of(first, end), np.repeat(np.arange(first, end), timeline.steps["rounds"][first:end])
-        first = end

@@ -9,6 +9,7 @@ import numpy as np
 
 from headrace._wire.protocol import IGNORED_LABEL
 from headrace_server.core.arrays import Array
+from headrace_server.datasets.roles import ids_of
 from headrace_server.datasets.rules import RowRules
 
 ELLIPSIS = "…"
@@ -26,7 +27,7 @@ def label_columns(rules: RowRules, inputs: Sequence[str]) -> dict[str, list[str]
     shown: dict[str, list[str]] = {name: [] for name in inputs}
     for name in dict.fromkeys(rules.targets_from + rules.sides):
         beside = [other for other in inputs if rules.groups[other] == rules.groups[name]]
-        own = (name, name.removesuffix("labels") + "input_ids", *beside)
+        own = (name, ids_of(name), *beside)
         shown.setdefault(next((other for other in own if other in beside), name), []).append(name)
     return shown
 

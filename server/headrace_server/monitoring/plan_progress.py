@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from headrace_server.inspection.sampling import mixture_unit, planned_shares, sampled_rounds
+from headrace_server.inspection.sampling import planned_shares, sampled_rounds
 from headrace_server.monitoring.status import RunInfo, StepInfo
 from headrace_server.planning.timeline import Timeline
 from headrace_server.planning.weighted import shares, stage_unit, weight_stages
@@ -23,7 +23,7 @@ class PlanProgress:
     def __init__(self, run: Run) -> None:
         self._run, self._schedule, job = run, run.train.schedule, run.job
         self._labels = list(source_labels(run).values())
-        self._stages = None if job.mix.has_epochs else weight_stages(job)
+        self._stages = None if self._schedule.mixer.has_epochs else weight_stages(job)
         self._counted = 0, 0  # a position, and the tokens before it
         self._asked: tuple[object, dict[str, float]] = None, {}
         self.skipped: dict[str, Counter[str]] = {label: Counter() for label in self._labels}
@@ -34,7 +34,7 @@ class PlanProgress:
             "steps": self._schedule.length,
             "planned_ranks": run.record.ranks,
             "mix": job.mix.mode,
-            "mix_unit": mixture_unit(job),
+            "mix_unit": job.mix.unit,
             "cache_bytes": bytes_of(run.record.all_blocks),
         }
 

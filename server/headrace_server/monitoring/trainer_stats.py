@@ -14,7 +14,6 @@ from urllib.parse import unquote
 from headrace.job.values import MAX_STEPS
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.coordinator.registry import Trainer
-from headrace_server.inspection.sampling import mixture_unit
 from headrace_server.monitoring.plan_progress import source_labels
 from headrace_server.monitoring.rates import ReportedTotals, StepTimes, TrainerRates, seconds_or_zero, zero_totals
 from headrace_server.runs.run import Run
@@ -40,7 +39,7 @@ class TrainerGroup:
         self.run: Run | None = run  # let go once the group has ended and its final status is built
         self.name, self.world_size = run.job.name, world_size
         self.began, self.ended = time.time(), 0.0
-        self.labels, self.unit = source_labels(run), mixture_unit(run.job)
+        self.labels, self.unit = source_labels(run), run.job.mix.unit
         self.known = {("", name) for name in run.job.sources} | {(name, name) for name in run.job.eval}
         self.last_step = run.train.schedule.length or MAX_STEPS
         self.step_times = StepTimes()

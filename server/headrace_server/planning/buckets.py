@@ -24,7 +24,7 @@ def count_by_bucket(lengths: Array, limits: Limits) -> Ints:
 
 
 def arrange_buckets(plan: Pass, window: int, arrivals: Callable[[int], Entries], bucket_counts: Ints | None) -> Rounds:
-    """`arrivals` gives a window's rows in the order they arrive, and `census` every window's count by bucket."""
+    """`arrivals` gives a window's rows in the order they arrive, and `bucket_counts` every window's counts."""
     rows = arrivals(window)
     membership = bucket_of(rows.lengths, plan.limits)
     last = window == plan.windows - 1
@@ -35,16 +35,13 @@ def arrange_buckets(plan: Pass, window: int, arrivals: Callable[[int], Entries],
     for bucket, (_, batch_rows) in enumerate(plan.limits.buckets):
         full = batch_rows * plan.ranks
         own = np.flatnonzero(membership == bucket)
-        carried = 0 if bucket_counts is None else int(bucket_counts[:window, bucket].sum()) % full
+        before = np.zeros(0, np.int64) if bucket_counts is None else bucket_counts[:window, bucket]
+        carried = int(before.sum()) % full
         count, left = divmod(carried + len(own), full)
         flush = last and left > 0 and not plan.drop_remainder
         if not count and not flush:
             continue
-        earlier = (
-            []
-            if bucket_counts is None
-            else _carried_rows(plan, bucket, carried, arrivals, bucket_counts[:window, bucket])
-        )
+        earlier = _carried_rows(plan, bucket, carried, arrivals, before)
         members = Entries.joined([*earlier, rows.at(own)])
         if last and plan.drop_remainder:
             members = members.at(np.sort(permutation((*plan.key, "drop", bucket), len(members.entries))[left:]))

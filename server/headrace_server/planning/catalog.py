@@ -1,6 +1,6 @@
 """Each source as an endless stream of rounds, pass after pass."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +10,11 @@ from headrace.job import Job
 from headrace.job.values import MAX_EPOCHS
 from headrace_server.core.arrays import Array, Floats, round_up
 from headrace_server.planning.limits import Limits
-from headrace_server.planning.passes import WINDOW_ROWS, Pass, Shard
+from headrace_server.planning.passes import Index, Pass, Shard
 from headrace_server.planning.ramps import ramp_value
+from headrace_server.planning.rounds import Rounds
 from headrace_server.planning.summary import ROUND, PassSummary, Summarizer
+from headrace_server.planning.windows import cut_window
 
 # Which round of which pass.
 REFERENCE = np.dtype([("pass", "<i4"), ("round", "<i4")])
@@ -39,6 +41,15 @@ class RowSize(NamedTuple):
         return sizes
 
 
+class IndexedSource(NamedTuple):
+    """All that the planner knows of a source."""
+
+    index: Index
+    shards: Sequence[Shard]
+    key: Hashable  # sources with equal keys share the windows that are kept in memory
+    row_size: RowSize = RowSize()
+
+
 class PassCatalog:
     """Makes the passes of a job's sources as they are needed, and numbers them."""
 
@@ -46,16 +57,14 @@ class PassCatalog:
         self,
         job: Job,
         ranks: int,
-        shards: Mapping[str, Sequence[Shard]],
+        sources: Mapping[str, IndexedSource],
         summarizer: Summarizer,
-        smallest_window: int = WINDOW_ROWS,
-        sizes: Sequence[RowSize] = (),
+        has_epochs: bool,
+        smallest_window: int,
     ) -> None:
-        self.job = job
-        self.ranks = ranks
-        self.names = list(job.sources)
-        self.shards = [shards[name] for name in self.names]
-        self.sizes = sizes or [RowSize()] * len(self.names)
+        self.job, self.ranks, self.names = job, ranks, list(job.sources)
+        self.indexed = [sources[name] for name in self.names]
+        self.shards, self.sizes = [own.shards for own in self.indexed], [own.row_size for own in self.indexed]
         for name, own in zip(self.names, self.shards):
             for number, shard in enumerate(own):
                 if not shard.rows:
@@ -63,7 +72,7 @@ class PassCatalog:
                     raise DataError(f"source {name!r} has no rows to serve{part}; check its files, or remove it")
         self.passes: list[PlannedPass] = []
         self.summarizer = summarizer
-        self._smallest_window = smallest_window
+        self._has_epochs, self._smallest_window = has_epochs, smallest_window
         self._numbers: dict[Pass, int] = {}
 
     def plan(self, source: int, count: int, epoch: int) -> Pass:
@@ -72,8 +81,7 @@ class PassCatalog:
         batch = job.batch_of(job.sources[name], ramp_value(job.ramp, epoch) if job.ramp else None)
         shard_number = epoch % len(self.shards[source])
         shard = self.shards[source][shard_number]
-        weighted = not job.mix.has_epochs
-        if weighted:
+        if not self._has_epochs:
             count %= round_up(WEIGHTED_PASSES, shard.rows) if shard.rows < WEIGHTED_PASSES else WEIGHTED_PASSES
         return Pass(
             name,
@@ -86,12 +94,12 @@ class PassCatalog:
             shuffle=job.shuffle,
             curriculum=epoch < job.curriculum,
             drop_remainder=batch.drop_remainder,
-            repeat=count if weighted else None,
+            repeat=None if self._has_epochs else count,
             smallest_window=self._smallest_window,
         )
 
     def numbers(self, plans: Sequence[Pass]) -> list[int]:
-        """Each pass's position in `passes`. New ones are surveyed together."""
+        """Each pass's position in `passes`. New ones are summarized together."""
         new = [plan for plan in dict.fromkeys(plans) if plan not in self._numbers]
         for plan, summary in zip(new, self.summarizer(new) if new else []):
             if not len(summary.rounds):
@@ -117,6 +125,11 @@ class PassCatalog:
 
     def rounds(self, number: int) -> Array:
         return self.passes[number].summary.rounds
+
+    def cut(self, number: int, window: int) -> Rounds:
+        """Reads a window's lengths, and arranges its rows."""
+        source, plan, summary = self.passes[number]
+        return cut_window(plan, self.indexed[source].index, window, summary.bucket_counts)
 
     def records(self, references: Array, field: str | None = None) -> Array:
         """The ROUND record of each reference, or one field of it."""

@@ -71,7 +71,7 @@ def _cut_by_room(room: Array, bounds: Ints | None, limits: Limits) -> Ints:
 
 
 def _cut_longest_first(room: Array, bounds: Ints, limits: Limits) -> Ints:
-    """A batch's first row decides its size, so a whole stretch of equal batches is one turn of the loop."""
+    """A batch's first row decides its size, so a whole run of equal batches is one turn of the loop."""
     sizes, repeats, start, count = [], [], 0, int(bounds[-1])
     rooms, stops = room.tolist(), bounds[1:].tolist()
     while start < count:

@@ -1,8 +1,8 @@
 """Deals the steps of a schedule to a rank, at any world size."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,10 @@ from headrace_server.planning.rounds import Rounds
 from headrace_server.planning.schedule import Schedule
 from headrace_server.planning.weights import batch_weights
 
-Remember = Callable[[tuple[int, ...], Callable[[], list[tuple[int, Rounds]]]], list[tuple[int, Rounds]]]
+# Gives what is kept under a key, or else makes it. The last argument gives its size in bytes.
+Memoize = Callable[[Hashable, Callable[[], Any], Callable[[Any], int]], Any]
+# About what the Python objects around a window, a pass or a block's record take.
+OBJECT_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -43,42 +46,41 @@ class RankBatches:
     rows: dict[int, Entries]  # by source, in the order of its batches
 
 
-class _Share(NamedTuple):
-    """Some of a hand's batches, all from the same rounds."""
+class _BatchGroup(NamedTuple):
+    """Some of a rank's batches, all from the same rounds."""
 
-    batches: Ints  # their positions in the hand
+    batches: Ints  # their positions among the rank's
     source: int
     rounds: Rounds
     positions: Ints  # in those rounds
 
 
 class Dealer:
-    """`window` cuts a window of a numbered pass. `remember` may keep a recut step for the other ranks."""
+    """`memoize` may keep windows and recut steps, which the other ranks need too."""
 
-    def __init__(self, schedule: Schedule, window: Callable[[int, int], Rounds], remember: Remember) -> None:
-        self.schedule = schedule
-        self._window = window
-        self._remember = remember
+    def __init__(self, schedule: Schedule, memoize: Memoize) -> None:
+        self.schedule, self._memoize = schedule, memoize
+        self._key = object()  # as a key, the dealer itself would keep its run alive
 
     def deal(self, first: int, stop: int, rank_spec: RankSpec) -> RankBatches:
         timeline = self.schedule.through(stop)
         if rank_spec.devices == self.schedule.catalog.ranks:
-            counts, shares = timeline.steps["rounds"][first:stop], list(self._planned(timeline.rounds_of(first, stop)))
+            counts, groups = timeline.steps["rounds"][first:stop], list(self._planned(timeline.rounds_of(first, stop)))
         else:
-            counts, shares = self._recut(first, stop, rank_spec)
+            counts, groups = self._recut(first, stop, rank_spec)
         total = int(counts.sum())
         sources, sizes, tokens, targets, slots = np.zeros((5, total), np.int64)
         dummies, shapes = np.zeros(total, bool), np.zeros((total, 2), np.int64)
         pieces: dict[int, list[tuple[Ints, Entries]]] = {}
-        for share in shares:
-            at = share.batches
-            rows, sizes[at], dummies[at], shapes[at] = _take(share.rounds, share.positions, rank_spec)
-            sources[at] = share.source
+        for group in groups:
+            at = group.batches
+            rows, sizes[at], dummies[at], shapes[at] = _take(group.rounds, group.positions, rank_spec)
+            sources[at] = group.source
             tokens[at] = reduce_pieces(np.add, rows.lengths, sizes[at])
             targets[at] = reduce_pieces(np.add, rows.targets, sizes[at])
-            fixed = share.rounds.buckets is not None
-            slots[at] = shapes[at].prod(axis=1) if fixed else share.rounds.limits.slots(rows.lengths, sizes[at])
-            pieces.setdefault(share.source, []).append((at, rows))
+            fixed = group.rounds.buckets is not None
+            slots[at] = shapes[at].prod(axis=1) if fixed else group.rounds.limits.slots(rows.lengths, sizes[at])
+            pieces.setdefault(group.source, []).append((at, rows))
         tokens[dummies] = targets[dummies] = 0
         weights = batch_weights(self.schedule, first, counts, sources, targets) * rank_spec.world_size
         by_source = {source: _in_batch_order(pieces[source], sizes) for source in sorted(pieces)}
@@ -86,50 +88,64 @@ class Dealer:
 
     def rounds_of(self, step: int) -> list[tuple[int, Rounds, int]]:
         """A step's planned rounds, each as its source, its window and its position there."""
-        shares = self._planned(self.schedule.through(step + 1).rounds_of(step, step + 1))
+        groups = self._planned(self.schedule.through(step + 1).rounds_of(step, step + 1))
         found = {
-            batch: (share.source, share.rounds, position)
-            for share in shares
-            for batch, position in zip(share.batches.tolist(), share.positions.tolist())
+            batch: (group.source, group.rounds, position)
+            for group in groups
+            for batch, position in zip(group.batches.tolist(), group.positions.tolist())
         }
         return [found[batch] for batch in range(len(found))]
 
-    def _planned(self, references: Array) -> Iterator[_Share]:
+    def _planned(self, references: Array) -> Iterator[_BatchGroup]:
         catalog = self.schedule.catalog
         records = catalog.records(references)
         windows = references["pass"].astype(np.int64) << 32 | records["window"]
         for window in dict.fromkeys(windows.tolist()):
             number, batches = window >> 32, np.flatnonzero(windows == window)
             rounds = self._window(number, window & 0xFFFFFFFF)
-            yield _Share(batches, catalog.passes[number].source, rounds, records["position"][batches])
+            yield _BatchGroup(batches, catalog.passes[number].source, rounds, records["position"][batches])
 
-    def _recut(self, first: int, stop: int, rank_spec: RankSpec) -> tuple[Ints, list[_Share]]:
-        counts, shares, dealt = [], [], 0
+    def _window(self, number: int, window: int) -> Rounds:
+        catalog = self.schedule.catalog
+        source, plan, _ = catalog.passes[number]
+        key = catalog.indexed[source].key, plan, window
+        rounds: Rounds = self._memoize(key, lambda: catalog.cut(number, window), _size_of)
+        return rounds
+
+    def _recut(self, first: int, stop: int, rank_spec: RankSpec) -> tuple[Ints, list[_BatchGroup]]:
+        counts, groups, dealt = [], [], 0
         for step in range(first, stop):
             before = dealt
-            for source, rounds in self._recut_step(step, rank_spec):
+            for source, rounds in self._recut_step(step, rank_spec).items():
                 positions = np.arange(len(rounds.grid))
-                shares.append(_Share(dealt + positions, source, rounds, positions))
+                groups.append(_BatchGroup(dealt + positions, source, rounds, positions))
                 dealt += len(positions)
             counts.append(dealt - before)
-        return np.array(counts), shares
+        return np.array(counts), groups
 
-    def _recut_step(self, step: int, rank_spec: RankSpec) -> list[tuple[int, Rounds]]:
-        def recut() -> list[tuple[int, Rounds]]:
+    def _recut_step(self, step: int, rank_spec: RankSpec) -> dict[int, Rounds]:
+        devices, infeed, catalog = rank_spec.devices, rank_spec.infeed, self.schedule.catalog
+
+        def recut() -> dict[int, Rounds]:
             by_source: dict[int, list[tuple[Rounds, int]]] = {}
             for source, rounds, position in self.rounds_of(step):
                 by_source.setdefault(source, []).append((rounds, position))
-            catalog = self.schedule.catalog
-            return [
-                (source, redeal(own, rank_spec.devices, rank_spec.infeed, sort=catalog.plan(source, 0, 0).pool != 0))
+            return {
+                source: redeal(own, devices, infeed, sort=catalog.plan(source, 0, 0).pool != 0)
                 for source, own in by_source.items()
-            ]
+            }
 
-        return self._remember((step, rank_spec.devices, rank_spec.infeed), recut)
+        key = self._key, step, devices, infeed
+        found: dict[int, Rounds] = self._memoize(key, recut, lambda own: sum(map(_size_of, own.values())))
+        return found
+
+
+def _size_of(rounds: Rounds) -> int:
+    return rounds.nbytes + OBJECT_BYTES
 
 
 def _take(rounds: Rounds, positions: Ints, rank_spec: RankSpec) -> tuple[Entries, Ints, Array, Ints]:
-    """A seat's rows in these rounds, with each batch's size, whether it is a dummy, and its fixed shape."""
+    """A rank's rows in these rounds, with each batch's size, whether it is a dummy, and its fixed shape."""
     batches = rounds.grid[positions, rank_spec.rank * rank_spec.infeed : (rank_spec.rank + 1) * rank_spec.infeed]
     starts, sizes = rounds.starts[batches], rounds.sizes[batches]
     dummies = sizes.sum(axis=1) == 0

@@ -1,16 +1,17 @@
-"""Mixes sources epoch by epoch, in any of the modes."""
+"""Mixes sources epoch by epoch: each has a quota of rounds in every epoch."""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from headrace_server.core.arrays import Array
+from headrace.job import Job
+from headrace_server.core.arrays import Array, Ints
 from headrace_server.planning.catalog import REFERENCE, PassCatalog, references_to
-from headrace_server.planning.modes import MODES
 from headrace_server.planning.ramps import accumulation
+from headrace_server.planning.randomness import Key, permutation
 from headrace_server.planning.steps import Clock, StepChunk, group_into_steps
 
 
@@ -40,25 +41,56 @@ class _Cursor:
         return np.concatenate(parts)
 
 
-def mix_by_epoch(catalog: PassCatalog) -> Iterator[StepChunk]:
-    job, clock = catalog.job, Clock()
-    accumulate, unit = accumulation(job)
-    asked = [source.rounds for source in job.sources.values()]
-    mode = MODES[job.mix.mode]
-    turn = len(asked) if mode.steps_hold_all else 1
-    all_cursors: defaultdict[tuple[int, int], _Cursor] = defaultdict(_Cursor)
-    for epoch in itertools.count():
-        cursors = [all_cursors[source, epoch % len(shards)] for source, shards in enumerate(catalog.shards)]
-        numbers = catalog.numbers([catalog.plan(source, cursor.passes, epoch) for source, cursor in enumerate(cursors)])
-        rounds = mode.quotas([len(catalog.rounds(number)) for number in numbers], asked, job.mix.fillup)
-        catalog.check_repeats(numbers, rounds)
-        order = mode.order(rounds, (job.seed, "mix", epoch))
-        references = np.empty(len(order), REFERENCE)
-        references[np.argsort(order, kind="stable")] = np.concatenate(
-            [cursor.take(catalog, source, epoch, rounds[source]) for source, cursor in enumerate(cursors)]
-        )
-        tokens = catalog.records(references, "tokens")
-        sizes, nominal = group_into_steps(tokens.reshape(-1, turn).sum(axis=1), accumulate, unit, clock)
-        mean_targets = int(catalog.records(references, "targets").sum()) * (nominal / nominal.sum())
-        yield StepChunk(epoch, references, sizes * turn, nominal, mean_targets)
-        clock = Clock(epoch + 1, clock.steps + len(sizes), clock.tokens + int(tokens.sum()))
+@dataclass
+class EpochMixer:
+    quotas: Callable[[Job, Sequence[int]], list[int]]  # each source's rounds in an epoch, from those in its pass
+    order: Callable[[Sequence[int], Key], Ints]  # the source of each of those rounds
+    steps_hold_all: bool = False
+    has_epochs = True
+
+    def mix(self, catalog: PassCatalog) -> Iterator[StepChunk]:
+        job, clock = catalog.job, Clock()
+        accumulate, unit = accumulation(job)
+        turn = len(job.sources) if self.steps_hold_all else 1
+        all_cursors: defaultdict[tuple[int, int], _Cursor] = defaultdict(_Cursor)
+        for epoch in itertools.count():
+            cursors = [all_cursors[source, epoch % len(shards)] for source, shards in enumerate(catalog.shards)]
+            numbers = catalog.numbers([catalog.plan(source, own.passes, epoch) for source, own in enumerate(cursors)])
+            rounds = self.quotas(job, [len(catalog.rounds(number)) for number in numbers])
+            catalog.check_repeats(numbers, rounds)
+            order = self.order(rounds, (job.seed, "mix", epoch))
+            references = np.empty(len(order), REFERENCE)
+            references[np.argsort(order, kind="stable")] = np.concatenate(
+                [cursor.take(catalog, source, epoch, rounds[source]) for source, cursor in enumerate(cursors)]
+            )
+            tokens = catalog.records(references, "tokens")
+            sizes, nominal = group_into_steps(tokens.reshape(-1, turn).sum(axis=1), accumulate, unit, clock)
+            mean_targets = int(catalog.records(references, "targets").sum()) * (nominal / nominal.sum())
+            yield StepChunk(epoch, references, sizes * turn, nominal, mean_targets)
+            clock = Clock(epoch + 1, clock.steps + len(sizes), clock.tokens + int(tokens.sum()))
+
+    def most_rounds(self, catalog: PassCatalog, passes: Sequence[Sequence[Array]], step_rounds: int) -> list[list[int]]:
+        return [self.quotas(catalog.job, [max(map(len, own)) for own in passes])]
+
+
+def own_quotas(job: Job, counts: Sequence[int]) -> list[int]:
+    own = [max(counts)] * len(counts) if job.mix.fillup else counts
+    return [count if source.rounds is None else source.rounds for count, source in zip(own, job.sources.values())]
+
+
+def equal_quotas(job: Job, counts: Sequence[int]) -> list[int]:
+    stated = [source.rounds for source in job.sources.values() if source.rounds is not None]
+    return [stated[0] if stated else max(counts) if job.mix.fillup else min(counts)] * len(counts)
+
+
+def in_sequence(rounds: Sequence[int], key: Key) -> Ints:
+    return np.repeat(np.arange(len(rounds)), rounds)
+
+
+def at_random(rounds: Sequence[int], key: Key) -> Ints:
+    order = in_sequence(rounds, key)
+    return order[permutation(key, len(order))] if len(rounds) > 1 else order
+
+
+def by_turns(rounds: Sequence[int], key: Key) -> Ints:
+    return np.tile(np.arange(len(rounds)), rounds[0])

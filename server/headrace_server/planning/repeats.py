@@ -20,7 +20,7 @@ from headrace_server.planning.randomness import Key
 from headrace_server.planning.rounds import cut_rows, spread_tail
 
 
-class Outline(NamedTuple):
+class RepeatedRound(NamedTuple):
     """A round, without the order of its rows."""
 
     copies: Ints  # of each row of the source
@@ -75,17 +75,18 @@ def repeated(rows: Entries, positions: range) -> Entries:
     return Entries(*(np.resize(np.roll(field, -positions.start), len(positions)) for field in rows))
 
 
-def outlines(plan: Pass, rows: Entries, key: Key) -> list[Outline] | None:
+def repeated_rounds(plan: Pass, rows: Entries, key: Key) -> list[RepeatedRound] | None:
     """The rounds of a pass in the order served, or None if only laying out their rows can tell."""
     if not (plan.limits.buckets or _is_sorted(plan)) or not (positions := filling(plan, rows.lengths, key)):
         return None
     whole, rest = divmod(len(positions), count := len(rows.lengths))
     copies = whole + ((np.arange(count) - positions.start) % count < rest)
     if not plan.limits.buckets:
-        return [Outline(copies, *_measure_sorted(_Histogram.of(rows.lengths, copies), plan.limits, plan.ranks))]
+        return [RepeatedRound(copies, *_measure_sorted(_Histogram.of(rows.lengths, copies), plan.limits, plan.ranks))]
     membership, full, short = bucket_of(rows.lengths, plan.limits), [], []
     for bucket, (bound, size) in enumerate(plan.limits.buckets):
-        own = Outline(copies * (membership == bucket), plan.ranks * size * bound, size * bound, size * cost_of(bound))
+        slots = size * bound
+        own = RepeatedRound(copies * (membership == bucket), plan.ranks * slots, slots, size * cost_of(bound))
         if own.copies.sum() == plan.ranks * size:
             full.append(own)
         elif own.copies.any() and not plan.drop_remainder:

@@ -82,7 +82,7 @@ def _longest_first(lengths: Array, order: Ints) -> Array:
 
 
 def _cut_pools(lengths: Array, limits: Limits, pool: int) -> tuple[Ints, Ints]:
-    """Sorts and cuts each stretch of rows that would fill `pool` batches."""
+    """Sorts and cuts each run of rows that would fill `pool` batches."""
     most_rows = pool * limits.full_rows if limits.max_rows else UNLIMITED
     if limits.fix_row_count(lengths):
         # Such pools end where batches do, so all can be cut at once.

@@ -9,12 +9,11 @@ from headrace.job import Job, LearningRate, Mix
 from headrace.job.values import MAX_EPOCHS, MAX_STEPS
 from headrace_server.core.arrays import Floats, offsets_of
 from headrace_server.planning.catalog import PassCatalog
-from headrace_server.planning.epochs import mix_by_epoch
 from headrace_server.planning.learning_rate import lr_factors, ramp_scale
+from headrace_server.planning.mixers import Mixer
 from headrace_server.planning.ramps import ramp_value
 from headrace_server.planning.steps import Clock, StepChunk
 from headrace_server.planning.timeline import STEP, Timeline, TimelineBuilder
-from headrace_server.planning.weighted import mix_by_weight
 
 MAX_ROUNDS = 200_000_000
 
@@ -31,8 +30,8 @@ def eval_job(job: Job, name: str) -> Job:
 class Schedule:
     """A finite run is planned whole when this is made. An endless one is planned as far as it is asked for."""
 
-    def __init__(self, catalog: PassCatalog) -> None:
-        self.catalog = catalog
+    def __init__(self, catalog: PassCatalog, mixer: Mixer) -> None:
+        self.catalog, self.mixer = catalog, mixer
         self.job = job = catalog.job
         self._timeline = TimelineBuilder().timeline()
         self._lock = threading.Lock()
@@ -59,21 +58,21 @@ class Schedule:
 
     def epoch_at(self, step: int) -> tuple[int, int | None]:
         """A step's epoch, and the first step after that epoch if there is one."""
-        if not self.job.mix.has_epochs:
+        if not self.mixer.has_epochs:
             return 0, self.length
         timeline = self.through(step + 1)
         epoch = int(timeline.steps["epoch"][min(step, len(timeline.steps) - 1)])
         return epoch, int(timeline.epoch_bounds[epoch + 1])
 
     def _restart(self) -> None:
-        self._step_chunks = (mix_by_epoch if self.job.mix.has_epochs else mix_by_weight)(self.catalog)
+        self._chunks = self.mixer.mix(self.catalog)
         self._builder = TimelineBuilder()
         self._reached = Clock()
 
     def _plan(self, unit: str, goal: int, trim: bool) -> None:
         try:
             while self._reached.at(unit) < goal:
-                self._add(next(self._step_chunks))
+                self._add(next(self._chunks))
                 self._check_size(goal / max(1, self._reached.at(unit)))
         except BaseException:
             self._restart()  # a mixer that raised cannot go on, and the cause may pass
@@ -85,22 +84,20 @@ class Schedule:
             stop = int(np.cumsum(self._builder.timeline().steps["tokens"]).searchsorted(goal)) + 1
         self._timeline = self._builder.timeline(stop)
 
-    def _add(self, step_chunk: StepChunk) -> None:
+    def _add(self, chunk: StepChunk) -> None:
         ramp = self.job.ramp
-        steps = np.empty(len(step_chunk.sizes), STEP)
-        steps["epoch"] = step_chunk.epoch
-        steps["ramp"] = (
-            ramp_value(ramp, step_chunk.epoch) if ramp and ramp.of != "accumulate" else step_chunk.accumulate
-        )
-        steps["rounds"] = step_chunk.sizes
-        steps["mean_targets"] = step_chunk.mean_targets
-        records, starts = self.catalog.records(step_chunk.references), offsets_of(step_chunk.sizes)[:-1]
+        steps = np.empty(len(chunk.sizes), STEP)
+        steps["epoch"] = chunk.epoch
+        steps["ramp"] = ramp_value(ramp, chunk.epoch) if ramp and ramp.of != "accumulate" else chunk.accumulate
+        steps["rounds"] = chunk.sizes
+        steps["mean_targets"] = chunk.mean_targets
+        records, starts = self.catalog.records(chunk.references), offsets_of(chunk.sizes)[:-1]
         for field in ("rows", "tokens", "targets", "slots"):
             steps[field] = np.add.reduceat(records[field], starts)
-        steps["bytes"] = np.add.reduceat(self.catalog.bytes_of(step_chunk.references, records), starts)
-        self._builder.add(step_chunk.epoch, steps, step_chunk.references)
+        steps["bytes"] = np.add.reduceat(self.catalog.bytes_of(chunk.references, records), starts)
+        self._builder.add(chunk.epoch, steps, chunk.references)
         tokens = self._reached.tokens + int(steps["tokens"].sum())
-        self._reached = Clock(step_chunk.epoch + 1, self._reached.steps + len(steps), tokens)
+        self._reached = Clock(chunk.epoch + 1, self._reached.steps + len(steps), tokens)
 
     def _check_size(self, growth: float) -> None:
         """Refuses early, by projecting what is planned so far. Where that is rough, the run gets the benefit."""
@@ -108,7 +105,7 @@ class Schedule:
             growth = min(growth, 1)  # the shards still to come may be far larger
         if ramp := self.job.ramp:
             growth = max(min(growth, 1), growth * min(ramp.extremes) / max(ramp.extremes))
-        epochs = self._reached.epochs if self.job.mix.has_epochs else 0
+        epochs = self._reached.epochs if self.mixer.has_epochs else 0
         sizes = ("epochs", epochs, MAX_EPOCHS), ("steps", self._reached.steps, MAX_STEPS)
         for unit, count, limit in (*sizes, ("rounds", self._builder.rounds, MAX_ROUNDS)):
             if round(count * growth) > limit:

@@ -7,35 +7,29 @@ from dataclasses import replace
 from headrace_server.core.arrays import Array
 from headrace_server.planning.catalog import PassCatalog
 from headrace_server.planning.limits import UNLIMITED, Limits
-from headrace_server.planning.modes import MODES
+from headrace_server.planning.mixers import Mixer
 from headrace_server.planning.passes import Pass
 from headrace_server.planning.ramps import accumulation
-from headrace_server.planning.weighted import shares, weight_stages
 
 
-def bound_from_settings(catalog: PassCatalog) -> float:
-    """No step is larger. It needs no survey, but it may be far too high."""
+def bound_from_settings(catalog: PassCatalog, mixer: Mixer) -> float:
+    """No step is larger. It needs no pass to be planned, but it may be far too high."""
     batches = []
     for source, size in enumerate(catalog.sizes):
         limits = _largest_limits(catalog, source)
         rows = max((rows for _, rows in limits.buckets), default=limits.max_rows or limits.max_tokens or UNLIMITED)
         tokens = max((bound * rows for bound, rows in limits.buckets), default=limits.max_tokens or math.inf)
         batches.append(size.per_row * rows + size.per_token * min(max(tokens, size.longest), rows * size.longest))
-    return _most_accumulated(catalog) * catalog.ranks * (sum(batches) if _steps_hold_all(catalog) else max(batches))
+    return _most_accumulated(catalog) * catalog.ranks * (sum(batches) if mixer.steps_hold_all else max(batches))
 
 
-def largest_possible_step(catalog: PassCatalog) -> float:
+def largest_possible_step(catalog: PassCatalog, mixer: Mixer) -> float:
     """A step of the largest rounds of the first passes, with as many of each source as the mixture can put in one."""
-    job, count = catalog.job, _most_accumulated(catalog)
+    count = _most_accumulated(catalog)
     passes = [[_rounds_of(catalog, plan) for plan in _first_passes(catalog, at)] for at in range(len(catalog.names))]
     largest = [max(size.of(rounds).max(initial=0) for rounds in own) for size, own in zip(catalog.sizes, passes)]
-    if job.mix.has_epochs:
-        asked = [source.rounds for source in job.sources.values()]
-        mixtures = [MODES[job.mix.mode].quotas([max(map(len, own)) for own in passes], asked, job.mix.fillup)]
-    else:
-        firsts = [own[0] for own in passes]
-        mixtures = [_weighted_quotas(catalog, weights, firsts, count) for weights in weight_stages(job).values]
-    if _steps_hold_all(catalog):
+    mixtures = mixer.most_rounds(catalog, passes, count)
+    if mixer.steps_hold_all:
         return float(sum(size * min(count, quota) for size, quota in zip(largest, mixtures[0])))
     return max(_fill(largest, quotas, count) for quotas in mixtures)
 
@@ -46,17 +40,6 @@ def _fill(sizes: Sequence[float], quotas: Sequence[int], room: int) -> float:
         total += size * min(quota, room)
         room -= min(quota, room)
     return total
-
-
-def _weighted_quotas(
-    catalog: PassCatalog, weights: tuple[float, ...], passes: Sequence[Array], count: int
-) -> list[int]:
-    """A source's share of `count` rounds, and one more, as it may have been a round behind."""
-    unit = catalog.job.mix.unit
-    amounts = [1.0 if unit == "batches" or not len(rounds) else max(1.0, rounds[unit].mean()) for rounds in passes]
-    paces = [share / amount for share, amount in zip(shares(catalog, weights), amounts)]
-    total = math.fsum(paces)
-    return [math.ceil(count * pace / total) + 1 if pace else 0 for pace in paces]
 
 
 def _first_passes(catalog: PassCatalog, source: int) -> list[Pass]:
@@ -76,7 +59,3 @@ def _largest_limits(catalog: PassCatalog, source: int) -> Limits:
 
 def _most_accumulated(catalog: PassCatalog) -> int:
     return max(accumulation(catalog.job)[0].values)
-
-
-def _steps_hold_all(catalog: PassCatalog) -> bool:
-    return catalog.job.mix.has_epochs and MODES[catalog.job.mix.mode].steps_hold_all

@@ -9,7 +9,7 @@ from headrace._wire.heap import keep_freed_memory
 from headrace_server.core.arrays import Array, Ints, reduce_pieces
 from headrace_server.planning.limits import cost_of, summed_costs
 from headrace_server.planning.passes import Entries, Index, Pass
-from headrace_server.planning.repeats import Outline, may_repeat, outlines
+from headrace_server.planning.repeats import RepeatedRound, may_repeat, repeated_rounds
 from headrace_server.planning.rounds import Rounds
 from headrace_server.planning.windows import count_buckets, cut_window, needs_bucket_counts, read_window
 
@@ -42,7 +42,7 @@ Summarizer = Callable[[Sequence[Pass]], list[PassSummary]]
 
 
 def summarize_pass(plan: Pass, index: Index) -> PassSummary:
-    """Surveys a whole pass here and now. The server spreads the same three calls over its workers."""
+    """Summarizes a whole pass on this thread. The server spreads the same three calls over its workers."""
     windows = range(plan.windows)
     bucket_counts = (
         np.stack([count_buckets(plan, index, window) for window in windows]) if needs_bucket_counts(plan) else None
@@ -55,9 +55,12 @@ def summarize_pass(plan: Pass, index: Index) -> PassSummary:
 def summarize_window(plan: Pass, index: Index, window: int, bucket_counts: Ints | None) -> Array:
     if plan.windows > 1:
         keep_freed_memory()  # or page faults take a quarter of the time
-    if may_repeat(plan) and (rounds := outlines(plan, rows := read_window(plan, index, 0), (*plan.key, 0))):
-        return _summary_outlines(plan, rows, rounds)
-    cut = cut_window(plan, index, window, bucket_counts)
+    if may_repeat(plan) and (rounds := repeated_rounds(plan, rows := read_window(plan, index, 0), (*plan.key, 0))):
+        return _summarize_repeated(plan, rows, rounds)
+    return summarize_rounds(cut_window(plan, index, window, bucket_counts), window)
+
+
+def summarize_rounds(cut: Rounds, window: int) -> Array:
     slots, costs = _slots_and_costs(cut)
     lengths = cut.rows.lengths
     records = np.zeros(len(cut.grid), ROUND)
@@ -72,12 +75,12 @@ def summarize_window(plan: Pass, index: Index, window: int, bucket_counts: Ints 
     ):
         records[name] = by_batch[cut.grid].sum(axis=1)
     records["largest"] = slots[cut.grid].max(axis=1)
-    records["paid"] = costs[cut.grid].max(axis=1) * float(plan.ranks)
+    records["paid"] = costs[cut.grid].max(axis=1) * float(cut.grid.shape[1])
     records["short"][len(records) - cut.short :] = True
     return records
 
 
-def _summary_outlines(plan: Pass, rows: Entries, rounds: list[Outline]) -> Array:
+def _summarize_repeated(plan: Pass, rows: Entries, rounds: list[RepeatedRound]) -> Array:
     copies, slots, largest, costliest = map(np.array, zip(*rounds))
     records = np.zeros(len(rounds), ROUND)
     records["position"] = np.arange(len(records))

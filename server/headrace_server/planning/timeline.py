@@ -1,5 +1,6 @@
 """The steps of a run as arrays, and how they grow."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,12 +37,19 @@ class Timeline:
     def rounds_of(self, first: int, stop: int) -> Array:
         return self.references[self.bounds[first] : self.bounds[stop]]
 
+    def in_parts(self, first: int, stop: int, rounds: int) -> Iterator[tuple[Array, Ints]]:
+        """The references of these steps and the step of each, in parts of whole steps and about this many rounds."""
+        while first < stop:
+            end = min(stop, max(first + 1, int(self.bounds.searchsorted(self.bounds[first] + rounds))))
+            yield self.rounds_of(first, end), np.repeat(np.arange(first, end), self.steps["rounds"][first:end])
+            first = end
+
     def clock_at(self, step: int) -> Clock:
         return Clock(int(self.steps["epoch"][step]), step, int(self.steps["tokens"][:step].sum()))
 
 
 class TimelineBuilder:
-    """Grows in place, so an endless run neither copies its past for each new stretch nor litters the heap with it."""
+    """Grows in place, so an endless run neither copies its past as it grows nor fragments the heap."""
 
     def __init__(self) -> None:
         self._steps, self._references = _Growing(STEP), _Growing(REFERENCE)

@@ -1,11 +1,11 @@
 """Mixes sources by weight.
 
-No dice are thrown. Each round falls due when its source's share calls for it, and rounds are served as they fall due,
+Nothing is random. Each round falls due when its source's share calls for it, and rounds are served as they fall due,
 so every source is within one round of its share at every step.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from decimal import Context, Decimal
 
 import numpy as np
@@ -16,8 +16,8 @@ from headrace_server.planning.catalog import REFERENCE, PassCatalog, references_
 from headrace_server.planning.ramps import Stages, accumulation
 from headrace_server.planning.steps import Clock, StepChunk, group_into_steps
 
-# Rounds are mixed in growing batches. Their size never changes the order.
-FIRST_REACH, LONGEST_REACH = 64, 2**18
+# How many rounds are mixed at a time, which never changes the order.
+FIRST_LOOKAHEAD, LONGEST_LOOKAHEAD = 64, 2**18
 
 
 def stage_unit(job: Job) -> str:
@@ -122,26 +122,39 @@ class _Stage:
             stream.served = 0
 
 
-def mix_by_weight(catalog: PassCatalog) -> Iterator[StepChunk]:
-    job, clock = catalog.job, Clock()
-    weights, unit = weight_stages(job), stage_unit(job)
-    accumulate, accumulate_unit = accumulation(job)
-    sources = [_Stream(catalog, source) for source in range(len(catalog.names))]
-    while True:
-        reach = FIRST_REACH
-        stage = _Stage(catalog, sources, weights.at(clock.at(unit)))
-        change = weights.next_change(clock.at(unit))
-        while clock.at(unit) < change:
-            references, owners = stage.peek(max(reach, accumulate.at(clock.at(accumulate_unit))))
-            tokens = catalog.records(references, "tokens")
-            sizes, nominal = group_into_steps(tokens, accumulate, accumulate_unit, clock)
-            bounds, totals = offsets_of(sizes), offsets_of(tokens)
-            starts = clock.at(unit) + (totals[bounds[:-1]] if unit == "tokens" else np.arange(len(sizes)))
-            count = int(np.count_nonzero((sizes == nominal) & (starts < change)))
-            taken = int(bounds[count])
-            stage.advance(owners[:taken])
-            mean_targets = sizes[:count].astype(np.float64) * stage.targets_per_round
-            yield StepChunk(0, references[:taken], sizes[:count], sizes[:count], mean_targets)
-            clock = Clock(0, clock.steps + count, clock.tokens + int(totals[taken]))
-            reach = min(2 * reach, LONGEST_REACH)
-        stage.finish()
+class WeightedMixer:
+    has_epochs = steps_hold_all = False
+
+    def mix(self, catalog: PassCatalog) -> Iterator[StepChunk]:
+        job, clock = catalog.job, Clock()
+        weights, unit = weight_stages(job), stage_unit(job)
+        accumulate, accumulate_unit = accumulation(job)
+        sources = [_Stream(catalog, source) for source in range(len(catalog.names))]
+        while True:
+            lookahead = FIRST_LOOKAHEAD
+            stage = _Stage(catalog, sources, weights.at(clock.at(unit)))
+            change = weights.next_change(clock.at(unit))
+            while clock.at(unit) < change:
+                references, owners = stage.peek(max(lookahead, accumulate.at(clock.at(accumulate_unit))))
+                tokens = catalog.records(references, "tokens")
+                sizes, nominal = group_into_steps(tokens, accumulate, accumulate_unit, clock)
+                bounds, totals = offsets_of(sizes), offsets_of(tokens)
+                starts = clock.at(unit) + (totals[bounds[:-1]] if unit == "tokens" else np.arange(len(sizes)))
+                count = int(np.count_nonzero((sizes == nominal) & (starts < change)))
+                taken = int(bounds[count])
+                stage.advance(owners[:taken])
+                mean_targets = sizes[:count].astype(np.float64) * stage.targets_per_round
+                yield StepChunk(0, references[:taken], sizes[:count], sizes[:count], mean_targets)
+                clock = Clock(0, clock.steps + count, clock.tokens + int(totals[taken]))
+                lookahead = min(2 * lookahead, LONGEST_LOOKAHEAD)
+            stage.finish()
+
+    def most_rounds(self, catalog: PassCatalog, passes: Sequence[Sequence[Array]], step_rounds: int) -> list[list[int]]:
+        """A source's share of the step's rounds, and one more, as it may have been a round behind."""
+        unit, mixtures = catalog.job.mix.unit, []
+        amounts = [1.0 if unit == "batches" or not len(own[0]) else max(1.0, own[0][unit].mean()) for own in passes]
+        for weights in weight_stages(catalog.job).values:
+            paces = [share / amount for share, amount in zip(shares(catalog, weights), amounts)]
+            total = math.fsum(paces)
+            mixtures.append([math.ceil(step_rounds * pace / total) + 1 if pace else 0 for pace in paces])
+        return mixtures

@@ -14,7 +14,7 @@ from headrace_server.planning.rounds import Rounds, arrange
 
 
 def cut_window(plan: Pass, index: Index, window: int, bucket_counts: Ints | None = None) -> Rounds:
-    """`census` is needed for buckets over several windows: see `take_census`."""
+    """Buckets over several windows need `bucket_counts`, which is `count_buckets` of every window."""
     if plan.limits.buckets:
         arrivals = functools.lru_cache(maxsize=4)(functools.partial(_arrivals, plan, index))
         return arrange_buckets(plan, window, arrivals, bucket_counts)

@@ -13,6 +13,7 @@ from headrace.job import Job, Source
 from headrace.job.values import MAX_EPOCHS, MAX_RANKS, Section
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.planning import ORDER_VERSION
+from headrace_server.planning.mixers import MIXERS
 from headrace_server.planning.ramps import NEVER, Stages, ramp_stages
 from headrace_server.planning.steps import Clock
 from headrace_server.planning.weighted import stage_unit
@@ -101,7 +102,7 @@ def _source_settings(job: Job, source: Source) -> dict[str, Any]:
 
 def _weight(job: Job, source: Source) -> StoredStages | None:
     by_size = job.mix.temperature is not None and all(each.weight is None for each in job.sources.values())
-    if job.mix.has_epochs or by_size:
+    if MIXERS[job.mix.mode].has_epochs or by_size:
         return None
     return StoredStages(unit=stage_unit(job), stages=source.weight or {0: 1})
 

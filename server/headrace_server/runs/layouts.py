@@ -5,9 +5,11 @@ import numpy as np
 from headrace._wire.protocol import IGNORED_LABEL
 from headrace.errors import JobError
 from headrace.job import Column, Source
+from headrace.job.roles import IDS
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.core.errors import about
 from headrace_server.datasets.prepared import PreparedSource
+from headrace_server.datasets.roles import Role
 from headrace_server.datasets.rules import pads_left
 from headrace_server.runs.run import Split
 
@@ -21,9 +23,11 @@ KINDS = {
 def describe_split(split: Split) -> pb.Split:
     layouts = []
     for number, (name, source) in enumerate(split.job.sources.items()):
-        prepared, batch = split.readers[number].source, split.job.smallest_batch_of(source)
+        prepared, batch = split.datasets[number].source, split.job.smallest_batch_of(source)
         with about("source", name):
-            columns = [_describe_column(column, source, prepared, bool(batch.buckets)) for column in prepared.types]
+            columns = [
+                _describe_column(*own, source, prepared, bool(batch.buckets)) for own in split.roles[number].items()
+            ]
             _check_names(columns)
         measured = prepared.rules.measured
         layouts.append(
@@ -34,7 +38,7 @@ def describe_split(split: Split) -> pb.Split:
                 causal=prepared.rules.causal,
                 pad_multiple=batch.pad_multiple,
                 tasks=source.tasks,
-                length_column="input_ids" if "input_ids" in measured else next(iter(measured), ""),
+                length_column=IDS if IDS in measured else next(iter(measured), ""),
                 skipped=skipped_rows(split, number),
             )
         )
@@ -45,10 +49,10 @@ def skipped_rows(split: Split, source: int) -> dict[str, int]:
     """The rows that a pass over a source leaves out, by reason. The remainder is that of the first pass."""
     first = next((each for each in split.schedule.catalog.passes if each.source == source), None)
     remainder = first.plan.shard.rows - int(first.summary.rounds["rows"].sum()) if first else 0
-    return split.readers[source].source.skipped | ({"remainder": remainder} if remainder > 0 else {})
+    return split.datasets[source].source.skipped | ({"remainder": remainder} if remainder > 0 else {})
 
 
-def _describe_column(name: str, source: Source, prepared: PreparedSource, fixed: bool) -> pb.ColumnLayout:
+def _describe_column(name: str, role: Role, source: Source, prepared: PreparedSource, fixed: bool) -> pb.ColumnLayout:
     stated, own, rules = source.columns or {}, prepared.types[name], prepared.rules
     column = stated.get(name) or Column()
     layout = pb.ColumnLayout(name=name, kind=KINDS[own.kind], dtype=own.dtype, features=own.features)
@@ -56,28 +60,24 @@ def _describe_column(name: str, source: Source, prepared: PreparedSource, fixed:
         raise JobError(f"column {name!r} holds {own}, not lists, so `{keys[0]}` has no meaning; remove it")
     if own.kind == "string":
         return layout
-    pad = _pad_value(name, column, source, prepared, fixed)
+    pad = _pad_value(name, role, column, prepared, fixed)
     if own.dtype.startswith("float"):
         layout.pad_float = pad
     else:
         layout.pad_integer = int(pad)
     if own.kind == "list":
-        layout.pad_left = pads_left(name, source, rules.groups)
-        if name.endswith("input_ids"):
-            layout.mask = name.removesuffix("input_ids") + "attention_mask"
-        layout.mask = column.mask or layout.mask
+        layout.pad_left, layout.mask = pads_left(name, source, rules.groups), role.mask
         if fixed and (limit := rules.limit_of(name)):
             layout.fixed_width, layout.capped = limit, rules.lines_up(name)
     return layout
 
 
-def _pad_value(name: str, column: Column, source: Source, prepared: PreparedSource, fixed: bool) -> int | float:
+def _pad_value(name: str, role: Role, column: Column, prepared: PreparedSource, fixed: bool) -> int | float:
     dtype = np.dtype(prepared.types[name].dtype)
-    is_label = name.endswith(("labels", "label")) or name in source.tasks.values() or bool(column.classes)
     # Any other value in a filler row, or after a row's last token, would be trained on.
     must_ignore = fixed or name in prepared.rules.targets_from
-    default = IGNORED_LABEL if is_label and (must_ignore or dtype.kind in "if") else 0
-    if name.endswith("input_ids") or (column.is_tokenized and not is_label):
+    default = IGNORED_LABEL if role.is_label and (must_ignore or dtype.kind in "if") else 0
+    if role.takes_pad_id:
         default = prepared.listing.recipe.pad_id or 0
     pad = default if column.pad is None else column.pad
     if dtype.kind == "f":

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from headrace_server.datasets.prepared import Amount, PreparedSource
 
 # A source that loses more than this share of its tokens or of its targets draws a warning.
-MUCH = 0.05
+WARNING_SHARE = 0.05
 CAUSES = {
     "too_long": "`too_long: skip` leaves out {}",
     "truncated": "`too_long: truncate` cuts {}",
@@ -24,7 +24,7 @@ def warnings_of_losses(source: PreparedSource) -> Iterator[str]:
     counts, rules = source.counts, source.rules
     lost = {reason: amount for reason, amount in source.lost.items() if reason in CAUSES}
     total = sum(lost.values(), Amount())
-    if max(shares := shares_of(total, source)) > MUCH:
+    if max(shares := shares_of(total, source)) > WARNING_SHARE:
         parts = [
             f"{share:.1%} of its {unit} ({amount:,} of {whole:,})"
             for unit, share, amount, whole in [

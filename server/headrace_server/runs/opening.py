@@ -11,7 +11,7 @@ from headrace_server.core.errors import about
 from headrace_server.core.keys import key_of
 from headrace_server.core.tasks import TaskRunner
 from headrace_server.datasets.prepare import prepare_source
-from headrace_server.datasets.rules import Use
+from headrace_server.datasets.rules import SourceUsage
 from headrace_server.ingest.contents import check_access, list_source, prepare_contents
 from headrace_server.ingest.records import Listing
 from headrace_server.runs.limits import max_step_bytes
@@ -121,13 +121,13 @@ class Opener:
         job, sources, evals = spec.job, {}, {}
         with repair.checking_on_loss(self._blocks_of(listings, runner)):
             for name, source in job.sources.items():
-                use = Use(source.loss or job.loss, job.smallest_batch_of(source), training=True)
+                usage = SourceUsage(source.loss or job.loss, job.smallest_batch_of(source), training=True)
                 with about("source", name):
-                    sources[name] = prepare_source(self._cache, name, source, use, listings.sources[name], runner)
+                    sources[name] = prepare_source(self._cache, name, source, usage, listings.sources[name], runner)
             for name, source in job.eval.items():
-                use = Use(source.loss or job.loss, job.eval_batch_of(source), training=False)
+                usage = SourceUsage(source.loss or job.loss, job.eval_batch_of(source), training=False)
                 with about("evaluation set", name):
-                    evals[name] = prepare_source(self._cache, name, source, use, listings.eval[name], runner)
+                    evals[name] = prepare_source(self._cache, name, source, usage, listings.eval[name], runner)
         return RunRecord.of(job.to_json(), spec.ranks, sources, evals)
 
     def _blocks_of(self, listings: Listings, runner: TaskRunner) -> Iterator[Block]:

@@ -7,24 +7,25 @@ from headrace_server.datasets.prepared import PreparedSource
 from headrace_server.planning import ORDER_VERSION
 from headrace_server.storage.blocks import Block
 
+Sources = dict[str, PreparedSource]
+
 
 @dataclass(frozen=True)
 class RunRecord:
     fingerprint: str
     job: str  # as JSON
     ranks: int
-    sources: dict[str, PreparedSource]
-    eval: dict[str, PreparedSource]
+    sources: Sources
+    eval: Sources
+    order: int = 1  # a key of ORDERS; the first release's records lack it
 
     @classmethod
-    def of(
-        cls, job: str, ranks: int, sources: dict[str, PreparedSource], evals: dict[str, PreparedSource]
-    ) -> "RunRecord":
+    def of(cls, job: str, ranks: int, sources: Sources, evals: Sources, order: int = ORDER_VERSION) -> "RunRecord":
         content = [
             (source.data_digest, source.index_digest, source.types, source.listing.recipe.pad_id)
             for source in (*sources.values(), *evals.values())
         ]
-        return cls(key_of(ORDER_VERSION, job, ranks, content), job, ranks, sources, evals)
+        return cls(key_of(order, job, ranks, content), job, ranks, sources, evals, order)
 
     @property
     def all_sources(self) -> list[PreparedSource]:

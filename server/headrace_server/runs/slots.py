@@ -9,14 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.job import Source
 from headrace_server.core.arrays import Array, Ints, reduce_pieces
-from headrace_server.datasets.prepared import PreparedSource
+from headrace_server.datasets.rules import RowRules
 from headrace_server.planning.rounds import Rounds
-from headrace_server.planning.windows import cut_window
 from headrace_server.runs.run import Split
-from headrace_server.storage.cache import Cache
-from headrace_server.storage.tables import Table
 
 # Opening waits for this, so the search ends after the window that reaches either limit.
 MOST_ROWS, MOST_WINDOWS = 2**21, 256
@@ -32,17 +28,10 @@ class LargestBatch(NamedTuple):
     is_exact: bool = True  # or else only the run's beginning was searched
 
 
-def sequences_of(stated: Source, source: PreparedSource) -> list[str]:
-    """The columns of token ids that a model takes as inputs."""
-    tokenized = [name for name, own in (stated.columns or {}).items() if own.is_tokenized]
-    lists = source.rules.groups
-    return [name for name in lists if name.endswith("input_ids") or (name in tokenized and not name.endswith("labels"))]
-
-
 def largest_batch(split: Split, number: int, stop: int) -> LargestBatch | None:
     """Of the steps before `stop`. None if the source is not in them, or if its rows have no second sequence."""
-    catalog, reader = split.schedule.catalog, split.readers[number]
-    source, names = reader.source, sequences_of(split.job.sources[catalog.names[number]], reader.source)
+    catalog, dataset = split.plan.catalog, split.datasets[number]
+    names = [name for name in dataset.source.rules.groups if split.roles[number][name].is_sequence]
     if len(names) < 2:
         return None
     largest, searched = None, 0
@@ -50,8 +39,8 @@ def largest_batch(split: Split, number: int, stop: int) -> LargestBatch | None:
         if largest and (searched >= MOST_ROWS or count >= MOST_WINDOWS):
             return largest._replace(is_exact=False)
         searched += len(cut.rows.entries)
-        lengths = _lengths(split.cache, source, *reader.identify(cut.rows.entries), cut)
-        rows, widths = _shapes(cut, source, {name: lengths[name] for name in names})
+        lengths = dataset.column_lengths(cut.rows)
+        rows, widths = _shapes(cut, dataset.source.rules, {name: lengths[name] for name in names})
         batches = cut.grid[positions]
         slots = (rows * sum(widths.values()))[batches]
         at, rank = divmod(int(slots.argmax()), catalog.ranks)
@@ -66,27 +55,18 @@ def _windows(split: Split, number: int, stop: int) -> Iterator[tuple[Rounds, Int
     """Each window that is served, with the positions of its rounds that are, and the step of each."""
     catalog, timeline = split.schedule.catalog, split.schedule.through(stop)
     references = timeline.rounds_of(0, stop)
-    for index, (source, plan, summary) in enumerate(list(catalog.passes)):
+    for index, (source, _, summary) in enumerate(list(catalog.passes)):
         places = np.flatnonzero(references["pass"] == index) if source == number else np.zeros(0, np.int64)
         records = summary.rounds[references["round"][places]]
         for window in np.unique(records["window"]).tolist():
             own = records["window"] == window
-            cut = cut_window(plan, split.readers[number].index, window, summary.bucket_counts)
-            yield cut, records["position"][own], timeline.bounds.searchsorted(places[own], "right") - 1
+            steps = timeline.bounds.searchsorted(places[own], "right") - 1
+            yield catalog.cut(index, window), records["position"][own], steps
 
 
-def _lengths(cache: Cache, source: PreparedSource, ids: Ints, offsets: Ints, cut: Rounds) -> dict[str, Array]:
-    rules, table = source.rules, Table(cache, source.contents.blocks)
-    if rules.chunk:
-        return dict.fromkeys(rules.groups, cut.rows.lengths)
-    located = table.locate(ids)
-    kept = rules.kept({name: table.extents(name, located)[1] for name in rules.groups}, offsets)
-    return {name: taken for name, (_, taken) in kept.items()}
-
-
-def _shapes(cut: Rounds, source: PreparedSource, lengths: dict[str, Array]) -> tuple[Ints, dict[str, Ints]]:
+def _shapes(cut: Rounds, rules: RowRules, lengths: dict[str, Array]) -> tuple[Ints, dict[str, Ints]]:
     """The rows of each batch, and the width of each column in it."""
-    rules, limits = source.rules, cut.limits
+    limits = cut.limits
     if limits.packed:
         return np.ones_like(cut.sizes), {name: limits.slots(own, cut.sizes) for name, own in lengths.items()}
     if cut.buckets is None:

@@ -23,13 +23,13 @@ def warnings_for(run: Run) -> list[str]:
 def _about_sizes(run: Run) -> Iterator[str]:
     for kind, split in ("source", run.train), *(("evaluation set", own) for own in run.eval.values()):
         for number, name in enumerate(split.job.sources):
-            source = split.readers[number].source
+            source = split.datasets[number].source
             for warning in *source.notes, *warnings_of_losses(source), *_about_slots(split, number, name):
                 yield f"{kind} {name!r}: {warning}"
 
 
 def _about_slots(split: Split, number: int, name: str) -> Iterator[str]:
-    schedule, rules = split.schedule, split.readers[number].source.rules
+    schedule, rules = split.schedule, split.datasets[number].source.rules
     if not split.job.smallest_batch_of(split.job.sources[name]).max_tokens:
         return
     # An endless run is not planned further for the sake of a warning.

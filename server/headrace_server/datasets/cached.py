@@ -1,0 +1,135 @@
+"""The dataset whose rows and index are blocks in the cache."""
+
+import bisect
+import functools
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from headrace_server.core.arrays import Array, Ints, offsets_of
+from headrace_server.core.columns import Column
+from headrace_server.datasets.indexing import Ranges, skip_reason
+from headrace_server.datasets.prepared import PreparedSource
+from headrace_server.planning.catalog import RowSize
+from headrace_server.planning.passes import Entries, Index
+from headrace_server.storage.cache import Cache
+from headrace_server.storage.tables import Located, Table
+
+SHORT_ROW_BYTES = 4096
+# A row's id and offset, and the offset of each of its lists and strings.
+HEAD_BYTES, OFFSET_BYTES = 12, 8
+
+
+class _IndexTable(Table):
+    def read(self, starts: Ints, sizes: Ints) -> tuple[Array, Array]:
+        return self.spans("length", starts, sizes), self.spans("targets", starts, sizes)
+
+
+class CachedDataset:
+    def __init__(self, cache: Cache, source: PreparedSource) -> None:
+        self.source, self.row_size, self._cache, rules = source, _row_size(source), cache, source.rules
+        self._data, self._entries = Table(cache, source.contents.blocks), _IndexTable(cache, source.entries)
+        self.index: Index = self._entries
+        self.open_index: Callable[[], Index] = functools.partial(_IndexTable, cache, source.entries)
+        self._entry_blocks, self._first_ids = np.array(source.entry_blocks), np.array(source.first_ids)
+        self._in_pieces = bool(rules.chunk) or rules.too_long == "split"
+        self._has_gaps = self._entries.first_rows[-1] < self._data.first_rows[-1]  # else entry n is row n
+        self.id_count = int(self._data.first_rows[-1])
+        if rules.chunk:
+            elements = self._data.first_elements(rules.measured[0])[offsets_of(source.contents.shard_blocks)]
+            self.id_count = int((-(-np.diff(elements) // rules.chunk)).sum())
+
+    def take(self, rows: Entries) -> tuple[Ints, Ints, dict[str, Column]]:
+        data, rules, types = self._data, self.source.rules, self.source.types
+        with data.mapped.reading():
+            ids, located, offsets = self._place(rows.entries)
+            if rules.chunk:
+                starts, lengths = data.first_elements(rules.measured[0])[located.numbers] + offsets, rows.lengths
+                chunks = {name: Column(own, data.spans(name, starts, lengths), lengths) for name, own in types.items()}
+                return ids, np.zeros_like(offsets), chunks
+            ranges = self._ranges((name for name, own in types.items() if own.kind != "scalar"), located, offsets)
+            columns = {
+                name: Column(own, data.scalars(name, located))
+                if own.kind == "scalar"
+                else Column(own, data.elements(name, located.numbers, *ranges[name]), ranges[name][1])
+                for name, own in types.items()
+            }
+        return ids, offsets, columns
+
+    def column_lengths(self, rows: Entries) -> dict[str, Array]:
+        lists = self.source.rules.groups
+        if self.source.rules.chunk:
+            return dict.fromkeys(lists, rows.lengths)
+        return {name: lengths for name, (_, lengths) in self._ranges(lists, *self._place(rows.entries)[1:]).items()}
+
+    def identify(self, entries: Ints) -> tuple[Ints, Ints]:
+        ids, _, offsets = self._place(entries)
+        return ids, offsets * (not self.source.rules.chunk)
+
+    def origin(self, entries: Ints) -> Ints:
+        found, (blocks, _), offsets = self._place(entries)
+        for block in np.unique(blocks).tolist() if self.source.rules.chunk else ():
+            rows = np.arange(*self._data.first_rows[block : block + 2])
+            starts = self._data.extents(self.source.rules.measured[0], self._data.locate(rows))[0]
+            found[blocks == block] = rows[starts.searchsorted(offsets[blocks == block], "right") - 1]
+        return found
+
+    def entries_of(self, row_id: int) -> Ints:
+        number = max(0, bisect.bisect(self.source.first_ids, row_id) - 1)
+        entries: Ints = np.arange(*self._entries.first_rows[number : number + 2])
+        return entries[np.flatnonzero(self.identify(entries)[0] == row_id)]
+
+    def why_skipped(self, row_id: int) -> tuple[str, int | None]:
+        if self.source.rules.chunk:
+            return "no_target", None
+        (number,), position = self._data.locate(np.array([row_id]))
+        return skip_reason(Table(self._cache, [self._data.blocks[number]]), self.source.rules, position)
+
+    def expect_windows_of(self, rows: int) -> None:
+        """Short rows share pages, so a window's batches come back to them. Mapping them again would be slow."""
+        for table in self._data, self._entries:
+            row_bytes = sum(block.size for block in table.blocks) / int(table.first_rows[-1])
+            table.mapped.working_bytes = int(rows * row_bytes) if row_bytes < SHORT_ROW_BYTES else 0
+
+    def refresh(self) -> None:
+        self._data.mapped.refresh()
+        self._entries.mapped.refresh()
+
+    def _place(self, entries: Ints) -> tuple[Ints, Located, Ints]:
+        """Each entry's id, its row in the blocks, and its offset."""
+        at = self._entries.locate(entries)
+        rows, offsets = at.positions, np.zeros(len(entries), np.int64)
+        with self._entries.mapped.reading():
+            if self._in_pieces or self._has_gaps:
+                rows = self._entries.scalars("row", at).astype(np.int64)
+            if self._in_pieces:
+                offsets = self._entries.scalars("offset", at).astype(np.int64)
+        return self._first_ids[at.numbers] + rows, Located(self._entry_blocks[at.numbers], rows), offsets
+
+    def _ranges(self, names: Iterable[str], located: Located, offsets: Ints) -> Ranges:
+        """The elements that are served of these lists and strings."""
+        rules, ranges = self.source.rules, {name: self._data.extents(name, located) for name in names}
+        for name, (passed, taken) in rules.kept({name: ranges[name][1] for name in rules.groups}, offsets).items():
+            ranges[name] = ranges[name][0] + passed, taken
+        return ranges
+
+
+def _row_size(source: PreparedSource) -> RowSize:
+    """The columns that give rows their length count by the token, and the others by their mean size in a row."""
+    blocks, rules = source.contents.blocks, source.rules
+    rows = max(1, sum(block.rows - block.broken for block in blocks))
+    elements = {name: sum(block.columns[name].elements for block in blocks) for name in source.types}
+    leaders = rules.measured if rules.summed else sorted(rules.measured, key=elements.__getitem__)[-1:]
+    tokens, groups = max(1, sum(elements[name] for name in leaders)), {rules.groups[name] for name in leaders}
+    per_row, per_token = float(HEAD_BYTES), 0.0
+    for name, own in source.types.items():
+        # Blocks that are read together are sent in the widest of their types.
+        dtype = np.result_type(*{block.columns[name].dtype for block in blocks})
+        width, mean = dtype.itemsize * (own.features or 1), elements[name] / rows
+        per_row += OFFSET_BYTES * (own.kind != "scalar")
+        if rules.groups.get(name) in groups:
+            per_token += width * elements[name] / tokens
+        else:
+            longest = source.longest if name in rules.groups and rules.lines_up(name) else mean
+            per_row += width * min(mean, longest, rules.limits.get(name, mean))
+    return RowSize(per_row, per_token, source.longest)

@@ -1,0 +1,29 @@
+"""The ways in which sources share a run. A new one is a module, a line in MIXERS and its name in the job's schema."""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+from headrace_server.core.arrays import Array
+from headrace_server.planning.catalog import PassCatalog
+from headrace_server.planning.epochs import EpochMixer, at_random, by_turns, equal_quotas, in_sequence, own_quotas
+from headrace_server.planning.steps import StepChunk
+from headrace_server.planning.weighted import WeightedMixer
+
+
+class Mixer(Protocol):
+    has_epochs: bool  # or else each source repeats at its own pace
+    steps_hold_all: bool  # every step has every source, and `accumulate` counts the rounds of each
+
+    def mix(self, catalog: PassCatalog) -> Iterator[StepChunk]:
+        """The run's steps, without end."""
+
+    def most_rounds(self, catalog: PassCatalog, passes: Sequence[Sequence[Array]], step_rounds: int) -> list[list[int]]:
+        """For each mixture in the run, a bound on each source's rounds in a step, from those of its first passes."""
+
+
+MIXERS: dict[str, Mixer] = {
+    "shuffled": EpochMixer(own_quotas, at_random),
+    "sequential": EpochMixer(own_quotas, in_sequence),
+    "together": EpochMixer(equal_quotas, by_turns, steps_hold_all=True),
+    "weighted": WeightedMixer(),
+}
