@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 export PATH := $(CURDIR)/.tools/programs/bin:$(PATH)
 
-.PHONY: demo test lint stubs docs bench installs
+.PHONY: demo test quick lint stubs docs bench installs
 
 demo: .venv/has-all
 	$(BIN)/python examples/demo.py
@@ -12,10 +12,14 @@ demo: .venv/has-all
 test: .venv/has-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
+quick: .venv/has-dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
 lint: .venv/has-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	PYTHON=$(PYTHON) scripts/stubs.sh --check
 
 stubs:

@@ -81,17 +81,17 @@ async def read_as_ranks(server: Server, job: str, ranks: int) -> tuple[float, in
     def connect(port):
         return grpc.aio.insecure_channel(f"127.0.0.1:{port}", list(OPTIONS.items()))
 
-    async def join(rank_spec):
-        request = pb.OpenRequest(protocol=1, job=job, seat=rank_spec, trainer=f"{ranks}-{rank_spec.rank}")
+    async def join(seat):
+        request = pb.OpenRequest(protocol=1, job=job, seat=seat, trainer=f"{ranks}-{seat.rank}")
         call = rpc.CoordinatorStub(channel := connect(server.port)).Open(request)
         while not (reply := await call.read()).HasField("opened"):
             pass
         return channel, call, reply.opened
 
-    async def read(rank_spec, opened):
+    async def read(seat, opened):
         async with connect(port) as channel:
             ask = channel.unary_stream(READ_METHOD, pb.ReadRequest.SerializeToString, WireFrame.from_wire)
-            request, tokens = pb.ReadRequest(fingerprint=opened.fingerprint, seat=rank_spec, max_bytes=1), 0
+            request, tokens = pb.ReadRequest(fingerprint=opened.fingerprint, seat=seat, max_bytes=1), 0
             while request.first_step < opened.train.steps:
                 began = time.perf_counter()
                 async for frame, _ in ask(request, timeout=120):
@@ -100,11 +100,11 @@ async def read_as_ranks(server: Server, job: str, ranks: int) -> tuple[float, in
                 request.max_bytes = next_read_bytes(ranks, request.max_bytes, time.perf_counter() - began, True)
             return tokens
 
-    (port,), seats = feeders_of(server).values(), [pb.Seat(rank=rank, world_size=ranks) for rank in range(ranks)]
+    (port,), ranks = feeders_of(server).values(), [pb.Seat(rank=rank, world_size=ranks) for rank in range(ranks)]
     keep_freed_memory()
-    joined = await asyncio.gather(*map(join, seats))
+    joined = await asyncio.gather(*map(join, ranks))
     began = time.perf_counter()
-    tokens = sum(await asyncio.gather(*(read(rank_spec, opened) for rank_spec, (_, _, opened) in zip(seats, joined))))
+    tokens = sum(await asyncio.gather(*(read(seat, opened) for seat, (_, _, opened) in zip(ranks, joined))))
     seconds = time.perf_counter() - began
     await asyncio.gather(*(channel.close() for channel, _, _ in joined))
     return tokens / seconds, tokens

@@ -20,7 +20,7 @@ from headrace_server.storage.blocks import CHECKSUM, SEGMENT, SEGMENT_BITS, Bloc
 from headrace_server.storage.cache import Cache
 
 # Pages that a process has mapped count as its memory, though they are the page cache's. Past this, and past what
-# shelves say that they will come back to, all maps are dropped.
+# readers say that they will come back to, all maps are dropped.
 RESIDENT_BYTES = 256 * 2**20
 MOST_MAPS = 16_384
 # Smaller files are read whole, as a process may have only 65,530 maps.
@@ -32,10 +32,10 @@ FEW_BLOCKS, REFRESH_SECONDS = 16, 1
 
 
 class _Residency:
-    """What all shelves of this process have mapped."""
+    """What this process has mapped, over all sources."""
 
     def __init__(self) -> None:
-        self.all_mapped: weakref.WeakSet[MappedBlocks] = weakref.WeakSet()
+        self.members: weakref.WeakSet[MappedBlocks] = weakref.WeakSet()
         self.lock = threading.Lock()
         self.bytes = self.maps = 0
 
@@ -43,13 +43,11 @@ class _Residency:
         if self.bytes <= RESIDENT_BYTES and self.maps <= MOST_MAPS:
             return
         with self.lock:
-            all_mapped = list(self.all_mapped)
-            if self.maps <= MOST_MAPS and self.bytes <= RESIDENT_BYTES + sum(
-                mapped.kept_bytes for mapped in all_mapped
-            ):
+            members = list(self.members)
+            if self.maps <= MOST_MAPS and self.bytes <= RESIDENT_BYTES + sum(each.kept_bytes for each in members):
                 return
             self.bytes = self.maps = 0
-        for mapped in all_mapped:
+        for mapped in members:
             mapped.unmap()
 
 
@@ -83,7 +81,7 @@ class MappedBlocks:
         self._thread = threading.local()
         self._lock = threading.RLock()
         with _residency.lock:
-            _residency.all_mapped.add(self)
+            _residency.members.add(self)
 
     @property
     def kept_bytes(self) -> int:
