@@ -100,11 +100,11 @@ async def read_as_ranks(server: Server, job: str, ranks: int) -> tuple[float, in
                 request.max_bytes = next_read_bytes(ranks, request.max_bytes, time.perf_counter() - began, True)
             return tokens
 
-    (port,), ranks = feeders_of(server).values(), [pb.Seat(rank=rank, world_size=ranks) for rank in range(ranks)]
+    (port,), seats = feeders_of(server).values(), [pb.Seat(rank=rank, world_size=ranks) for rank in range(ranks)]
     keep_freed_memory()
-    joined = await asyncio.gather(*map(join, ranks))
+    joined = await asyncio.gather(*map(join, seats))
     began = time.perf_counter()
-    tokens = sum(await asyncio.gather(*(read(seat, opened) for seat, (_, _, opened) in zip(ranks, joined))))
+    tokens = sum(await asyncio.gather(*(read(seat, opened) for seat, (_, _, opened) in zip(seats, joined))))
     seconds = time.perf_counter() - began
     await asyncio.gather(*(channel.close() for channel, _, _ in joined))
     return tokens / seconds, tokens

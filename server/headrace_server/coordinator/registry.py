@@ -95,8 +95,7 @@ class Registry:
         """Begins to open the job, unless another call is at it. Once the lease's future is done, call `enter`."""
         job_key = self._opener.job_key(spec)
         pending = (each for each in self._leases if each.job_key == job_key and not each.future.done())
-        alike = (each for each in pending if (each.spec.fingerprint, each.spec.alone) == (spec.fingerprint, spec.alone))
-        lease = next(alike, None) or self._begin(spec, job_key)
+        lease = next((each for each in pending if each.spec == spec), None) or self._begin(spec, job_key)
         lease.holders += 1
         handle = RunHandle(lease)
         try:
@@ -155,7 +154,8 @@ class Registry:
         wanted = [
             lease
             for fingerprint, lease in self._live.items()
-            if lease.job_key == job_key and (joins_any or fingerprint == spec.fingerprint)
+            if (lease.job_key, lease.spec.order) == (job_key, spec.order)
+            and (joins_any or fingerprint == spec.fingerprint)
         ]
         live, runner = wanted[-1].opened if wanted else None, TaskRunner(self._workers)
         lease = Lease(spec, runner, in_background(lambda: self._opener.open(spec, runner, live)), job_key)

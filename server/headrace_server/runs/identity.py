@@ -12,7 +12,7 @@ from headrace.errors import StateError, VersionError
 from headrace.job import Job, Source
 from headrace.job.values import MAX_EPOCHS, MAX_RANKS, Section
 from headrace_proto.v1 import headrace_pb2 as pb
-from headrace_server.planning import ORDER_VERSION
+from headrace_server.planning import ORDER_VERSION, ORDERS
 from headrace_server.planning.mixers import MIXERS
 from headrace_server.planning.ramps import NEVER, Stages, ramp_stages
 from headrace_server.planning.steps import Clock
@@ -78,7 +78,7 @@ def identity_of(run: Run) -> Identity:
         for name, source in job.sources.items()
     }
     return Identity(
-        order=ORDER_VERSION,
+        order=run.order,
         ranks=run.record.ranks,
         settings=settings,
         staged=staged,
@@ -120,7 +120,7 @@ def read_state(state: pb.State) -> Identity:
         identity = Identity.model_validate_json(state.identity)
     except (ValidationError, ValueError):
         raise StateError("the state is damaged; pass what `loader.state_dict()` returned, unchanged") from None
-    if identity.order != ORDER_VERSION:
+    if identity.order not in ORDERS:
         raise VersionError(f"the state has order {identity.order}, and this server makes {ORDER_VERSION}; upgrade it")
     return identity
 

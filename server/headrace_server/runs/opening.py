@@ -102,7 +102,7 @@ class Opener:
         """The run that this trainer was reading, or that the job's other ranks are."""
         wanted = [spec.fingerprint] if spec.fingerprint else [] if spec.alone else self._cache.pinned(job_key)
         record = self._cache.load("runs", checked_fingerprint(wanted[0]), RunRecord) if wanted else None
-        if record is None or (record.job, record.ranks) != (spec.job.to_json(), spec.ranks):
+        if record is None or (record.job, record.ranks, record.order) != (spec.job.to_json(), spec.ranks, spec.order):
             return None
         for source in record.all_sources:
             check_access(source.listing, self._roots)
@@ -128,7 +128,7 @@ class Opener:
                 usage = SourceUsage(source.loss or job.loss, job.eval_batch_of(source), training=False)
                 with about("evaluation set", name):
                     evals[name] = prepare_source(self._cache, name, source, usage, listings.eval[name], runner)
-        return RunRecord.of(job.to_json(), spec.ranks, sources, evals)
+        return RunRecord.of(job.to_json(), spec.ranks, sources, evals, spec.order)
 
     def _blocks_of(self, listings: Listings, runner: TaskRunner) -> Iterator[Block]:
         for name, listing in (*listings.sources.items(), *listings.eval.items()):

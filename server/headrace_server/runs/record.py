@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from headrace_server.core.keys import key_of
 from headrace_server.datasets.prepared import PreparedSource
-from headrace_server.planning import ORDER_VERSION
 from headrace_server.storage.blocks import Block
 
 Sources = dict[str, PreparedSource]
@@ -20,7 +19,7 @@ class RunRecord:
     order: int = 1  # a key of ORDERS; the first release's records lack it
 
     @classmethod
-    def of(cls, job: str, ranks: int, sources: Sources, evals: Sources, order: int = ORDER_VERSION) -> "RunRecord":
+    def of(cls, job: str, ranks: int, sources: Sources, evals: Sources, order: int) -> "RunRecord":
         content = [
             (source.data_digest, source.index_digest, source.types, source.listing.recipe.pad_id)
             for source in (*sources.values(), *evals.values())

@@ -8,6 +8,7 @@ from headrace.job import Job
 from headrace.job.values import MAX_RANKS, MAX_STEPS
 from headrace.version import OLDEST_PROTOCOL, PROTOCOL, VERSION
 from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.planning import ORDER_VERSION
 from headrace_server.planning.dealing import RankSpec
 from headrace_server.runs.corrections import FIRST_CHECKING_READER, accepting_faults
 from headrace_server.runs.identity import read_state
@@ -21,6 +22,7 @@ class RunSpec:
     ranks: int
     fingerprint: str = ""  # set when reconnecting
     alone: bool = False  # no other rank must be joined
+    order: int = ORDER_VERSION  # or the one that a saved state names
 
 
 def check_protocol(protocol: int, release: str = "") -> None:
@@ -43,7 +45,13 @@ def run_spec_of(request: pb.OpenRequest) -> RunSpec:
     if request.state.step >= MAX_STEPS and job.epochs == "endless":
         raise LimitError(f"the state is at step {request.state.step:,}, past the limit of {MAX_STEPS:,}")
     fingerprint = request.fingerprint and checked_fingerprint(request.fingerprint)
-    return RunSpec(job, job.ranks or (saved.ranks if saved else rank_spec.devices), fingerprint, request.alone)
+    return RunSpec(
+        job,
+        job.ranks or (saved.ranks if saved else rank_spec.devices),
+        fingerprint,
+        request.alone,
+        saved.order if saved else ORDER_VERSION,
+    )
 
 
 def _check_infeed(job: Job) -> None:
