@@ -1,7 +1,8 @@
 """The job's schema."""
 
 from headrace.job.batching import Batching, Bucket, Ramp
-from headrace.job.model import Job, JobLike, LearningRate, Mix
+from headrace.job.model import Job, JobLike
+from headrace.job.schedules import LearningRate, Mix
 from headrace.job.sources import Column, Source
 
 __all__ = ["Batching", "Bucket", "Column", "Job", "JobLike", "LearningRate", "Mix", "Ramp", "Source"]

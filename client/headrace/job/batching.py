@@ -13,9 +13,9 @@ from headrace.job.values import (
     MAX_STAGES,
     AnyCase,
     Position,
-    Rows,
+    RowCount,
     Section,
-    Tokens,
+    TokenCount,
     Whole,
 )
 
@@ -23,15 +23,15 @@ REPLACED_BY_BUCKETS = ("max_tokens", "max_rows", "rows_multiple", "pad_multiple"
 
 
 class Bucket(Section):
-    length: Tokens = Field(description="The inclusive bound, and the width of every batch of this bucket.")
-    rows: Rows = Field(description="The rows in every batch of this bucket.")
+    length: TokenCount = Field(description="The inclusive bound, and the width of every batch of this bucket.")
+    rows: RowCount = Field(description="The rows in every batch of this bucket.")
 
 
 class Batching(Section):
-    max_tokens: Tokens | None = Field(None, description="Token slots in one rank's batch, counting padding.")
-    max_rows: Rows | None = Field(None, description="Rows in one rank's batch.")
-    rows_multiple: Rows = Field(1, description="A batch of at least this many rows holds a multiple of it.")
-    pad_multiple: Tokens = Field(1, description="Widths are rounded up to a multiple of this.")
+    max_tokens: TokenCount | None = Field(None, description="Token slots in one rank's batch, counting padding.")
+    max_rows: RowCount | None = Field(None, description="Rows in one rank's batch.")
+    rows_multiple: RowCount = Field(1, description="A batch of at least this many rows holds a multiple of it.")
+    pad_multiple: TokenCount = Field(1, description="Widths are rounded up to a multiple of this.")
     pool: Annotated[Whole, Field(ge=0, le=2**20)] | None = Field(
         None,
         description="Sort this many batches together; 0 does not sort. "
@@ -59,6 +59,13 @@ class Batching(Section):
                 raise ValueError(f"a bucket holds more than the limit of {MAX_BATCH_TOKENS:,} slots; lower its rows")
         return self
 
+    @property
+    def widest_row(self) -> int | None:
+        """The longest row that fits in a batch, if there is a limit."""
+        if self.buckets:
+            return self.buckets[-1].length
+        return self.max_tokens and self.max_tokens - self.max_tokens % self.pad_multiple
+
     def overridden_by(self, other: "Batching | None") -> "Batching":
         """These settings, with the keys that a source states for itself."""
         if other is None:
@@ -76,8 +83,8 @@ class Ramp(Section):
         "max_rows", description="The setting that changes."
     )
     kind: Annotated[Literal["linear", "exponential", "stages"], AnyCase] = Field("linear", description="Its course.")
-    start: Tokens = Field(32, description="The first value. The default is for `max_rows` only.")
-    end: Tokens = Field(256, description="The last value. The default is for `max_rows` only.")
+    start: TokenCount = Field(32, description="The first value. The default is for `max_rows` only.")
+    end: TokenCount = Field(256, description="The last value. The default is for `max_rows` only.")
     period: Annotated[Position, Field(ge=1)] = Field(
         10, description="A linear ramp reaches `end` here. An unfinished exponential one jumps to `end` just after."
     )
@@ -85,7 +92,7 @@ class Ramp(Section):
         1, description="Until `period`, the value changes only at multiples of this."
     )
     gamma: Annotated[float, Field(gt=1, le=1e9)] = Field(5, description="The factor of an exponential ramp.")
-    stages: Annotated[dict[Position, Tokens], Field(max_length=MAX_STAGES)] | None = Field(
+    stages: Annotated[dict[Position, TokenCount], Field(max_length=MAX_STAGES)] | None = Field(
         None, description="For `kind: stages`: the value from each position on, as in `{0: 32, 4: 64}`."
     )
     unit: Annotated[Literal["epochs", "steps", "tokens"], AnyCase] = Field(

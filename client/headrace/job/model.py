@@ -1,7 +1,7 @@
-"""The job: one model that says what a run serves."""
+"""The job, which says what a run serves, and the combinations of its keys that have no meaning."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, Union
 
 from pydantic import (
@@ -18,94 +18,23 @@ from pydantic import (
 from headrace.errors import JobError
 from headrace.job.batching import Batching, Ramp
 from headrace.job.reading import explain, read_yaml
-from headrace.job.rules import check_combinations
+from headrace.job.schedules import LearningRate, Mix
 from headrace.job.sources import Loss, Source
 from headrace.job.values import (
     MAX_ACCUMULATE,
     MAX_EPOCHS,
     MAX_RANKS,
     MAX_SOURCES,
-    MAX_STEPS,
     AnyCase,
     Name,
     Position,
     Section,
+    StepCount,
     Whole,
 )
 
 JobLike = Union["Job", Mapping[str, Any], str, "os.PathLike[str]"]
-Steps = Annotated[Whole, Field(ge=1, le=MAX_STEPS)]
-Schedule = Literal[
-    "constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial", "inverse_sqrt"
-]
 PATHS = (str, os.PathLike, list, tuple)
-DECAYING = ("linear", "cosine", "cosine_with_restarts", "polynomial")
-
-
-class Mix(Section):
-    mode: Annotated[Literal["shuffled", "sequential", "together", "weighted"], AnyCase] = Field(
-        "shuffled", description="How the sources share a run."
-    )
-    fillup: bool = Field(False, description="Smaller sources restart until they have as many rounds as the largest.")
-    unit: Annotated[Literal["tokens", "rows", "batches"], AnyCase] = Field(
-        "tokens", description="What the weights of `weighted` share out."
-    )
-    temperature: Annotated[float, Field(ge=0.01, le=1e6)] | None = Field(
-        None, description="Shares follow weight^(1/temperature). If no source has a weight, its size is its weight."
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_mode(cls, given: Any) -> Any:
-        return {"mode": given} if isinstance(given, str) else given
-
-
-class LearningRate(Section):
-    schedule: Annotated[Schedule, AnyCase] = Field(
-        "constant", description="The curve of `step.lr_factor`. With a warm-up, the default is `constant_with_warmup`."
-    )
-    warmup_steps: Annotated[Whole, Field(ge=0, le=MAX_STEPS)] | None = Field(None, description="Steps of warm-up.")
-    warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = Field(
-        None, description="Warm-up as a share of all steps, rounded down."
-    )
-    steps: Steps | None = Field(None, description="The length of the curve. Default: the run's true step count.")
-    cycles: Annotated[float, Field(gt=0, le=1e6)] | None = Field(
-        None, description="Waves of `cosine` (default 0.5), or cycles of `cosine_with_restarts` (default 1)."
-    )
-    power: Annotated[float, Field(gt=0, le=1e3)] = Field(1, description="The exponent of `polynomial`.")
-    end_ratio: Annotated[float, Field(ge=0, lt=1)] = Field(0, description="The factor that a decay ends at.")
-    timescale: Steps | None = Field(None, description="For `inverse_sqrt`. Default: the warm-up, or 10,000.")
-    scale: Annotated[Literal["sqrt", "linear"], AnyCase] | None = Field(
-        None, description="Also multiply by the ramp's value over its first value, or by the root of that."
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_schedule(cls, given: Any) -> Any:
-        if isinstance(given, int | float) or (isinstance(given, str) and given[:1].isdigit()):
-            raise ValueError(f"expected a schedule, found {given}; the rate itself is set on the optimizer")
-        if isinstance(given, dict) and (given.get("warmup_steps") or given.get("warmup_ratio")):
-            return {"schedule": "constant_with_warmup", **given}
-        return {"schedule": given} if isinstance(given, str) else given
-
-    @model_validator(mode="after")
-    def _check(self) -> "LearningRate":
-        if self.warmup_steps is not None and self.warmup_ratio is not None:
-            raise ValueError("set `warmup_steps` or `warmup_ratio`, not both")
-        used_by = {
-            "cycles": ("cosine", "cosine_with_restarts"),
-            "power": ("polynomial",),
-            "end_ratio": DECAYING,
-            "timescale": ("inverse_sqrt",),
-        }
-        for key in self.stated(*used_by):
-            if self.schedule not in used_by[key]:
-                raise ValueError(f"`{key}` has no meaning with `{self.schedule}`; it serves {', '.join(used_by[key])}")
-        return self
-
-    @property
-    def needs_length(self) -> bool:
-        return self.steps is None and (self.schedule in DECAYING or bool(self.warmup_ratio))
 
 
 class Job(Section):
@@ -116,7 +45,7 @@ class Job(Section):
     epochs: Annotated[Annotated[Whole, Field(ge=1, le=MAX_EPOCHS)] | Literal["endless"], AnyCase] | None = Field(
         None, description="The run's length in epochs (default 1), or `endless`."
     )
-    steps: Steps | None = Field(None, description="The run's length in steps.")
+    steps: StepCount | None = Field(None, description="The run's length in steps.")
     tokens: Annotated[Position, Field(ge=1)] | None = Field(
         None, description="The run ends with the step that reaches this many real tokens."
     )
@@ -188,7 +117,9 @@ class Job(Section):
             job: Job = validate(given)
         except ValidationError as error:
             raise JobError(explain(error, cls)) from None
-        check_combinations(job)
+        for check in (_length_errors, _ramp_errors, _mix_errors, _source_errors):
+            for reason in check(job):
+                raise JobError(reason)
         return job
 
     @classmethod
@@ -233,3 +164,96 @@ class Job(Section):
         if self.ramp is None or self.ramp.of == "accumulate":
             return self.batch
         return self.batch.model_copy(update={self.ramp.of: value})
+
+
+def _length_errors(job: Job) -> Iterator[str]:
+    if len(given := job.stated("epochs", "steps", "tokens")) > 1:
+        yield f"`{given[0]}` and `{given[1]}` both set the run's length; keep one"
+    if job.epochs == "endless" and job.lr.needs_length:
+        yield "lr: this schedule is sized from the run's length, and an endless run has none; set `lr.steps`"
+
+
+def _ramp_errors(job: Job) -> Iterator[str]:
+    if job.ramp is None:
+        if job.lr.scale:
+            yield "lr.scale follows the ramp, and this job has no `ramp`; add one, or remove `scale`"
+        return
+    key = job.ramp.of
+    if key == "accumulate":
+        if job.stated("accumulate"):
+            yield "`accumulate` is set by the ramp and by its own key; remove the key"
+        return
+    batches = {"batch": job.batch} | {f"sources.{name}.batch": source.batch for name, source in job.sources.items()}
+    for where, batch in batches.items():
+        if batch and batch.buckets:
+            yield f"{where}.buckets fixes every shape, so `{key}` cannot ramp; ramp `accumulate` instead"
+        if batch and batch.stated(key):
+            yield f"`{key}` is set by the ramp and by {where}.{key}; remove {where}.{key}"
+
+
+def _mix_errors(job: Job) -> Iterator[str]:
+    if job.mix.mode == "weighted":
+        yield from _weighted_errors(job)
+        return
+    for key in job.mix.stated("unit", "temperature"):
+        yield f"mix.{key} has no meaning with `mode: {job.mix.mode}`; remove it, or set `mode: weighted`"
+    for name, source in job.sources.items():
+        if source.weight not in (None, {0: 1}):
+            yield f"sources.{name}.weight has no meaning with `mode: {job.mix.mode}`; set `mix: {{mode: weighted}}`"
+    quotas = [source.rounds for source in job.sources.values()]
+    if set(quotas) == {0}:
+        yield "every source has `rounds: 0`, so an epoch would be empty; give one of them rounds"
+    if job.mix.mode == "together" and (0 in quotas or len(set(quotas) - {None}) > 1):
+        yield "`together` gives every source the same rounds, at least one; make `rounds` equal, or set it only once"
+
+
+def _weighted_errors(job: Job) -> Iterator[str]:
+    reason = "`weighted` mixing has no epochs, as each source repeats at its own pace"
+    if job.epochs != "endless" and not job.stated("steps", "tokens"):
+        yield f"{reason}; give the run's length as `steps` or `tokens`"
+    for key in job.stated("curriculum") + [f"mix.{key}" for key in job.mix.stated("fillup")]:
+        yield f"{reason}; remove `{key}`"
+    if job.ramp and job.ramp.unit == "epochs":
+        yield f"{reason}; ramp `accumulate` with `unit: steps` or `unit: tokens`"
+    for name, source in job.sources.items():
+        for key in source.stated("rounds", "rotate"):
+            yield f"{reason}; remove sources.{name}.{key}"
+    stages = [source.weight or {0: 1.0} for source in job.sources.values()]
+    current = [0.0] * len(stages)
+    changes = sorted((start, number, weight) for number, own in enumerate(stages) for start, weight in own.items())
+    for change, (start, number, weight) in enumerate(changes, 1):
+        current[number] = weight
+        if (change == len(changes) or changes[change][0] != start) and not any(current):
+            yield f"every source has weight 0 from {start} on; give one of them a weight there"
+
+
+def _source_errors(job: Job) -> Iterator[str]:
+    for name, source in job.sources.items():
+        yield from _batch_errors(job, f"sources.{name}", source, job.smallest_batch_of(source))
+    for name, source in job.eval.items():
+        for key in source.stated("weight", "rounds", "rotate", "loss_weight"):
+            yield f"eval.{name}.{key} has no meaning, as an evaluation set is served whole and alone; remove it"
+        if source.batch and source.batch.drop_remainder:
+            yield f"eval.{name}.batch.drop_remainder would leave rows unevaluated; remove it"
+        yield from _batch_errors(job, f"eval.{name}", source, job.eval_batch_of(source))
+
+
+def _batch_errors(job: Job, where: str, source: Source, batch: Batching) -> Iterator[str]:
+    if not (batch.max_tokens or batch.max_rows or batch.buckets):
+        yield f"{where} has no batch limit; set batch.max_tokens, batch.max_rows or batch.buckets"
+    if batch.max_tokens and batch.pad_multiple > batch.max_tokens:
+        yield f"{where}: pad_multiple {batch.pad_multiple} is above max_tokens {batch.max_tokens}; lower it"
+    fits = batch.widest_row
+    for key in ("max_length", "chunk"):
+        if fits and (value := getattr(source, key)) and value > fits:
+            yield f"{where}.{key} is {value}, but the smallest batch fits rows of {fits}; lower it, or enlarge batches"
+    if batch.layout != "packed":
+        return
+    if not batch.max_tokens:
+        yield f"{where}: `layout: packed` fills batches up to `max_tokens`; set it"
+    if job.loss_of(source) == "rows":
+        yield f"{where}: `layout: packed` joins rows, so it needs token targets; set `loss: causal` or `loss: tokens`"
+    if batch.stated("rows_multiple"):
+        yield f"{where}: a packed batch is a single row, so `rows_multiple` has no meaning; remove it"
+    if any(column.side == "left" for column in (source.columns or {}).values()):
+        yield f"{where}: a packed batch has no padding between rows, so `side: left` has no meaning; remove it"

@@ -15,7 +15,7 @@ from headrace.job.values import (
     Names,
     Position,
     Section,
-    Tokens,
+    TokenCount,
     Weight,
     Whole,
     as_list,
@@ -95,7 +95,7 @@ class Column(Section):
     aligned_with: Name | Literal[False] | None = Field(
         None, description="The list column that this one is cut and padded with, value for value, or `false` for none."
     )
-    max_length: Tokens | None = Field(None, description="This column's own limit, handled as `too_long` says.")
+    max_length: TokenCount | None = Field(None, description="This column's own limit, handled as `too_long` says.")
     mask: Name | None = Field(
         None, description="Serve this column's mask under this name. `input_ids` gets `attention_mask` by default."
     )
@@ -190,11 +190,11 @@ class Source(Section):
     length: Name | LengthSum | None = Field(
         None, description="The column that gives a row's length, or `{sum: [a, b]}`. Default: the longest list."
     )
-    max_length: Tokens | None = Field(None, description="The longest row. Default: what fits the smallest batch.")
+    max_length: TokenCount | None = Field(None, description="The longest row. Default: what fits the smallest batch.")
     too_long: Annotated[Literal["error", "skip", "truncate", "split"], AnyCase] = Field(
         "error", description="What to do with a longer row."
     )
-    chunk: Tokens | None = Field(None, description="Join the rows and cut them into this many tokens each.")
+    chunk: TokenCount | None = Field(None, description="Join the rows and cut them into this many tokens each.")
     rotate: bool = Field(False, description="Epoch e reads only entry e mod n of `path`.")
     weight: Annotated[dict[Position, Weight], Field(max_length=MAX_STAGES)] | None = Field(
         None, description="The share in weighted mixing (default 1), or stages in the run's unit: `{0: 9, 8000: 5}`."

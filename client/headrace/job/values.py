@@ -48,8 +48,9 @@ def as_list(value: Any) -> Any:
 AnyCase = BeforeValidator(_lower_case)
 Whole = Annotated[int, BeforeValidator(_whole_number)]
 Position = Annotated[Whole, Field(ge=0, le=2**60)]
-Tokens = Annotated[Whole, Field(ge=1, le=MAX_BATCH_TOKENS)]
-Rows = Annotated[Whole, Field(ge=1, le=MAX_BATCH_ROWS)]
+TokenCount = Annotated[Whole, Field(ge=1, le=MAX_BATCH_TOKENS)]
+RowCount = Annotated[Whole, Field(ge=1, le=MAX_BATCH_ROWS)]
+StepCount = Annotated[Whole, Field(ge=1, le=MAX_STEPS)]
 Weight = Annotated[float, Field(ge=0, le=1e18)]
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 Names = Annotated[list[Name], BeforeValidator(as_list), Field(min_length=1)]

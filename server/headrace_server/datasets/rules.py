@@ -8,7 +8,6 @@ import numpy as np
 from headrace.errors import JobError
 from headrace.job import Batching, Source
 from headrace.job.roles import LABELS, beside, is_ids, is_labels
-from headrace.job.rules import widest_row
 from headrace.job.sources import LengthSum
 from headrace_server.core.arrays import Ints
 from headrace_server.core.columns import ColumnType
@@ -133,7 +132,7 @@ def row_rules(
         groups,
         measured=stated or list(groups),
         summed=isinstance(source.length, LengthSum),
-        max_length=source.max_length or widest_row(usage.batch),
+        max_length=source.max_length or usage.batch.widest_row,
         limits={name: limit for name, limit in limits.items() if name in groups},
         too_long=source.too_long,
         chunk=source.chunk,

@@ -5,7 +5,7 @@ from fractions import Fraction
 import numpy as np
 
 from headrace.job import LearningRate
-from headrace.job.model import DECAYING
+from headrace.job.schedules import DECAYING
 from headrace_server.core.arrays import Array, Floats
 
 DEFAULT_TIMESCALE = 10_000

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from headrace.errors import DataError, StateError
 from headrace.job import Job
-from headrace.job.rules import widest_row
 from headrace_server.core.errors import about
 from headrace_server.core.keys import key_of
 from headrace_server.core.tasks import TaskRunner
@@ -91,7 +90,7 @@ class Opener:
         try:
             for own, sources, training in (listings.sources, job.sources, True), (listings.eval, job.eval, False):
                 for name, source in sources.items():
-                    widest = widest_row(job.smallest_batch_of(source) if training else job.eval_batch_of(source))
+                    widest = (job.smallest_batch_of(source) if training else job.eval_batch_of(source)).widest_row
                     with about("source" if training else "evaluation set", name):
                         own[name] = list_source(source, self._roots, self._cache, widest, training, job.loss)
         except DataError as error:
