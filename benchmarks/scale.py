@@ -19,8 +19,8 @@ from benchmarks.corpus import DATA, lengths_of
 from benchmarks.delivery import SLOTS, dictionary_job
 from benchmarks.memory import memory_of, own_memory_of, sampling
 from benchmarks.synthetic import write_rows
-from headrace._runtime.prefetch import next_read_bytes
 from headrace._transport.channels import OPTIONS
+from headrace._transport.tuning import Tuning
 from headrace._wire.encoding import READ_METHOD, WireFrame
 from headrace._wire.heap import keep_freed_memory
 from headrace_proto.v1 import headrace_pb2 as pb
@@ -97,7 +97,9 @@ async def read_as_ranks(server: Server, job: str, ranks: int) -> tuple[float, in
                 async for frame, _ in ask(request, timeout=120):
                     request.first_step = frame.first_step + len(frame.steps.batches)
                     tokens += sum(frame.batches.tokens)
-                request.max_bytes = next_read_bytes(ranks, request.max_bytes, time.perf_counter() - began, True)
+                request.max_bytes = Tuning().next_read_bytes(
+                    ranks, request.max_bytes, time.perf_counter() - began, True
+                )
             return tokens
 
     (port,), seats = feeders_of(server).values(), [pb.Seat(rank=rank, world_size=ranks) for rank in range(ranks)]

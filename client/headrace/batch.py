@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from headrace._padding.geometry import place
+from headrace._padding.geometry import placement_of
 from headrace._wire.frames import Array, SourceRows
 from headrace.errors import UsageError
+from headrace.job.roles import LABELS, beside, is_ids
 
 if TYPE_CHECKING:
     import torch
@@ -112,7 +113,7 @@ class Batch(MutableMapping[str, Any]):
         layout = self._list_column(column)
         lengths = self.lengths(layout.name)[:, None]
         padded = self._inputs.get(layout.name)
-        width = place(self._rows, layout).shapes[self._number][1] if padded is None else padded.shape[1]
+        width = placement_of(self._rows, layout).shapes[self._number][1] if padded is None else padded.shape[1]
         positions = torch.arange(width, device=lengths.device)
         if self._rows.layout.packed:
             return positions[None] < lengths.sum()
@@ -143,8 +144,8 @@ class Batch(MutableMapping[str, Any]):
         layout = self._rows.layout
         lists = {column.name: column for column in layout.columns if column.kind == column.KIND_LIST}
         name = name or layout.length_column
-        if name not in lists and name.endswith("labels") and layout.causal:
-            name = name.removesuffix("labels") + "input_ids"
+        if name not in lists and layout.causal:  # labels that were made from ids have their shape
+            name = next((ids for ids in lists if is_ids(ids) and beside(ids, LABELS) == name), name)
         if name not in lists:
             raise UsageError(f"source {self.source!r} has no list column {name!r}; it has {list(lists)}")
         return lists[name]

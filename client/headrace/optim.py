@@ -4,8 +4,7 @@ This module needs torch, so `headrace` imports it only when `headrace.optim` is 
 """
 
 import weakref
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,32 +12,13 @@ from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
+from headrace.loader import Loader
+
 __all__ = ["Scheduler", "adamw", "param_groups", "scheduler"]
 
 
-class Followed(Protocol):
-    """What a scheduler needs of a loader."""
-
-    @property
-    def position(self) -> int: ...
-
-    def lr_factor(self, step: int) -> float: ...
-
-    def on_move(self, callback: Callable[[], None]) -> None: ...
-
-
-class _Hooks:
-    def __init__(self, *handles: RemovableHandle) -> None:
-        self._handles, self.removed = handles, False
-
-    def remove(self) -> None:
-        self.removed = True
-        for handle in self._handles:
-            handle.remove()
-
-
 # An optimizer obeys only its latest scheduler, as when a second stage of training has a loader of its own.
-_in_charge: weakref.WeakKeyDictionary[Optimizer, _Hooks] = weakref.WeakKeyDictionary()
+_active_hooks: weakref.WeakKeyDictionary[Optimizer, list[RemovableHandle]] = weakref.WeakKeyDictionary()
 
 
 class Scheduler(LRScheduler):
@@ -48,18 +28,18 @@ class Scheduler(LRScheduler):
     twice or not at all: the rate is set once more just before each update.
     """
 
-    def __init__(self, optimizer: Optimizer, loader: Followed) -> None:
+    def __init__(self, optimizer: Optimizer, loader: Loader) -> None:
         self._loader = loader
         self._moved_to: int | None = None
         super().__init__(optimizer)
         # Accelerate and Lightning wrap the optimizer in one that runs no hooks of its own.
         inner: Optimizer = getattr(optimizer, "optimizer", optimizer)
-        if earlier := _in_charge.get(inner):
-            earlier.remove()
-        self._hooks = _in_charge[inner] = _Hooks(
+        while earlier := _active_hooks.get(inner):
+            earlier.pop().remove()
+        self._hooks = _active_hooks[inner] = [
             inner.register_step_pre_hook(lambda *_: self._before_update()),
             inner.register_load_state_dict_post_hook(lambda _: self.step()),
-        )
+        ]
         loader.on_move(self._after_move)
 
     def step(self, epoch: int | None = None) -> None:
@@ -79,7 +59,7 @@ class Scheduler(LRScheduler):
 
     def _after_move(self) -> None:
         self._moved_to = self._loader.position
-        if not self._hooks.removed:
+        if self._hooks:  # a later scheduler empties the list
             self.step()
 
     def _before_update(self) -> None:
@@ -94,7 +74,7 @@ class Scheduler(LRScheduler):
     def _set_rates(self, step: int) -> None:
         groups = self.optimizer.param_groups
         self.last_epoch = step
-        self.base_lrs = [_base_rate(group) for group in groups]
+        self.base_lrs = [initial_lr(group) for group in groups]
         self._last_lr = self.get_lr()
         for group, rate in zip(groups, self._last_lr):
             if isinstance(group["lr"], torch.Tensor):
@@ -103,13 +83,14 @@ class Scheduler(LRScheduler):
                 group["lr"] = rate
 
 
-def _base_rate(group: dict[str, Any]) -> Any:
+def initial_lr(group: dict[str, Any]) -> Any:
+    """The rate that factors multiply. It is recorded in the group on first use."""
     if "initial_lr" not in group:  # a group added later, or restored from a run without a scheduler
         group["initial_lr"] = group["lr"].clone() if isinstance(group["lr"], torch.Tensor) else group["lr"]
     return group["initial_lr"]
 
 
-def scheduler(optimizer: Optimizer, loader: Followed) -> Scheduler:
+def scheduler(optimizer: Optimizer, loader: Loader) -> Scheduler:
     """A scheduler that applies the job's `lr` at the loader's position."""
     return Scheduler(optimizer, loader)
 

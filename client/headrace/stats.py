@@ -36,7 +36,7 @@ class Stats:
         return 1 - self.tokens / self.slots if self.slots else 0.0
 
 
-class Tally:
+class SourceCounts:
     """What was handed out from one source."""
 
     __slots__ = ("batches", "dummies", "rows", "slots", "tokens")
@@ -46,7 +46,7 @@ class Tally:
 
 
 class Stopwatch:
-    """Adds up stretches of time, which may nest. Another thread may read it while it runs."""
+    """Adds up intervals of time, which may nest. Another thread may read it while it runs."""
 
     def __init__(self) -> None:
         self._state: tuple[float, float | None] = 0.0, None  # one value, so a reader never sees half a change
@@ -75,32 +75,30 @@ class Stopwatch:
         return 0.0 if since is None else time.perf_counter() - since
 
 
-class Meter:
+class StatsRecorder:
     """The trainer's thread writes to it, and the thread that reports reads it."""
 
-    def __init__(self, position: int) -> None:
-        self.position = position
+    def __init__(self) -> None:
         self.steps = self.bytes = 0
-        self.tallies: dict[tuple[str, str], Tally] = {}
+        self.by_source: dict[tuple[str, str], SourceCounts] = {}
         self.opening, self.first_wait, self.waiting, self.padding = Stopwatch(), Stopwatch(), Stopwatch(), Stopwatch()
-        self._loops = Stopwatch()
-        self.looping = self._loops.running
+        self.looping = Stopwatch()
 
     @property
     def active_seconds(self) -> float:
         first_wait = self.first_wait.seconds
-        return max(0.0, self._loops.seconds - first_wait)
+        return max(0.0, self.looping.seconds - first_wait)
 
-    def tally(self, eval_name: str, source: str) -> Tally:
-        return self.tallies.setdefault((eval_name, source), Tally())
+    def counts(self, eval_name: str, source: str) -> SourceCounts:
+        return self.by_source.setdefault((eval_name, source), SourceCounts())
 
-    def report(self) -> pb.ReportRequest:
+    def report(self, position: int) -> pb.ReportRequest:
         received = [
-            pb.Received(eval=eval_name, source=source, **{name: getattr(tally, name) for name in Tally.__slots__})
-            for (eval_name, source), tally in self.tallies.copy().items()
+            pb.Received(eval=eval_name, source=source, **{name: getattr(own, name) for name in SourceCounts.__slots__})
+            for (eval_name, source), own in self.by_source.copy().items()
         ]
         return pb.ReportRequest(
-            step=self.position,
+            step=position,
             wait_seconds=self.waiting.seconds,
             waiting_for=self.waiting.current,
             pad_seconds=self.padding.seconds,
@@ -119,5 +117,5 @@ class Meter:
             active_seconds=self.active_seconds,
             reconnects=reconnects,
             skipped=skipped,
-            **{name: sum(getattr(tally, name) for tally in self.tallies.values()) for name in Tally.__slots__},
+            **{name: sum(getattr(own, name) for own in self.by_source.values()) for name in SourceCounts.__slots__},
         )

@@ -13,6 +13,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.data import DataLoader, IterableDataset
 
 import headrace
+from headrace._transport.tuning import Tuning
 from tests.integrations.processes import on_processes
 from tests.support.data import random_lengths, row_ids, write_tokens
 from tests.support.servers import wait_until
@@ -129,12 +130,9 @@ def new_threads(address):
 
 
 @pytest.mark.parametrize("steps_of", [iter, lambda each: next(each.epochs()), lambda each: each.eval("valid")])
-def test_a_break_or_an_exception_ends_the_prefetching(job, address, new_threads, steps_of, monkeypatch):
-    monkeypatch.setattr("headrace._runtime.prefetch.read_bytes", lambda _: 0)
-    monkeypatch.setattr(
-        "headrace._runtime.prefetch.FEWEST_FRAMES", 0
-    )  # so that the thread cannot end by having read everything
-    with headrace.Loader(job | {"batch": {"max_rows": 1}, "epochs": 50}, server=address) as loader:
+def test_a_break_or_an_exception_ends_the_prefetching(job, address, new_threads, steps_of):
+    tuning = Tuning(usual_read_bytes=0, min_frames=0)  # so that the thread cannot end by having read everything
+    with headrace.Loader(job | {"batch": {"max_rows": 1}, "epochs": 50}, server=address, _tuning=tuning) as loader:
         for _ in steps_of(loader):
             break
         assert "headrace-prefetch" not in new_threads()

@@ -39,10 +39,9 @@ def test_random_frames_equal_a_plain_reference(make):
             assert_same(found, case.expected())
 
 
-def test_long_stretches_are_padded_like_short_ones(monkeypatch):
-    monkeypatch.setattr("headrace._padding.host.LONG_STRETCH_BYTES", 0)
+def test_long_runs_are_padded_like_short_ones():
     for case in map(Case, range(200)):
-        assert_same(HostPadder().start([case.rows()])()[0], case.expected())
+        assert_same(HostPadder(long_run_bytes=0).start([case.rows()])()[0], case.expected())
 
 
 @pytest.mark.parametrize("make", PADDERS)

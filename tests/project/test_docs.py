@@ -91,4 +91,6 @@ def test_the_clients_page_names_its_whole_surface():
         name for each in (headrace.Loader, headrace.Step, headrace.Batch) for name in vars(each) if name[0] != "_"
     ]
     errors = [name for name in headrace.__all__ if name.endswith("Error")]
-    assert [name for name in (*arguments, *members, *errors) if not re.search(rf"[`.]{name}\b", page)] == []
+    assert [
+        name for name in (*arguments, *members, *errors) if name != "_tuning" and not re.search(rf"[`.]{name}\b", page)
+    ] == []

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 
-from headrace._padding.geometry import Inputs, Sheet, by_batch, sequence_inputs, sheets_of
+from headrace._padding.geometry import Inputs, PaddingPlan, by_batch, padding_plans, sequence_inputs
 from headrace._padding.transfer import ALIGNMENT, CudaTransfer, Transfer
 from headrace._wire.frames import Array, SourceRows
 from headrace._wire.protocol import IGNORED_LABEL
@@ -27,17 +27,17 @@ class DevicePadder:
         self._transfer = CudaTransfer(device) if device.type == "cuda" else Transfer(device)
 
     def start(self, sources: Sequence[SourceRows]) -> Callable[[], list[list[Inputs]]]:
-        by_source = [[_Column(sheet) for sheet in sheets_of(rows)] for rows in sources]
+        by_source = [[_Column(plan) for plan in padding_plans(rows)] for rows in sources]
         columns = [column for own in by_source for column in own]
 
         def pad(copies: list[torch.Tensor]) -> list[torch.Tensor]:
             remaining = iter(copies)
             return [flat for column in columns for flat in column.pad(*[next(remaining) for _ in column.arrays])]
 
-        hand_over = self._transfer.launch([array for column in columns for array in column.arrays], pad)
+        wait = self._transfer.launch([array for column in columns for array in column.arrays], pad)
 
         def finish() -> list[list[Inputs]]:
-            flats = iter(hand_over())
+            flats = iter(wait())
             return [
                 by_batch({name: cut for column in own for name, cut in column.cut(flats).items()}, len(rows.sizes))
                 for rows, own in zip(sources, by_source)
@@ -47,11 +47,11 @@ class DevicePadder:
 
 
 class _Column:
-    """One sheet's way through the device: the arrays to send, the work on their copies, and the cuts into batches."""
+    """One column's way through the device: the arrays to send, the work on their copies, and the cuts into batches."""
 
-    def __init__(self, sheet: Sheet) -> None:
-        self._sheet = sheet
-        placement, values = sheet.placement, sheet.values
+    def __init__(self, plan: PaddingPlan) -> None:
+        self._plan = plan
+        placement, values = plan.placement, plan.values
         # Slack after each batch aligns the next one. It is more padding of the batch's last line.
         self._bounds, slack = _aligned(placement.bounds)
         spans = placement.widths.copy()
@@ -64,13 +64,13 @@ class _Column:
         if not len(values):  # padding slots look up element 0 before they are filled
             values = np.zeros((1, *values.shape[1:]), values.dtype)
         self.arrays: list[Array] = [values.view(SIGNED.get(values.dtype.name, values.dtype)), lines]
-        if sheet.sequences:
-            self._sequence_bounds, slack = _aligned(sheet.sequences.bounds)
-            self.arrays.append(np.insert(sheet.sequences.ends, np.repeat(sheet.sequences.bounds[1:], slack), 0))
+        if plan.sequences:
+            self._sequence_bounds, slack = _aligned(plan.sequences.bounds)
+            self.arrays.append(np.insert(plan.sequences.ends, np.repeat(plan.sequences.bounds[1:], slack), 0))
 
     def pad(self, values: torch.Tensor, lines: torch.Tensor, *ends: torch.Tensor) -> Iterator[torch.Tensor]:
         """Each output for all batches, flat. It gathers, as a scatter needs a sort when torch is set deterministic."""
-        slots, own = int(self._bounds[-1]), self._sheet.values.dtype
+        slots, own = int(self._bounds[-1]), self._plan.values.dtype
         # Without `output_size`, this would wait for the sum of the spans.
         line = torch.repeat_interleave(lines[0], output_size=slots)
         start, length, origin = lines[1:].index_select(1, line)
@@ -80,27 +80,27 @@ class _Column:
         if own.name in SIGNED:
             gathered = gathered.to(torch.int64).bitwise_and_(int(np.iinfo(own).max))
         by_slot = (slots, *[1] * (values.ndim - 1))
-        for output in self._sheet.outputs:
+        for output in self._plan.outputs:
             if output.kind == "mask":
                 yield padding.logical_not().to(torch.int64)
             elif output.kind == "positions":
                 yield position.clamp(min=0).to(torch.int64)
             else:
                 flat = gathered.to(getattr(torch, output.dtype)).masked_fill(padding.view(by_slot), output.pad)
-                if output.hides_first:
+                if output.ignore_first:
                     flat.masked_fill_(((position == 0) & ~padding).view(by_slot), IGNORED_LABEL)
                 yield flat
         for each in ends:
             yield each.clone()  # a view would keep the whole copy alive
 
     def cut(self, flats: Iterator[torch.Tensor]) -> dict[str, Sequence[object]]:
-        sheet = self._sheet
+        plan = self._plan
         by_name: dict[str, Sequence[object]] = {
-            output.name: _views(next(flats), self._bounds, sheet.shapes_of(output)) for output in sheet.outputs
+            output.name: _views(next(flats), self._bounds, plan.shapes_of(output)) for output in plan.outputs
         }
-        if sheet.sequences:
-            shapes = [(size,) for size in np.diff(sheet.sequences.bounds).tolist()]
-            by_name |= sequence_inputs(sheet.sequences, _views(next(flats), self._sequence_bounds, shapes))
+        if plan.sequences:
+            shapes = [(size,) for size in np.diff(plan.sequences.bounds).tolist()]
+            by_name |= sequence_inputs(plan.sequences, _views(next(flats), self._sequence_bounds, shapes))
         return by_name
 
 

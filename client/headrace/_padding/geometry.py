@@ -7,6 +7,7 @@ import numpy as np
 
 from headrace._wire.frames import Array, SourceRows
 from headrace._wire.protocol import IGNORED_LABEL
+from headrace.job.roles import LABELS, beside, is_ids, is_labels
 from headrace_proto.v1 import headrace_pb2 as pb
 
 Inputs = dict[str, Any]
@@ -19,7 +20,7 @@ class Output(NamedTuple):
     kind: Literal["values", "mask", "positions"]
     dtype: str = "int64"
     pad: float = 0
-    hides_first: bool = False  # a row's first label would be predicted from padding or from another row
+    ignore_first: bool = False  # a row's first label would be predicted from padding or from another row
 
 
 class Placement(NamedTuple):
@@ -40,7 +41,7 @@ class Placement(NamedTuple):
         return starts
 
 
-class Sequences(NamedTuple):
+class PackedSequences(NamedTuple):
     """Where the rows of packed batches begin and end."""
 
     ends: Array  # all batches' `cu_seq_lens`, end to end
@@ -48,31 +49,31 @@ class Sequences(NamedTuple):
     longest: list[int]  # by batch
 
 
-class Sheet(NamedTuple):
+class PaddingPlan(NamedTuple):
     """All that a padder needs to know of one column in a frame."""
 
     values: Array  # without padding: [elements], or [elements, features]
     placement: Placement
     outputs: list[Output]
-    sequences: Sequences | None  # only for the column that a packed source is measured by
+    sequences: PackedSequences | None  # only for the column that a packed source is measured by
 
     def shapes_of(self, output: Output) -> list[tuple[int, ...]]:
         features = self.values.shape[1:] if output.kind == "values" else ()
         return [shape + features for shape in self.placement.shapes] if features else self.placement.shapes
 
 
-def sheets_of(rows: SourceRows) -> list[Sheet]:
-    layout, sheets = rows.layout, []
+def padding_plans(rows: SourceRows) -> list[PaddingPlan]:
+    layout, plans = rows.layout, []
     for column in layout.columns:
         if column.name in rows.numbers:
-            values, placement = rows.numbers[column.name].values, place(rows, column)
+            values, placement = rows.numbers[column.name].values, placement_of(rows, column)
             values = values.reshape(-1, column.features) if column.features else values
             sequences = _sequences(placement) if layout.packed and column.name == layout.length_column else None
-            sheets.append(Sheet(values, placement, outputs_of(layout, column), sequences))
-    return sheets
+            plans.append(PaddingPlan(values, placement, outputs_of(layout, column), sequences))
+    return plans
 
 
-def sequence_inputs(sequences: Sequences, ends: Sequence[Any]) -> dict[str, Sequence[Any]]:
+def sequence_inputs(sequences: PackedSequences, ends: Sequence[Any]) -> dict[str, Sequence[Any]]:
     """What attention kernels need for packed batches. With a cache, models would attend across rows."""
     return {
         "cu_seq_lens_q": ends,
@@ -96,26 +97,25 @@ def outputs_of(layout: pb.SourceLayout, column: pb.ColumnLayout) -> list[Output]
     pad = column.pad_float if column.HasField("pad_float") else column.pad_integer
     if column.kind != pb.ColumnLayout.KIND_LIST:
         return [Output(name, "values", column.dtype, pad)]
-    exposed = layout.packed or (layout.causal and column.pad_left)
-    hides_first = exposed and name.endswith("labels")
+    first_unpredictable = layout.packed or (layout.causal and column.pad_left)
+    ignore_first = first_unpredictable and is_labels(name)
     unsigned = np.dtype(column.dtype).kind in "bu"  # and so unable to hold an ignored label
-    outputs = [Output(name, "values", "int64" if hides_first and unsigned else column.dtype, pad, hides_first)]
+    outputs = [Output(name, "values", "int64" if ignore_first and unsigned else column.dtype, pad, ignore_first)]
     if column.mask and not layout.packed:
         outputs.append(Output(column.mask, "mask"))
-    prefix, has_ids = name.removesuffix("input_ids"), name.endswith("input_ids")
     if layout.packed and name == layout.length_column:
         outputs.append(Output("position_ids", "positions"))
-    elif has_ids and column.pad_left and f"{prefix}position_ids" not in names:
-        outputs.append(Output(f"{prefix}position_ids", "positions"))
-    if has_ids and layout.causal and f"{prefix}labels" not in names:
-        outputs.append(Output(f"{prefix}labels", "values", "int64", IGNORED_LABEL, exposed))
+    elif is_ids(name) and column.pad_left and (positions := beside(name, "position_ids")) not in names:
+        outputs.append(Output(positions, "positions"))
+    if is_ids(name) and layout.causal and (labels := beside(name, LABELS)) not in names:
+        outputs.append(Output(labels, "values", "int64", IGNORED_LABEL, first_unpredictable))
     return outputs
 
 
-def place(rows: SourceRows, column: pb.ColumnLayout) -> Placement:
+def placement_of(rows: SourceRows, column: pb.ColumnLayout) -> Placement:
     lengths, multiple = rows.numbers[column.name].lengths, rows.layout.pad_multiple or 1
     if lengths is not None and rows.layout.packed:
-        return _place_packed(rows, lengths, multiple)
+        return _packed_placement(rows, lengths, multiple)
     lines = np.maximum(rows.sizes, rows.shape_rows)
     if lengths is None:
         own = _with_fillers(np.ones(len(rows.ids), np.int64), rows, lines)
@@ -130,7 +130,7 @@ def place(rows: SourceRows, column: pb.ColumnLayout) -> Placement:
     return Placement(own, np.repeat(widths, lines), lines, shapes, _bounds(lines * widths), column.pad_left)
 
 
-def _place_packed(rows: SourceRows, lengths: Array, multiple: int) -> Placement:
+def _packed_placement(rows: SourceRows, lengths: Array, multiple: int) -> Placement:
     """Padding up to `pad_multiple` is a sequence of its own, so no real row attends to it."""
     tokens = np.add.reduceat(lengths, rows.bounds[:-1])
     totals = _round_up(tokens, multiple)
@@ -140,11 +140,11 @@ def _place_packed(rows: SourceRows, lengths: Array, multiple: int) -> Placement:
     return Placement(own, widths, rows.sizes + short, [(1, total) for total in totals.tolist()], _bounds(totals))
 
 
-def _sequences(placement: Placement) -> Sequences:
+def _sequences(placement: Placement) -> PackedSequences:
     firsts = np.array(_bounds(placement.lines)[:-1])
     ends = np.cumsum(placement.widths) - np.repeat(placement.bounds[:-1], placement.lines)
     longest = np.maximum.reduceat(placement.widths, firsts)
-    return Sequences(np.insert(ends, firsts, 0).astype(np.int32), _bounds(placement.lines + 1), longest.tolist())
+    return PackedSequences(np.insert(ends, firsts, 0).astype(np.int32), _bounds(placement.lines + 1), longest.tolist())
 
 
 def _with_fillers(lengths: Array, rows: SourceRows, lines: Array) -> Array:

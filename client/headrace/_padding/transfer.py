@@ -6,7 +6,6 @@ and memory from the side stream is not reused until the trainer's stream is done
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -17,32 +16,32 @@ from headrace._wire.frames import Array
 ALIGNMENT = 16
 SMALLEST_BUFFER = 2**16
 
-TaskRunner = Callable[[list[torch.Tensor]], list[torch.Tensor]]
+DeviceWork = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 
 
-class Event(Protocol):
-    def query(self) -> bool: ...
+def _pinned(size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
-class Ring:
+class BufferPool:
     """Buffers for copies in flight, oldest first. When all are busy it grows, so that nobody has to wait."""
 
     def __init__(self, allocate: Callable[[int], torch.Tensor]) -> None:
         self._allocate = allocate
-        self._lent: deque[tuple[torch.Tensor, Event]] = deque()
+        self._in_flight: deque[tuple[torch.Tensor, torch.cuda.Event]] = deque()
         self._size = SMALLEST_BUFFER
 
-    def take(self, size: int) -> torch.Tensor:
-        if self._lent and self._lent[0][1].query():
-            buffer, _ = self._lent.popleft()
+    def acquire(self, size: int) -> torch.Tensor:
+        if self._in_flight and self._in_flight[0][1].query():
+            buffer, _ = self._in_flight.popleft()
             if len(buffer) >= size:
                 return buffer
         # Pinning is slow, so sizes only ever double, and it soon stops.
         self._size = max(self._size, 1 << (size - 1).bit_length())
         return self._allocate(self._size)
 
-    def give_back(self, buffer: torch.Tensor, copied: Event) -> None:
-        self._lent.append((buffer, copied))
+    def release(self, buffer: torch.Tensor, copied: torch.cuda.Event) -> None:
+        self._in_flight.append((buffer, copied))
 
 
 class Transfer:
@@ -51,7 +50,7 @@ class Transfer:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def launch(self, arrays: Sequence[Array], work: TaskRunner) -> Callable[[], list[torch.Tensor]]:
+    def launch(self, arrays: Sequence[Array], work: DeviceWork) -> Callable[[], list[torch.Tensor]]:
         """Has `work` run on the arrays' copies. The function returned gives its results, ready for the trainer."""
         starts = _starts(arrays)
         buffer = _write(arrays, starts, torch.empty(starts[-1], dtype=torch.uint8, device="cpu"))
@@ -60,33 +59,29 @@ class Transfer:
 
 
 class CudaTransfer(Transfer):
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, allocate: Callable[[int], torch.Tensor] = _pinned) -> None:
         super().__init__(device)
         # Of high priority, so that its few small kernels do not queue behind the model's large ones.
         self._stream = torch.cuda.Stream(device, priority=-1)
-        self._ring = Ring(_pinned)
+        self._pool = BufferPool(allocate)
 
-    def launch(self, arrays: Sequence[Array], work: TaskRunner) -> Callable[[], list[torch.Tensor]]:
+    def launch(self, arrays: Sequence[Array], work: DeviceWork) -> Callable[[], list[torch.Tensor]]:
         starts = _starts(arrays)
         with torch.cuda.stream(self._stream):  # which also makes its card the current one, for the pinning
-            buffer = self._ring.take(starts[-1])
+            buffer = self._pool.acquire(starts[-1])
             copy = _write(arrays, starts, buffer).to(self.device, non_blocking=True)
-            self._ring.give_back(buffer, self._stream.record_event())
+            self._pool.release(buffer, self._stream.record_event())
             results = work(_read(arrays, starts, copy))
             done = self._stream.record_event()
 
-        def hand_over() -> list[torch.Tensor]:
+        def wait() -> list[torch.Tensor]:
             trainers = torch.cuda.current_stream(self.device)
             trainers.wait_event(done)
             for result in results:
                 result.record_stream(trainers)
             return results
 
-        return hand_over
-
-
-def _pinned(size: int) -> torch.Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        return wait
 
 
 def _starts(arrays: Sequence[Array]) -> list[int]:

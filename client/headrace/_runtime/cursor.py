@@ -7,33 +7,31 @@ from headrace._padding import Inputs, Padder
 from headrace._runtime.prefetch import Prefetcher
 from headrace._wire.frames import Frame
 from headrace.batch import Batch, Step
-from headrace.stats import Meter
+from headrace.stats import StatsRecorder
 
-Started = tuple[Frame, Callable[[], list[list[Inputs]]]]
+PendingFrame = tuple[Frame, Callable[[], list[list[Inputs]]]]
 
 
 class Cursor:
-    def __init__(self, frames: Prefetcher, padder: Padder, meter: Meter, eval_name: str, first: int) -> None:
-        self.position = first
-        self.frame: Frame | None = None
-        self._frames, self._padder, self._meter, self._eval_name = frames, padder, meter, eval_name
+    def __init__(self, frames: Prefetcher, padder: Padder, recorder: StatsRecorder, eval_name: str) -> None:
+        self.lr_factors: dict[int, float] = {}  # by step, of the frame being handed out
+        self._frames, self._padder, self._recorder, self._eval_name = frames, padder, recorder, eval_name
         self._steps: Iterator[Step] = iter(())
-        self._ahead: Started | None = None
+        self._ahead: PendingFrame | None = None
 
     def advance(self) -> Step:
         while (step := next(self._steps, None)) is None:
             self._refill()
         for batch, (source, rows, slots) in zip(step, self._amounts):
-            tally = self._tallies[source]
-            tally.batches += 1
-            tally.slots += slots
+            counts = self._counts[source]
+            counts.batches += 1
+            counts.slots += slots
             if batch.is_dummy:
-                tally.dummies += 1
+                counts.dummies += 1
             else:
-                tally.rows += rows
-                tally.tokens += batch.tokens
-        self._meter.steps += 1
-        self.position += 1
+                counts.rows += rows
+                counts.tokens += batch.tokens
+        self._recorder.steps += 1
         if self._padder.works_ahead and not self._ahead and (frame := self._frames.take(wait=False)):
             self._ahead = self._start(frame)
         return step
@@ -43,32 +41,32 @@ class Cursor:
         self._steps = iter(())
         self._ahead = None
 
-    def _start(self, frame: Frame) -> Started:
-        with self._meter.padding.running():
+    def _start(self, frame: Frame) -> PendingFrame:
+        with self._recorder.padding.running():
             return frame, self._padder.start(list(frame.rows.values()))
 
     def _refill(self) -> None:
-        meter = self._meter
+        recorder = self._recorder
         if self._ahead is None:
-            with (meter.waiting if meter.steps else meter.first_wait).running():
+            with (recorder.waiting if recorder.steps else recorder.first_wait).running():
                 taken = self._frames.take()
             assert taken
             self._ahead = self._start(taken)
         (frame, finish), self._ahead = self._ahead, None
-        with meter.padding.running():
+        with recorder.padding.running():
             self._steps = steps_of(frame, finish(), self._eval_name)
-        self.frame, self._amounts = frame, frame.amounts()
-        self._tallies = {source: meter.tally(self._eval_name, rows.name) for source, rows in frame.rows.items()}
-        meter.bytes += frame.row_bytes
+        self._amounts, self.lr_factors = frame.amounts(), dict(enumerate(frame.lr_factors, frame.first))
+        self._counts = {source: recorder.counts(self._eval_name, rows.name) for source, rows in frame.rows.items()}
+        recorder.bytes += frame.row_bytes
 
 
 def steps_of(frame: Frame, padded: list[list[Inputs]], eval_name: str) -> Iterator[Step]:
     """Each is made when it is wanted. A thousand at once would keep the garbage collector busy."""
     numbered = {source: enumerate(inputs) for source, inputs in zip(frame.rows, padded)}
-    split, facts = eval_name or "train", frame.batches()
+    split, per_batch = eval_name or "train", frame.batches()
     for index, (count, epoch, lr_factor, *totals) in enumerate(frame.steps(), frame.first):
         batches = []
-        for source, tokens, targets, weight, is_dummy in itertools.islice(facts, count):
+        for source, tokens, targets, weight, is_dummy in itertools.islice(per_batch, count):
             number, inputs = next(numbered[source])
             batches.append(Batch(inputs, frame.rows[source], number, split, tokens, targets, weight, is_dummy))
         yield Step(batches, index, epoch, lr_factor, *totals)

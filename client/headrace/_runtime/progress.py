@@ -26,7 +26,7 @@ class ProgressBar:
     def __call__(self, progress: pb.Progress | None) -> None:
         """None ends it."""
         if self._bar is not None and (progress is None or progress.stage != self._stage):
-            self._bar.close()
+            self._bar.stop()
             self._bar = None
         if progress is None or not self._shown:
             self._next_line = None
@@ -42,8 +42,13 @@ class ProgressBar:
             self._next_line = now + LOG_SECONDS
             return
         if self._bar is None:
-            from tqdm import tqdm
+            from rich.console import Console  # here, as rich is slow to import
+            from rich.markup import escape
+            from rich.progress import Progress
 
-            self._bar = tqdm(desc=label, unit=" parts", leave=False, initial=progress.done)
-        self._bar.total, self._bar.n = progress.total or None, progress.done
-        self._bar.refresh()
+            self._bar = Progress(
+                console=Console(stderr=True), transient=True, redirect_stdout=False, redirect_stderr=False
+            )
+            self._bar.add_task(escape(label), total=None)
+            self._bar.start()
+        self._bar.update(self._bar.task_ids[0], completed=progress.done, total=progress.total or None)

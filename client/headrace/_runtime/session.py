@@ -1,9 +1,8 @@
-"""A loader's open run: its backend, and the cursors that read from it."""
+"""A loader's open run: its backend, its position, and the cursors that read from it."""
 
 import logging
 import os
-import sys
-import traceback
+import pkgutil
 import uuid
 import warnings
 import weakref
@@ -14,14 +13,15 @@ from headrace._padding import Padder, padder_for
 from headrace._runtime.cursor import Cursor, steps_of
 from headrace._runtime.prefetch import Prefetcher
 from headrace._runtime.progress import ProgressBar, printable
-from headrace._runtime.world import Place
-from headrace._transport.backend import Backend, CancelToken
+from headrace._runtime.world import WorldConfig, refuse_data_loader
+from headrace._transport.backend import LOCAL_BACKEND, Backend, CancelToken
 from headrace._transport.channels import Endpoint
+from headrace._transport.tuning import Tuning
 from headrace._wire.frames import Frame
 from headrace.batch import Step
-from headrace.errors import HeadraceWarning, UsageError
+from headrace.errors import HeadraceWarning
 from headrace.job import Job
-from headrace.stats import Meter
+from headrace.stats import StatsRecorder
 from headrace.version import PROTOCOL, VERSION
 from headrace_proto.v1 import headrace_pb2 as pb
 
@@ -29,29 +29,32 @@ log = logging.getLogger("headrace")
 
 
 @dataclass(frozen=True)
-class Settings:
+class LoaderConfig:
     job: Job
+    world: WorldConfig
     endpoint: Endpoint | None
     timeout: float | None
     infeed: int
     device: Any
+    tuning: Tuning
 
 
 class Session:
-    def __init__(self, settings: Settings, place: Place, state: pb.State | None, position: int) -> None:
+    def __init__(self, config: LoaderConfig, state: pb.State | None) -> None:
+        self.rank_info, self.process = config.world.resolve(), os.getpid()
         refuse_data_loader()
-        self.place, self.process = place, os.getpid()
-        self.meter = Meter(position)
-        self._settings = settings
+        self.position = state.step if state else 0  # the next training step
+        self.recorder = StatsRecorder()
+        self._config = config
         self._cancel_token = CancelToken()
         self._padder: Padder | None = None
         self._cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()
-        self.backend = _backend(settings, place, state, self.meter)
+        self.backend = self._make_backend(state)
         try:
-            with self.meter.opening.running():
+            with self.recorder.opening.running():
                 self.opened = self.backend.open(self._cancel_token)
-            if place.rank == 0:
-                self._tell()
+            if self.rank_info.rank == 0:
+                self._show_warnings()
         except BaseException:
             self.backend.close()
             raise
@@ -69,14 +72,14 @@ class Session:
 
     @property
     def padder(self) -> Padder:
-        self._padder = self._padder or padder_for(self._settings.device)
+        self._padder = self._padder or padder_for(self._config.device)
         return self._padder
 
     def cursor(self, eval_name: str, first: int) -> Cursor:
         self._cancel_token.check()
         split, padder = self.opened.eval[eval_name] if eval_name else self.opened.train, self.padder
-        frames = Prefetcher(self.backend, split, eval_name, first, split.steps if split.HasField("steps") else None)
-        cursor = Cursor(frames, padder, self.meter, eval_name, first)
+        frames = Prefetcher(self.backend, split, eval_name, first, self._config.tuning)
+        cursor = Cursor(frames, padder, self.recorder, eval_name)
         weakref.finalize(cursor, frames.close)
         self._cursors.add(cursor)
         return cursor
@@ -95,47 +98,30 @@ class Session:
             for cursor in list(self._cursors):
                 cursor.close()
             self.backend.close()
+            self._padder = None  # frees its pinned buffers
 
-    def _tell(self) -> None:
+    def _show_warnings(self) -> None:
         for warning in self.opened.warnings:
             warnings.warn(printable(warning), HeadraceWarning, stacklevel=2)
         for name, counts in self.skipped.items():
             if asked := [f"{count:,} ({reason})" for reason, count in counts.items() if reason != "no_target"]:
                 log.warning("headrace: source %r skips rows, as the job asks: %s", name, ", ".join(asked))
 
-
-def _backend(settings: Settings, place: Place, state: pb.State | None, meter: Meter) -> Backend:
-    request = pb.OpenRequest(
-        protocol=PROTOCOL,
-        client_version=VERSION,
-        job=settings.job.to_json(),
-        seat=pb.Seat(rank=place.rank, world_size=place.world_size, infeed=settings.infeed),
-        state=state,
-        trainer=uuid.uuid4().hex,
-        alone=place.alone,
-    )
-    show = ProgressBar(shown=place.rank == 0)
-    if settings.endpoint:
+    def _make_backend(self, state: pb.State | None) -> Backend:
+        config, (rank, world_size, alone) = self._config, self.rank_info
+        request = pb.OpenRequest(
+            protocol=PROTOCOL,
+            client_version=VERSION,
+            job=config.job.to_json(),
+            seat=pb.Seat(rank=rank, world_size=world_size, infeed=config.infeed),
+            state=state,
+            trainer=uuid.uuid4().hex,
+            alone=alone,
+        )
+        common = request, ProgressBar(shown=rank == 0), config.timeout
+        if not config.endpoint:
+            local: type[Backend] = pkgutil.resolve_name(LOCAL_BACKEND)
+            return local(*common)
         from headrace._transport.remote import RemoteBackend
 
-        return RemoteBackend(request, show, settings.timeout, settings.endpoint, meter.report)
-    from headrace_server.local import LocalBackend
-
-    return LocalBackend(request, show, settings.timeout)
-
-
-def refuse_data_loader() -> None:
-    """Finds a DataLoader's worker, or the fetcher of one without workers among the callers."""
-    if (data := sys.modules.get("torch.utils.data")) is None:
-        return
-    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
-    if data.get_worker_info() is not None or "torch.utils.data._utils.fetch" in callers:
-        raise inside_data_loader()
-
-
-def inside_data_loader() -> UsageError:
-    return UsageError(
-        "a Loader is inside a DataLoader, which would shard and batch its steps again; loop over the Loader itself, "
-        "which already prefetches. For Hugging Face's Trainer, use `HeadraceTrainer`. For one step, call "
-        "`loader.step(i)`"
-    )
+        return RemoteBackend(*common, config.endpoint, lambda: self.recorder.report(self.position), config.tuning)

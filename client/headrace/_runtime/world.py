@@ -1,15 +1,21 @@
-"""Works out which rank a loader is."""
+"""Works out where a loader runs: which rank it is, and whether a DataLoader has wrapped it."""
 
 import operator
 import os
 import sys
+import traceback
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from headrace.errors import UsageError
 
+INSIDE_DATA_LOADER = (
+    "a Loader is inside a DataLoader, which would shard and batch its steps again; loop over the Loader itself, "
+    "which already prefetches. For Hugging Face's Trainer, use `HeadraceTrainer`. For one step, call `loader.step(i)`"
+)
 
-class Place(NamedTuple):
+
+class RankInfo(NamedTuple):
     rank: int
     world_size: int
     alone: bool  # no other process reads the run, not even a model-parallel peer
@@ -26,7 +32,7 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
 
 
 @dataclass(frozen=True)
-class World:
+class WorldConfig:
     """What the user said. The rest is looked up when the loader opens, as the process group may not exist before."""
 
     rank: int | None = None
@@ -43,7 +49,7 @@ class World:
         if self.rank is not None and self.world_size is not None:
             _check_rank(self.rank, self.world_size)
 
-    def place(self) -> Place:
+    def resolve(self) -> RankInfo:
         known = self._from_torch()
         if known and self.world_size not in (None, known[1]):
             raise UsageError(
@@ -59,7 +65,7 @@ class World:
         if size % self.split_size:
             raise UsageError(f"split_size {self.split_size} does not divide the world of {size}; change one of them")
         alone = size == 1 and found_size == 1 and self.group is None
-        return Place(int(rank) // self.split_size, int(size) // self.split_size, alone)
+        return RankInfo(int(rank) // self.split_size, int(size) // self.split_size, alone)
 
     def _from_torch(self) -> tuple[int, int] | None:
         distributed = sys.modules.get("torch.distributed")
@@ -92,3 +98,19 @@ def _check_rank(rank: Any, size: int) -> None:
             f"rank {rank} is outside a world of {size}; ranks count from 0, and come from `rank` or the variable RANK"
         )
     whole_number("rank", rank)
+
+
+def refuse_data_loader() -> None:
+    """Finds a DataLoader's worker, or the fetcher of one without workers among the callers."""
+    if (data := sys.modules.get("torch.utils.data")) is None:
+        return
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
+    if data.get_worker_info() is not None or "torch.utils.data._utils.fetch" in callers:
+        raise UsageError(INSIDE_DATA_LOADER)
+
+
+class NotADataset:
+    """A DataLoader indexes what it is given, which is the chance to tell the user what is wrong."""
+
+    def __getitem__(self, _: object) -> NoReturn:
+        raise UsageError(INSIDE_DATA_LOADER)

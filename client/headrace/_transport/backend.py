@@ -11,6 +11,9 @@ from headrace_proto.v1 import headrace_pb2 as pb
 
 Result = TypeVar("Result")
 
+# The client's only link to the server's package. It is imported by name when a loader without a server opens.
+LOCAL_BACKEND = "headrace_server.local:LocalBackend"
+
 # A cache that loses the same things again this often, with no frame between, is not being repaired by opening again.
 MOST_REOPENS = 50
 
@@ -26,8 +29,8 @@ class CancelToken:
         self._event.set()
         self._cancel()
 
-    def cancels(self, cancel: Callable[[], object]) -> None:
-        """Names the call under way."""
+    def on_cancel(self, cancel: Callable[[], object]) -> None:
+        """Registers how to cancel the call under way."""
         self._cancel = cancel
         if self._event.is_set():
             cancel()

@@ -13,7 +13,8 @@ import grpc
 from headrace._transport.backend import Backend, CancelToken
 from headrace._transport.channels import Channels, Endpoint, refusal_in
 from headrace._transport.retries import RetryDeadline
-from headrace._transport.routes import Routes
+from headrace._transport.routes import FeederRouter
+from headrace._transport.tuning import Tuning
 from headrace._wire.encoding import READ_METHOD, WireFrame
 from headrace._wire.heap import keep_freed_memory
 from headrace.errors import HeadraceError, StaleRunError, UnavailableError, VersionError
@@ -24,11 +25,7 @@ from headrace_proto.v1 import headrace_pb2_grpc as rpc
 Reply = TypeVar("Reply")
 log = logging.getLogger("headrace")
 
-# Without a `timeout`, a mistyped address fails soon, and a run that has begun outlasts a server's restart.
-FIRST_CONTACT_SECONDS = 10
-# Keepalive does not notice a feeder whose Python is stuck. The deadline doubles each time that it passes.
-CALL_SECONDS = 12
-REPORT_SECONDS, FAREWELL_SECONDS = 5, 1
+REPORT_TIMEOUT_SECONDS = 5
 SILENCE_WARNING_SECONDS = 15
 
 
@@ -40,20 +37,21 @@ class RemoteBackend(Backend):
         timeout: float | None,
         endpoint: Endpoint,
         report: Callable[[], pb.ReportRequest],
+        tuning: Tuning,
     ) -> None:
         super().__init__(request, show, timeout)
         keep_freed_memory()  # gRPC allocates every frame anew
-        self._endpoint, self._totals = endpoint, report
+        self._endpoint, self._totals, self._tuning = endpoint, report, tuning
         self._channels = Channels(endpoint)
         self._coordinator = rpc.CoordinatorStub(self._channels.to())
-        self._routes = Routes(request.seat.rank)
+        self._router = FeederRouter(request.seat.rank)
         self._report_seconds = 1.0
         self._closing = CancelToken()
-        self._presence: Any = None  # the Open call, which keeps the job live
+        self._open_call: Any = None  # it stays open, which keeps the job live
         self._reporter: threading.Thread | None = None
 
     def _open(self, cancel_token: CancelToken) -> pb.Opened:
-        deadline = self._deadline(None if self.request.fingerprint else FIRST_CONTACT_SECONDS)
+        deadline = self._deadline(None if self.request.fingerprint else self._tuning.first_contact_seconds)
         while True:
             call = self._coordinator.Open(self.request, metadata=self._endpoint.metadata)
             try:
@@ -61,7 +59,7 @@ class RemoteBackend(Backend):
                     if reply is None:
                         deadline.check()
                     elif reply.HasField("opened"):
-                        return self._settle(reply.opened, call)
+                        return self._on_opened(reply.opened, call)
                     else:
                         deadline.heard(reply.progress)
                         self.show(reply.progress)
@@ -72,17 +70,17 @@ class RemoteBackend(Backend):
                 self._raise_if_refused(error, None, deadline)
             deadline.pause(cancel_token)
 
-    def _settle(self, opened: pb.Opened, call: Any) -> pb.Opened:
+    def _on_opened(self, opened: pb.Opened, call: Any) -> pb.Opened:
         if opened.protocol < OLDEST_PROTOCOL:
             raise VersionError(
                 f"the server speaks protocol {opened.protocol}, and this client, Headrace {VERSION}, needs "
                 f"{OLDEST_PROTOCOL} or later; upgrade the server"
             )
-        earlier, self._presence = self._presence, call
+        earlier, self._open_call = self._open_call, call
         if earlier:
             earlier.cancel()
-        self._routes.number = self.request.seat.rank + int(opened.fingerprint[:4], 16)
-        self._follow(opened.directions)
+        self._router.offset = self.request.seat.rank + int(opened.fingerprint[:4], 16)
+        self._apply_directions(opened.directions)
         if self._reporter is None:
             self._reporter = threading.Thread(target=self._keep_reporting, name="headrace-report", daemon=True)
             self._reporter.start()
@@ -92,16 +90,16 @@ class RemoteBackend(Backend):
         def begin(channel: grpc.Channel, seconds: float) -> tuple[WireFrame, Any]:
             read = channel.unary_stream(READ_METHOD, pb.ReadRequest.SerializeToString, WireFrame.from_wire)
             call = read(request, timeout=seconds, metadata=self._endpoint.metadata)
-            cancel_token.cancels(call.cancel)
+            cancel_token.on_cancel(call.cancel)
             return next(call), call
 
-        (frame, call), feeder = self._ask_a_feeder(begin, cancel_token)
+        (frame, call), feeder = self._call_with_failover(begin, cancel_token)
         try:
             yield frame
             yield from call
         except grpc.RpcError:
             cancel_token.check()  # else the caller asks again from where it stands, and learns the cause if it lasts
-            self._give_up_on(feeder)
+            self._mark_failed(feeder)
         finally:
             call.cancel()
 
@@ -112,19 +110,20 @@ class RemoteBackend(Backend):
             )
             return location
 
-        return self._ask_a_feeder(ask, cancel_token)[0]
+        return self._call_with_failover(ask, cancel_token)[0]
 
-    def _ask_a_feeder(
+    def _call_with_failover(
         self, ask: Callable[[grpc.Channel, float], Reply], cancel_token: CancelToken
     ) -> tuple[Reply, str | None]:
-        deadline, seconds, warn_at = self._deadline(), CALL_SECONDS, time.monotonic() + SILENCE_WARNING_SECONDS
+        deadline, seconds = self._deadline(), self._tuning.call_seconds
+        warn_at = time.monotonic() + SILENCE_WARNING_SECONDS
         while True:
-            feeder = self._routes.choose()
+            feeder = self._router.choose()
             # One frozen feeder must leave time to try the published address.
             allowed = min(seconds, max(deadline.left, 0.1) / (2 if feeder else 1))
             try:
                 reply = ask(self._channels.to(feeder), allowed)
-                self._routes.answered(feeder)
+                self._router.answered(feeder)
                 return reply, feeder
             except grpc.RpcError as error:
                 cancel_token.check()
@@ -132,12 +131,12 @@ class RemoteBackend(Backend):
                 try:
                     self._raise_if_refused(error, feeder, deadline)
                 except HeadraceError as refusal:
-                    # Something else may have taken a feeder's address, so only the published one has the last word.
+                    # Something else may have taken a feeder's address, so only the published one is believed.
                     if feeder is None:
                         if isinstance(refusal, StaleRunError):
-                            self._routes.forgive()
+                            self._router.reset()
                         raise
-            self._give_up_on(feeder)
+            self._mark_failed(feeder)
             if time.monotonic() > warn_at:
                 log.warning(
                     "headrace: still waiting for data, for up to %.0f s more: %s", deadline.left, deadline.failure
@@ -146,9 +145,9 @@ class RemoteBackend(Backend):
             if feeder is None:
                 deadline.pause(cancel_token)
 
-    def _give_up_on(self, feeder: str | None) -> None:
-        self.reconnects += not self._routes.failures  # once for each outage, however many attempts it takes
-        self._routes.failed(feeder)
+    def _mark_failed(self, feeder: str | None) -> None:
+        self.reconnects += not self._router.failures  # once for each outage, however many attempts it takes
+        self._router.failed(feeder)
         if feeder:
             self._channels.forget(feeder)
 
@@ -159,24 +158,24 @@ class RemoteBackend(Backend):
         deadline.failed(f"{'the feeder at ' if feeder else ''}{address} gave {error.code().name} ({error.details()})")
 
     def _deadline(self, at_first: float | None = None) -> RetryDeadline:
-        return RetryDeadline(self._endpoint.address, self.timeout, at_first)
+        return RetryDeadline(self._endpoint.address, self.timeout, at_first, self._tuning.clock)
 
-    def _follow(self, directions: pb.Directions) -> None:
-        self._routes.feeders = list(directions.feeders)
+    def _apply_directions(self, directions: pb.Directions) -> None:
+        self._router.feeders = list(directions.feeders)
         self._report_seconds = max(0.1, directions.report_seconds)
 
     def _keep_reporting(self) -> None:
         """Reports also bring the feeders' addresses, and find out that a restarted server must be told the job."""
-        with contextlib.suppress(HeadraceError, ValueError):  # closed, in the loader's words or in gRPC's
+        with contextlib.suppress(HeadraceError, ValueError):  # closed, as the loader or gRPC reports it
             while True:
                 self._closing.check(self._report_seconds)
                 try:
-                    self._follow(self._report(REPORT_SECONDS).directions)
+                    self._apply_directions(self._report(REPORT_TIMEOUT_SECONDS).directions)
                 except grpc.RpcError as error:
                     if error.code() == grpc.StatusCode.NOT_FOUND:
-                        self._rejoin()
+                        self._reopen()
 
-    def _rejoin(self) -> None:
+    def _reopen(self) -> None:
         try:
             self.open(self._closing)
         except HeadraceError as error:
@@ -194,16 +193,16 @@ class RemoteBackend(Backend):
 
     def flush(self) -> None:
         with contextlib.suppress(grpc.RpcError, ValueError):
-            self._report(FAREWELL_SECONDS)
+            self._report(self._tuning.last_report_seconds)
 
     def close(self) -> None:
         self._closing.set()
-        if self._presence:
+        if self._open_call:
             with contextlib.suppress(grpc.RpcError, ValueError):
-                self._report(FAREWELL_SECONDS, leaving=True)
+                self._report(self._tuning.last_report_seconds, leaving=True)
         self._channels.close()
         if self._reporter and self._reporter is not threading.current_thread():
-            self._reporter.join(FAREWELL_SECONDS)
+            self._reporter.join(self._tuning.last_report_seconds)
 
 
 def _replies(call: Any, cancel_token: CancelToken) -> Iterator[pb.OpenReply | None]:

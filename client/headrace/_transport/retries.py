@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections.abc import Callable
 
 from headrace._transport.backend import CancelToken
 from headrace.errors import UnavailableError
@@ -16,8 +17,14 @@ _jitter = random.Random()
 class RetryDeadline:
     """`address` is None in the process. `at_first` holds until the other side is first heard from."""
 
-    def __init__(self, address: str | None, timeout: float | None, at_first: float | None = None) -> None:
-        self._address, self._timeout = address, timeout or DEFAULT_TIMEOUT
+    def __init__(
+        self,
+        address: str | None,
+        timeout: float | None,
+        at_first: float | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._address, self._timeout, self._clock = address, timeout or DEFAULT_TIMEOUT, clock
         self._last: pb.Progress | None = None
         self._pause = FIRST_PAUSE
         self._restart(timeout or at_first or DEFAULT_TIMEOUT)
@@ -25,7 +32,7 @@ class RetryDeadline:
 
     @property
     def left(self) -> float:
-        return self._allowed - (time.monotonic() - self._since)
+        return self._allowed - (self._clock() - self._since)
 
     def heard(self, progress: pb.Progress) -> None:
         if progress != self._last:
@@ -43,7 +50,7 @@ class RetryDeadline:
         if self.left <= 0:
             who = f"the server at {self._address}" if self._address else "the loader's own feeder"
             raise UnavailableError(
-                f"no progress from {who} in {self._allowed:g} s, since {self._clock_time}: {self.failure}. "
+                f"no progress from {who} in {self._allowed:g} s, since {self._since_text}: {self.failure}. "
                 f"{self._remedy}, or raise `timeout`"
             )
 
@@ -54,5 +61,5 @@ class RetryDeadline:
         self.check()
 
     def _restart(self, allowed: float) -> None:
-        self._allowed, self._since, self._pause = allowed, time.monotonic(), FIRST_PAUSE
-        self._clock_time = time.strftime("%H:%M:%S")
+        self._allowed, self._since, self._pause = allowed, self._clock(), FIRST_PAUSE
+        self._since_text = time.strftime("%H:%M:%S")

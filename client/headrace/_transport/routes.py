@@ -3,30 +3,30 @@
 import time
 from collections.abc import Sequence
 
-SHUN_SECONDS = 30
+BACKOFF_SECONDS = 30
 
 
-class Routes:
-    def __init__(self, number: int) -> None:
+class FeederRouter:
+    def __init__(self, offset: int) -> None:
         self.feeders: Sequence[str] = ()
-        self.number = number  # differs between ranks and between runs, which spreads both
-        self._shunned: dict[str, float] = {}
+        self.offset = offset  # differs between ranks and between runs, which spreads both
+        self._backoff: dict[str, float] = {}  # feeders that failed, and until when each is passed over
         self._ever_answered = False
         self.failures = 0
 
     def choose(self) -> str | None:
         now = time.monotonic()
-        self._shunned = {feeder: until for feeder, until in self._shunned.copy().items() if until > now}
+        self._backoff = {feeder: until for feeder, until in self._backoff.copy().items() if until > now}
         # Where no feeder has ever answered, a firewall probably hides them all.
-        if self.failures % 2 or (self._shunned and not self._ever_answered) or not (feeders := self.feeders):
+        if self.failures % 2 or (self._backoff and not self._ever_answered) or not (feeders := self.feeders):
             return None
-        own = feeders[self.number % len(feeders)]
-        if own not in self._shunned:
+        own = feeders[self.offset % len(feeders)]
+        if own not in self._backoff:
             return own
-        others = [feeder for feeder in feeders if feeder not in self._shunned]
+        others = [feeder for feeder in feeders if feeder not in self._backoff]
         if not others:
             return own if self.failures else None
-        return others[self.number // len(feeders) % len(others)]
+        return others[self.offset // len(feeders) % len(others)]
 
     def answered(self, feeder: str | None) -> None:
         self._ever_answered |= feeder is not None
@@ -35,8 +35,8 @@ class Routes:
     def failed(self, feeder: str | None) -> None:
         self.failures += 1
         if feeder is not None:
-            self._shunned[feeder] = time.monotonic() + SHUN_SECONDS * (1 if self._ever_answered else 10)
+            self._backoff[feeder] = time.monotonic() + BACKOFF_SECONDS * (1 if self._ever_answered else 10)
 
-    def forgive(self) -> None:
+    def reset(self) -> None:
         """The fault was not the feeders'."""
-        self._shunned, self.failures = {}, 0
+        self._backoff, self.failures = {}, 0

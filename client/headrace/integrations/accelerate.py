@@ -40,7 +40,7 @@ def prepare(accelerator: Accelerator, loader: Loader) -> Loader:
 def batches(accelerator: Accelerator, step: Step, model: Any) -> Iterator[Batch]:
     """A step's batches on the accelerator's device. Gradients are averaged only in the last one's backward pass."""
     check_accumulation(accelerator.gradient_accumulation_steps)
-    _warn_of_hurried_schedulers(accelerator)
+    _warn_of_per_process_schedulers(accelerator)
     # DeepSpeed goes by `sync_gradients` alone, and `sync_each_batch` asks to save memory at the cost of traffic.
     always = accelerator.distributed_type == "DEEPSPEED" or accelerator.gradient_state.plugin_kwargs.get(
         "sync_each_batch"
@@ -70,12 +70,12 @@ def check_whole_rows(pieces: int) -> None:
         )
 
 
-def _warn_of_hurried_schedulers(accelerator: Accelerator) -> None:
+def _warn_of_per_process_schedulers(accelerator: Accelerator) -> None:
     from headrace.optim import Scheduler
 
     counting = [each for each in accelerator._schedulers if not isinstance(getattr(each, "scheduler", 0), Scheduler)]
-    hurried = [each for each in counting if getattr(each, "step_with_optimizer", False) and not each.split_batches]
-    if hurried and accelerator.num_processes > 1:
+    per_process = [each for each in counting if getattr(each, "step_with_optimizer", False) and not each.split_batches]
+    if per_process and accelerator.num_processes > 1:
         warnings.warn(
             f"a prepared scheduler advances {accelerator.num_processes} times in each step, once for each process, "
             "and `len(loader)` counts steps; use `headrace.optim.scheduler`, or `step_scheduler_with_optimizer=False`",

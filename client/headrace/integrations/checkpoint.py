@@ -25,6 +25,7 @@ from torch.utils._pytree import tree_leaves
 
 from headrace.errors import StateError, UsageError
 from headrace.loader import Loader
+from headrace.optim import initial_lr
 
 __all__ = ["Checkpoints", "TrainingState"]
 
@@ -39,7 +40,7 @@ class TrainingState:
         # Only keys that are here get loaded. Without this one, a scheduler made after loading would take the saved,
         # decayed rate for its base.
         for group in self._optimizer.param_groups:
-            group.setdefault("initial_lr", group["lr"].clone() if torch.is_tensor(group["lr"]) else group["lr"])
+            initial_lr(group)
         unused = not self._optimizer.state
         model, optimizer = get_state_dict(self._model, self._optimizer)
         if unused:  # torch made the state with an idle update, which must not count in Adam's bias correction

@@ -46,7 +46,7 @@ def schedules_rate(job: Job) -> bool:
 
 def epoch_around(loader: Loader, step: int) -> tuple[int, int, int | None]:
     """The epoch that holds a step: its index, its first step, and the first step after it, unless it is endless."""
-    locate = loader._open().locate
+    locate = loader._stream.open().locate
     found = locate(step)
     first = bisect.bisect_left(range(step), found.epoch, key=lambda earlier: locate(earlier).epoch)
     return found.epoch, first, found.epoch_stop if found.HasField("epoch_stop") else None

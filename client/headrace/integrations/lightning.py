@@ -45,7 +45,7 @@ class HeadraceModule(LightningModule):
 
     def training_step(self, step: Step, batch_idx: int) -> torch.Tensor:
         steps, strategy = self.trainer.train_dataloader, self.trainer.strategy
-        if not isinstance(steps, _Steps):
+        if not isinstance(steps, _TrainDataLoader):
             raise UsageError("a HeadraceModule is fitted on a HeadraceDataModule; pass one to `fit`")
         schedulers = steps.schedulers_after(step)
         unsynchronised = getattr(strategy, "block_backward_sync", contextlib.nullcontext)
@@ -107,10 +107,10 @@ class HeadraceDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         trainer = self._attached()
         peers = _peers(trainer)
-        place = {"rank": trainer.global_rank, "world_size": trainer.world_size, "split_size": peers}
+        ranks = {"rank": trainer.global_rank, "world_size": trainer.world_size, "split_size": peers}
         defaults: dict[str, Any] = {
             "device": trainer.strategy.root_device,
-            **({} if "group" in self._options else place),
+            **({} if "group" in self._options else ranks),
         }
         self._loader = Loader(self.job, **defaults | self._options)
         check_world(self._loader, trainer.world_size, peers)
@@ -118,8 +118,8 @@ class HeadraceDataModule(LightningDataModule):
             self._check_fitting(trainer)
             trainer.fit_loop.max_epochs = 1
             # In front, as Lightning wants its checkpointing callbacks last.
-            others = [each for each in trainer.callbacks if not isinstance(each, _Position)]  # type: ignore[attr-defined]
-            trainer.callbacks = [_Position(self._loader), *others]  # type: ignore[attr-defined]
+            others = [each for each in trainer.callbacks if not isinstance(each, _PositionCallback)]  # type: ignore[attr-defined]
+            trainer.callbacks = [_PositionCallback(self._loader), *others]  # type: ignore[attr-defined]
 
     def teardown(self, stage: str) -> None:
         if self._loader:
@@ -129,7 +129,7 @@ class HeadraceDataModule(LightningDataModule):
         self.teardown("")
 
     def train_dataloader(self) -> Any:
-        return _Steps(self.loader, self._attached())
+        return _TrainDataLoader(self.loader, self._attached())
 
     def val_dataloader(self) -> list[Evaluation]:
         return [self.loader.eval(name) for name in self.job.eval if name not in self._test_sets]
@@ -152,7 +152,7 @@ class HeadraceDataModule(LightningDataModule):
             check_epochs(self.job, "max_epochs", trainer.max_epochs)
 
 
-class _Steps:
+class _TrainDataLoader:
     """What Lightning takes for its DataLoader. It has a length, as Lightning reads ahead in one that has none."""
 
     def __init__(self, loader: Loader, trainer: Trainer) -> None:
@@ -201,7 +201,7 @@ class _Steps:
         return by_step, [config.scheduler for config in timed if config.interval != "step"]
 
 
-class _Position(Callback):
+class _PositionCallback(Callback):
     """Keeps the loader's position in Lightning's checkpoints."""
 
     def __init__(self, loader: Loader) -> None:

@@ -51,7 +51,7 @@ class HeadraceTrainer(Trainer):
         # The Trainer would ask a data set for its length, which opens the loader before a checkpoint is loaded.
         super().__init__(*args, eval_dataset=eval_dataset, **kwargs)  # type: ignore[misc]
         self._check_arguments()
-        self._steps: _Steps | None = None
+        self._steps: _TrainDataLoader | None = None
         self._rows_seen = 0
         follow_epochs(self.callback_handler, self.loader)
 
@@ -76,7 +76,7 @@ class HeadraceTrainer(Trainer):
                 self._steps.close()
 
     def get_train_dataloader(self) -> Any:
-        self._steps = _Steps(self.loader, steps_to_run(self.loader, self.args.max_steps))
+        self._steps = _TrainDataLoader(self.loader, steps_to_run(self.loader, self.args.max_steps))
         return self._steps
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -190,7 +190,7 @@ class HeadraceTrainer(Trainer):
                 raise UsageError(message)
 
 
-class _Steps:
+class _TrainDataLoader:
     """What the Trainer takes for its DataLoader."""
 
     def __init__(self, loader: Loader, length: int) -> None:

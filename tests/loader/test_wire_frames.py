@@ -13,7 +13,7 @@ def stream_of(rows):
 
 
 @pytest.mark.parametrize("sizes", [[], [0], [7, 120, 128], [2**14, 2**21 + 3]])
-def test_a_parcel_is_a_plain_frame_on_the_wire_in_both_directions(sizes):
+def test_a_wire_frame_is_a_plain_frame_on_the_wire_in_both_directions(sizes):
     rows = [pa.record_batch({"values": np.full(size, number, np.uint8)}) for number, size in enumerate(sizes)]
     head = pb.Frame(first_step=7, steps=pb.Steps(batches=[1, 2]))
     whole = pb.Frame(first_step=7, steps=head.steps, rows=list(map(stream_of, rows)))
