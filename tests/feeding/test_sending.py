@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import headrace
-from headrace._runtime.prefetch import next_read_bytes
 from headrace._transport.backend import Backend
+from headrace._transport.tuning import Tuning
 from headrace._wire.encoding import WireFrame
 from headrace.errors import StaleRunError
 from headrace_proto.v1 import headrace_pb2 as pb
@@ -105,7 +105,9 @@ def test_a_congested_feeder_builds_nothing_ahead():
 )
 def test_starved_reads_double_unless_the_link_is_slow_or_the_world_large(ranks, seconds, mebibytes):
     size = 1
-    assert [(size := next_read_bytes(ranks, size, seconds, starved=True)) / 2**20 for _ in range(4)] == mebibytes
+    assert [
+        (size := Tuning().next_read_bytes(ranks, size, seconds, starved=True)) / 2**20 for _ in range(4)
+    ] == mebibytes
 
 
 def test_a_client_with_grpcs_default_limit_can_take_the_frames_of_a_usual_read():
@@ -124,9 +126,8 @@ def test_reads_grow_only_after_the_trainer_had_to_wait(tmp_path, monkeypatch):
         threading.Timer(0.5, may_answer.release).start()
 
     monkeypatch.setattr(Backend, "frames", held)
-    monkeypatch.setattr("headrace._runtime.prefetch.QUICK_SECONDS", 600)
     job = {"sources": write_tokens(tmp_path / "rows.parquet", np.full(4, 3)), "batch": {"max_rows": 1}}
-    with headrace.Loader(job, device="cpu") as loader:
+    with headrace.Loader(job, device="cpu", _tuning=Tuning(slow_read_seconds=600)) as loader:
         steps = iter(loader)
         may_answer.release()
         next(steps)

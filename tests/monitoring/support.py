@@ -69,8 +69,10 @@ def served(job, ranks, eval_name=None):
 class Training(contextlib.AbstractContextManager):
     """A loader on a thread for each rank. Each calls `between(rank, step)` after every step, until it is stopped."""
 
-    def __init__(self, job, server, ranks, between=lambda rank, step: time.sleep(0.02)):
-        self.loaders = [headrace.Loader(job, server=server.address, rank=at, world_size=ranks) for at in range(ranks)]
+    def __init__(self, job, server, ranks, between=lambda rank, step: time.sleep(0.02), **options):
+        self.loaders = [
+            headrace.Loader(job, server=server.address, rank=at, world_size=ranks, **options) for at in range(ranks)
+        ]
         self._between, self._stopping, self._errors = between, threading.Event(), []
         self._threads = [threading.Thread(target=self._train, args=[rank], daemon=True) for rank in range(ranks)]
         for thread in self._threads:

@@ -15,6 +15,7 @@ import pytest
 import yaml
 
 import headrace
+from headrace._transport.tuning import Tuning
 from tests.monitoring.support import DASHBOARD, HOSTILE, ROOT, Training, ask, needs, run_command, value, values
 from tests.support.data import random_lengths, write_tokens
 from tests.support.servers import Server, wait_until
@@ -84,12 +85,8 @@ def feeders_of(server):
 
 
 @needs("prometheus")
-def test_every_query_of_the_dashboard_has_data_and_the_counters_equal_what_trainers_received(
-    server, query, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(
-        "headrace._transport.remote.FAREWELL_SECONDS", 30
-    )  # the last report must arrive, however busy the machine
+def test_every_query_of_the_dashboard_has_data_and_the_counters_equal_what_trainers_received(server, query, tmp_path):
+    tuning = Tuning(last_report_seconds=30)  # the last report must arrive, however busy the machine
     long = write_tokens(tmp_path / "long.parquet", random_lengths(300, 2000))
     sources = {"books": {"path": long, "weight": 3, "max_length": 1900, "too_long": "skip"}, HOSTILE: long}
     tiny = write_tokens(tmp_path / "tiny.parquet", [5])
@@ -106,7 +103,7 @@ def test_every_query_of_the_dashboard_has_data_and_the_counters_equal_what_train
         if step.index == 3:
             list(training.loaders[rank].eval("tiny"))  # one row for two ranks, so one gets a dummy
 
-    with Training(job, server, 2, between) as training:
+    with Training(job, server, 2, between, _tuning=tuning) as training:
         wait_until(lambda: value(server.get("/metrics"), "sent_bytes_total"))
         wait_until(lambda: min(loader.position for loader in training.loaders) > 10)
         feeders_of(server)[0].kill()
@@ -133,15 +130,15 @@ def test_every_query_of_the_dashboard_has_data_and_the_counters_equal_what_train
     assert "monitoring failed" not in server.log
 
 
-def test_slowing_the_server_raises_the_waiting_metric(server, tmp_path, monkeypatch):
+def test_slowing_the_server_raises_the_waiting_metric(server, tmp_path):
     # A larger buffer could last until the frozen feeders are passed over.
-    monkeypatch.setattr("headrace._runtime.prefetch.read_bytes", lambda _: 2**20)
+    tuning = Tuning(usual_read_bytes=2**20)
 
     def metric(name):
         return max(values(server.get("/metrics"), name, "rank", run="starved").values(), default=0)
 
     wait_until(lambda: len(feeders_of(server)) == 2)
-    with Training(job_of(tmp_path, "starved", 2000, batch={"max_tokens": 131_072}), server, 1):
+    with Training(job_of(tmp_path, "starved", 2000, batch={"max_tokens": 131_072}), server, 1, _tuning=tuning):
         wait_until(lambda: metric("active_seconds_total") > 1.5)
         before, share_before, feeders = metric("wait_seconds_total"), metric("rank_wait_ratio"), feeders_of(server)
         try:
