@@ -15,7 +15,7 @@ from scripts.reference import pages
 from tests.support.data import random_lengths, write_tokens
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def examples(language, leave_out=""):
@@ -79,6 +79,12 @@ def test_links_lead_somewhere_and_the_readme_leads_here(page):
         assert target.exists(), path
         headings = re.findall(r"^#+ (.+)", target.read_text(), re.M) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
+    folders = ROOT, ROOT / "client", ROOT / "server/headrace_server"
+    assert len(named) > 30 and [path for path in named if not any((each / path).exists() for each in folders)] == []
 
 
 def test_the_reference_pages_are_current():

@@ -1,4 +1,4 @@
-"""The rules on what may import what."""
+"""Which libraries each part may import. The layers are contracts in pyproject.toml."""
 
 import ast
 import subprocess
@@ -31,10 +31,6 @@ def test_only_the_cluster_knows_ray_and_only_the_api_knows_grpc():
 
 def test_the_server_never_imports_torch():
     assert importers(SERVER, ("torch", "transformers")) == set()
-
-
-def test_the_client_knows_the_server_only_as_a_backend():
-    assert {name for _, name in imports_in(CLIENT) if name.startswith("headrace_server")} == {"headrace_server.local"}
 
 
 def test_the_planner_imports_nothing_that_does_io_or_tells_the_time():
