@@ -44,8 +44,8 @@ def prepare(path: Path, cache: str, threads: int, settings: dict[str, Any]) -> C
     from headrace_server.core.tasks import TaskRunner, Threads
     from headrace_server.datasets.prepare import prepare_source
     from headrace_server.datasets.rules import SourceUsage
-    from headrace_server.ingest.contents import list_source
     from headrace_server.ingest.files import Roots
+    from headrace_server.ingest.listing import list_source
     from headrace_server.storage.cache import Cache
 
     source, use, own = Source(path=path, **settings), SourceUsage("causal", Batching(max_rows=64), True), Cache(cache)

@@ -13,8 +13,9 @@ import pytest
 import headrace
 from headrace.job import Source
 from headrace_server.core.tasks import TaskRunner
-from headrace_server.ingest.contents import list_source, prepare_contents
+from headrace_server.ingest.contents import prepare_contents
 from headrace_server.ingest.files import Roots
+from headrace_server.ingest.listing import list_source
 from headrace_server.storage.cache import Cache
 
 GPT2 = "openai-community/gpt2"

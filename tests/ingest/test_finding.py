@@ -8,8 +8,8 @@ import pytest
 import headrace
 from headrace.errors import AccessError, DataError, JobError
 from headrace.job import Source
-from headrace_server.ingest.contents import list_source
 from headrace_server.ingest.files import Roots
+from headrace_server.ingest.listing import list_source
 from headrace_server.storage.cache import Cache
 from tests.ingest.support import (
     column,

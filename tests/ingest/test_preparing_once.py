@@ -50,7 +50,7 @@ def interrupt(path, after):
     script = f"""
 import os, pathlib
 from headrace.job import Source
-from headrace_server.ingest import contents, files, formats
+from headrace_server.ingest import contents, files, formats, listing
 from headrace_server.ingest.tokenizing import encoder
 from headrace_server.storage.cache import Cache
 from headrace_server.core.tasks import TaskRunner
@@ -63,8 +63,8 @@ def die(partial, target):
     return os._exit(9) if len(blocks) > {after} else replace(partial, target)
 
 pathlib.Path.replace = die
-listing = contents.list_source(Source(path={str(path)!r}), files.Roots(), Cache())
-contents.prepare_contents(Cache(), "data", listing, TaskRunner())
+listed = listing.list_source(Source(path={str(path)!r}), files.Roots(), Cache())
+contents.prepare_contents(Cache(), "data", listed, TaskRunner())
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 9
 
@@ -149,13 +149,13 @@ def test_tokenized_parquet_is_prepared_without_pandas(tmp_path):
     script = f"""
 import sys
 from headrace.job import Source
-from headrace_server.ingest import contents, files
+from headrace_server.ingest import contents, files, listing
 from headrace_server.ingest.tokenizing import encoder
 from headrace_server.storage.cache import Cache
 from headrace_server.core.tasks import TaskRunner
 
-listing = contents.list_source(Source(path={str(path)!r}), files.Roots(), Cache())
-contents.prepare_contents(Cache(), "data", listing, TaskRunner())
+listed = listing.list_source(Source(path={str(path)!r}), files.Roots(), Cache())
+contents.prepare_contents(Cache(), "data", listed, TaskRunner())
 assert not {{"pandas", "tokenizers", "jinja2"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from headrace.job import Source
-from headrace_server.ingest.contents import list_source
 from headrace_server.ingest.files import Roots
+from headrace_server.ingest.listing import list_source
 from headrace_server.storage.cache import Cache
 from tests.ingest.support import column, job_of, warnings_of, write, write_jsonl, write_parquet
 

@@ -10,8 +10,8 @@ import pytest
 
 import headrace
 from headrace.job import Source
-from headrace_server.ingest.contents import list_source
 from headrace_server.ingest.files import Roots
+from headrace_server.ingest.listing import list_source
 from headrace_server.ingest.tokenizing import decoder_of, find_vocabulary
 from headrace_server.ingest.tokenizing import loading as finding
 from headrace_server.storage.cache import Cache
@@ -198,7 +198,8 @@ def test_prepared_text_opens_without_the_hub_the_tokenizer_or_pandas(texts):
     script = f"""
 import sys
 from headrace.job import Source
-from headrace_server.ingest.contents import list_source, prepare_contents
+from headrace_server.ingest.contents import prepare_contents
+from headrace_server.ingest.listing import list_source
 from headrace_server.ingest.files import Roots
 from headrace_server.storage.cache import Cache
 from headrace_server.core.tasks import TaskRunner

@@ -6,57 +6,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from headrace.errors import DataError
-from headrace.job import Source
 from headrace_server.core.keys import key_of
 from headrace_server.core.tasks import TaskRunner
-from headrace_server.ingest.aligned import grouped
-from headrace_server.ingest.files import File, Roots
-from headrace_server.ingest.formats import COMPRESSED, FORMATS, format_of
-from headrace_server.ingest.ignore_rules import notes_on_duplicates, notes_on_ignored
+from headrace_server.ingest.files import File
 from headrace_server.ingest.pieces import PieceTask, prepare_piece, split_file
-from headrace_server.ingest.recipe import Recipe
 from headrace_server.ingest.records import Contents, Listing
 from headrace_server.ingest.schema_unification import Prepared, common_types, dtypes_to_unify
-from headrace_server.ingest.splits import notes_on_splits
-from headrace_server.ingest.tokenizing import find_vocabulary
-from headrace_server.ingest.transforms import find_transform
 from headrace_server.storage.block_writer import broken_block
 from headrace_server.storage.blocks import all_present
 from headrace_server.storage.cache import Cache
 
 # Compressed files are copied into the cache while they wait for a worker, so only this much for each is scanned ahead.
 SCANNED_AHEAD_BYTES = 512 * 2**20
-
-
-def list_source(
-    source: Source,
-    roots: Roots,
-    cache: Cache,
-    widest: int | None = None,
-    training: bool = True,
-    loss: str | None = None,
-) -> Listing:
-    matches: dict[str, list[str]] = {}
-    ignored: set[str] = set()
-    entries = [[path] for path in source.path] if source.rotate else [source.path]
-    shards = [roots.find(paths, ignored, matches) for paths in entries]
-    if source.aligned:
-        shards = [grouped(files, source.aligned, roots) for files in shards]
-    vocabulary, tokenizer_files = find_vocabulary(source, roots, cache)
-    recipe = Recipe.of(source, vocabulary, find_transform(source.transform) if source.transform else None, widest, loss)
-    locations = {file.name: file.location for files in shards for file in files}
-    notes = notes_on_ignored(ignored - locations.keys(), FORMATS, COMPRESSED) + notes_on_splits(matches, training)
-    listing = Listing(shards, recipe, tokenizer_files, notes + notes_on_duplicates(locations.items(), COMPRESSED))
-    for file in listing.files:
-        format_of(file, recipe.reading)
-    return listing
-
-
-def check_access(listing: Listing, roots: Roots) -> None:
-    """For a listing that comes from the cache, which a server with other roots may have written."""
-    for file in listing.files + listing.tokenizer_files:
-        for each in file, *file.beside:
-            roots.check(each.location)
 
 
 def prepare_contents(cache: Cache, name: str, listing: Listing, runner: TaskRunner) -> Contents:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from headrace.errors import StaleRunError
 from headrace_server.core.lru import SizedLruCache
 from headrace_server.core.tasks import TaskRunner
-from headrace_server.ingest.contents import check_access
 from headrace_server.ingest.files import Roots
+from headrace_server.ingest.listing import check_access
 from headrace_server.runs.record import RunRecord
 from headrace_server.runs.requests import checked_fingerprint
 from headrace_server.runs.run import Run

@@ -11,7 +11,8 @@ from headrace_server.core.keys import key_of
 from headrace_server.core.tasks import TaskRunner
 from headrace_server.datasets.prepare import prepare_source
 from headrace_server.datasets.rules import SourceUsage
-from headrace_server.ingest.contents import check_access, list_source, prepare_contents
+from headrace_server.ingest.contents import prepare_contents
+from headrace_server.ingest.listing import check_access, list_source
 from headrace_server.ingest.records import Listing
 from headrace_server.runs.limits import max_step_bytes
 from headrace_server.runs.loaded import LoadedRuns
