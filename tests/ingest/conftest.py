@@ -8,30 +8,39 @@ import pytest
 from pyarrow import fs
 
 from headrace_server.ingest import pieces
-from headrace_server.ingest.formats import base, batches, json_rows, parquet, streams, text
+from headrace_server.ingest.sizes import SIZES
 from headrace_server.storage.cache import Cache
 from tests.support.servers import own_port, wait_until
 
 
 @pytest.fixture
-def small_pieces(monkeypatch):
+def set_sizes(monkeypatch):
+    """Gives a function that sets fields of `Sizes` until the test ends."""
+
+    def set_sizes(**sizes):
+        for name, size in sizes.items():
+            monkeypatch.setattr(SIZES, name, size)
+
+    return set_sizes
+
+
+@pytest.fixture
+def small_pieces(set_sizes):
     """Makes a file of some kilobytes as hard as a huge one: many pieces, each of many batches."""
-    monkeypatch.setattr(base, "PIECE_BYTES", 4000)
-    for module in batches, json_rows, parquet, streams, text:
-        monkeypatch.setattr(module, "BATCH_BYTES", 700)
+    set_sizes(piece_bytes=4000, batch_bytes=700)
 
 
 @pytest.fixture
 def prepared_pieces(monkeypatch):
     """Lists the file of each piece that is prepared, and not just found in the cache."""
-    names, run = [], pieces._Preparation.run
+    names, convert = [], pieces.convert_piece
 
-    def noted(self):
-        prepared = run(self)
-        names.append(self._file.name.rpartition("/")[2])
+    def noted(task):
+        prepared = convert(task)
+        names.append(task.file.name.rpartition("/")[2])
         return prepared
 
-    monkeypatch.setattr(pieces._Preparation, "run", noted)
+    monkeypatch.setattr(pieces, "convert_piece", noted)
     return names
 
 

@@ -10,10 +10,10 @@ import pytest
 
 import headrace
 from headrace_server.ingest.recipe import ChatRecipe
-from headrace_server.ingest.tokenizing import chats as chats_module
 from headrace_server.ingest.tokenizing import messages
 from headrace_server.ingest.tokenizing.chats import ChatRenderer
 from headrace_server.ingest.tokenizing.messages import Chat, ChatError
+from headrace_server.ingest.tokenizing.templates import ChatTemplate
 from tests.ingest.support import (
     GPT2,
     SMOL,
@@ -92,7 +92,7 @@ def messages_of(values):
 
 def trained(template, chat, train_on="assistant"):
     """The text, and its trained parts."""
-    text, spans, faults = ChatRenderer(template, {}).render(Chat(chat), ChatRecipe(train_on))
+    text, spans, faults = ChatRenderer(ChatTemplate(template, {})).render(Chat(chat), ChatRecipe(train_on))
     assert not faults
     return text, [text[start:stop] for start, stop in spans]
 
@@ -328,10 +328,10 @@ def test_the_budget_admits_a_long_chat_and_a_template_that_works_hard():
     assert trained(source, turns(*["x" * 4000] * 500), "all")[0] == "x" * 2_000_000 + "</s>"
 
 
-def test_a_chat_past_the_size_limit_is_rendered_once(monkeypatch):
-    renderer, renders = ChatRenderer(marked(TEMPLATES["turns with heads"], "", ""), {}), []
-    template = renderer._template
-    monkeypatch.setattr(chats_module, "MAX_TEXT_CHARACTERS", 100)
+def test_a_chat_past_the_size_limit_is_rendered_once(set_sizes, monkeypatch):
+    template = ChatTemplate(marked(TEMPLATES["turns with heads"], "", ""), {})
+    renderer, renders = ChatRenderer(template), []
+    set_sizes(max_text_characters=100)
     monkeypatch.setattr(template, "render", lambda *given, real=template.render: renders.append(1) or real(*given))
     with pytest.raises(ChatError, match="characters, above the limit"):
         renderer.render(Chat(turns(*"abcdefgh")), ChatRecipe("assistant"))

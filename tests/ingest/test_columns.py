@@ -164,8 +164,8 @@ def test_a_string_that_is_not_utf8_is_placed(tmp_path):
     assert "row 1: column 's' is not UTF-8" in refusal(path)
 
 
-def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("headrace_server.ingest.conversion.MAX_ROW_BYTES", 100)
+def test_a_row_past_the_limit_is_refused(tmp_path, set_sizes):
+    set_sizes(max_row_bytes=100)
     assert "row 1: column 'x' has 160 bytes" in refusal(write_parquet(tmp_path / "a.parquet", {"x": [[1], [1] * 20]}))
 
 

@@ -9,6 +9,7 @@ import headrace
 from headrace.errors import AccessError, DataError, JobError
 from headrace.job import Source
 from headrace_server.ingest.files import Roots
+from headrace_server.ingest.globs import find_files
 from headrace_server.ingest.listing import list_source
 from headrace_server.storage.cache import Cache
 from tests.ingest.support import (
@@ -41,7 +42,7 @@ PATTERNS = [
 
 
 def names(roots, base, *paths):
-    return [file.name.removeprefix(f"{base}/") for file in roots.find([f"{base}{path}" for path in paths])]
+    return [file.name.removeprefix(f"{base}/") for file in find_files(roots, [f"{base}{path}" for path in paths])]
 
 
 @pytest.mark.parametrize(("pattern", "expected"), PATTERNS)
@@ -54,7 +55,7 @@ def test_folders_and_globs_pass_over_clutter(pattern, expected, tmp_path):
 def test_a_list_gives_each_file_once_in_sorted_order(tmp_path, monkeypatch):
     monkeypatch.chdir(write(tmp_path / "run [2]" / "b.csv", "x").parent)
     write(tmp_path / "run [2]" / "a.csv", "x")
-    assert [file.name[-5:] for file in Roots().find(["b.csv", "./*.csv", "a.csv"])] == ["a.csv", "b.csv"]
+    assert [file.name[-5:] for file in find_files(Roots(), ["b.csv", "./*.csv", "a.csv"])] == ["a.csv", "b.csv"]
 
 
 def test_nothing_tells_what_lies_outside_the_roots(tmp_path):
@@ -66,9 +67,9 @@ def test_nothing_tells_what_lies_outside_the_roots(tmp_path):
     outside = [secret, secret.with_name("absent"), "../data-private/*", "link/absent", "*/../../data-private/*", "."]
     for path in [*outside, f"{tmp_path}/*/secret.csv", f"file://{secret}", "s3://bucket/a.csv"]:
         with pytest.raises(AccessError, match="outside the server's data roots"):
-            Roots([root]).find([str(path)])
+            find_files(Roots([root]), [str(path)])
     with pytest.raises(DataError, match="no data file"):
-        Roots([root]).find(["loop"])
+        find_files(Roots([root]), ["loop"])
 
 
 def test_an_aligned_partner_must_lie_under_the_roots_too(tmp_path):
@@ -84,7 +85,7 @@ def test_an_aligned_partner_must_lie_under_the_roots_too(tmp_path):
 )
 def test_a_url_must_match_a_root_in_scheme_bucket_and_whole_segments(url):
     with pytest.raises(AccessError):
-        Roots(["s3://corpora/web/"]).find([url])
+        find_files(Roots(["s3://corpora/web/"]), [url])
 
 
 @pytest.mark.parametrize(
@@ -100,7 +101,7 @@ def test_what_cannot_be_read_as_files_is_refused_with_its_reason(tmp_path):
     os.mkfifo(tmp_path / "pipe.jsonl")
     assert "is a pipe or a device" in refusal(tmp_path / "pipe.jsonl")
     with pytest.raises(JobError, match="https:// cannot be read"):
-        Roots([tmp_path]).find(["https://localhost/a.csv"])
+        find_files(Roots([tmp_path]), ["https://localhost/a.csv"])
     write(tmp_path / "delta" / "_delta_log" / "0.json", "{}")
     assert "is a Delta table" in refusal(tmp_path / "delta")
 
@@ -158,7 +159,7 @@ def test_a_loop_of_links_does_not_hide_a_link_out_of_the_roots(tmp_path):
         (root / name).symlink_to(target)
     for path in "loop/../out/secret.txt", "loop/../out", "loop/../out/*", "both/secret.txt", "loop/../both/absent":
         with pytest.raises(AccessError):
-            Roots([root]).find([path])
+            find_files(Roots([root]), [path])
         with pytest.raises(AccessError):
             Roots([root]).check(f"{root}/{path}")
 
@@ -199,4 +200,11 @@ def test_many_double_stars_walk_each_folder_once_for_each(tmp_path, monkeypatch)
 
 def test_a_relative_path_that_finds_nothing_is_told_where_it_starts(tmp_path):
     with pytest.raises(DataError, match=f"is relative and so starts at {tmp_path} on the server"):
-        Roots([tmp_path]).find(["data/a.csv"])
+        find_files(Roots([tmp_path]), ["data/a.csv"])
+
+
+def test_more_files_than_the_limit_are_refused(tmp_path, set_sizes):
+    for name in "abc":
+        write(tmp_path / f"{name}.txt", name)
+    set_sizes(max_files=2)
+    assert "more than the limit of 2 files" in refusal(tmp_path)

@@ -57,8 +57,8 @@ FOOTED = {
 
 @pytest.mark.parametrize("name", FOOTED)
 @pytest.mark.parametrize("counts", [(1, 1), (2000, 2000, 2000), (2000, 0), (0, 5), (3, 2000), (2000, 3)])
-def test_joined_files_with_footers_are_refused(name, counts, tmp_path, monkeypatch):
-    monkeypatch.setattr("headrace_server.ingest.formats.concatenation.TRAILER_BYTES", 4096)
+def test_joined_files_with_footers_are_refused(name, counts, tmp_path, set_sizes):
+    set_sizes(trailer_bytes=4096)
     shards = [FOOTED[name](tmp_path / name, {"n": pa.array(range(n), pa.int64())}).read_bytes() for n in counts]
     path = write(tmp_path / name, b"".join(shards))
     assert "several files joined into one" in refusal(path)

@@ -1,4 +1,4 @@
-"""TaskRunner is done once, survives interruptions, and is done again where the cache is damaged."""
+"""Preparation is done once, survives interruptions, and is done again where the cache is damaged."""
 
 import collections
 import errno
@@ -50,12 +50,11 @@ def interrupt(path, after):
     script = f"""
 import os, pathlib
 from headrace.job import Source
-from headrace_server.ingest import contents, files, formats, listing
-from headrace_server.ingest.tokenizing import encoder
+from headrace_server.ingest import contents, files, listing, sizes
 from headrace_server.storage.cache import Cache
 from headrace_server.core.tasks import TaskRunner
 
-formats.base.PIECE_BYTES, formats.streams.BATCH_BYTES = 4000, 700
+sizes.SIZES.piece_bytes, sizes.SIZES.batch_bytes = 4000, 700
 replace, blocks = pathlib.Path.replace, []
 
 def die(partial, target):
@@ -123,15 +122,15 @@ def test_a_full_disk_leaves_the_cache_valid(large, writes, monkeypatch):
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_cached(tmp_path, monkeypatch):
-    path, run = write_jsonl(tmp_path / "a.jsonl", ROWS[:5]), pieces._Preparation.run
+    path, run = write_jsonl(tmp_path / "a.jsonl", ROWS[:5]), pieces.convert_piece
     with monkeypatch.context() as racing, pytest.raises(DataError, match="changed while the job was using it"):
-        racing.setattr(pieces._Preparation, "run", lambda self: (run(self), write_jsonl(path, ROWS[:9]))[0])
+        racing.setattr(pieces, "convert_piece", lambda task: (run(task), write_jsonl(path, ROWS[:9]))[0])
         contents_of(path)
     assert served(path) == ROWS[:9]
 
 
-def test_many_large_files_are_prepared_a_few_at_a_time(tmp_path, small_pieces, monkeypatch):
-    monkeypatch.setattr(contents, "SCANNED_AHEAD_BYTES", 1)
+def test_many_large_files_are_prepared_a_few_at_a_time(tmp_path, small_pieces, set_sizes, monkeypatch):
+    set_sizes(scanned_ahead_bytes=1)
     for number in range(3):
         compressed(write_jsonl(tmp_path / f"{number}.jsonl", ROWS[number * 500 :][:500]), "gzip", "gz")
     waiting, split = [], contents.split_file
@@ -150,7 +149,6 @@ def test_tokenized_parquet_is_prepared_without_pandas(tmp_path):
 import sys
 from headrace.job import Source
 from headrace_server.ingest import contents, files, listing
-from headrace_server.ingest.tokenizing import encoder
 from headrace_server.storage.cache import Cache
 from headrace_server.core.tasks import TaskRunner
 

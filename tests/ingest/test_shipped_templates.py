@@ -35,12 +35,10 @@ DOCUMENTED = {("diffusion_gemma", 3), ("qwen3_5_nothink", 2)}
 CLOSE_NO_TURN = re.compile(r"glm(?!.*_training)")
 
 
-def by_transformers(template, tokenizer, row):
+def by_transformers(template, reference, row):
     """The text, and the trained text if the template has markers."""
-    from transformers import PreTrainedTokenizerFast
-
-    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
-    made = wrapped.apply_chat_template(
+    tokenizer = reference.backend_tokenizer
+    made = reference.apply_chat_template(
         row["messages"],
         row.get("tools"),
         chat_template=re.sub(r"strftime_now\((.*?)\)", lambda own: repr(FIXED_DATE.strftime(own[1][1:-1])), template),
@@ -63,6 +61,8 @@ def without_lead(labels):
 
 @pytest.mark.parametrize("name", sorted(TEMPLATES))
 def test_ids_and_labels(name, tmp_path):
+    from transformers import PreTrainedTokenizerFast
+
     template = TEMPLATES[name].read_text()
     tokenizer = byte_tokenizer(*sorted(set(re.findall(r"<[|｜][^<>\s]+>|<\w+_of_\w+>", template))))  # noqa: RUF001
     rows = list(map(in_parts, ROWS)) if f"{name}.".startswith(READ_ONLY_PARTS) else ROWS
@@ -73,9 +73,10 @@ def test_ids_and_labels(name, tmp_path):
         column["accept"] = "open_turns"
     served, _ = serve(tmp_path, rows, column, template, tokenizer, on_error="skip")
     assert 0 in served
+    reference = PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
     for number, row in enumerate(rows):
         try:
-            text, labels = by_transformers(template, tokenizer, row)
+            text, labels = by_transformers(template, reference, row)
         except Exception:  # the template refuses the row, and Headrace may still find a spelling that it takes
             continue
         if number not in served:
@@ -85,5 +86,5 @@ def test_ids_and_labels(name, tmp_path):
         if labels:
             assert served[number][1] == labels
         elif (variant := TEMPLATES.get(f"{name}_training")) and (name, number) not in DOCUMENTED:
-            other_text, labels = by_transformers(variant.read_text(), tokenizer, row)
+            other_text, labels = by_transformers(variant.read_text(), reference, row)
             assert other_text != text or without_lead(served[number][1]) == without_lead(labels)

@@ -6,7 +6,6 @@ import random
 
 import pytest
 
-from headrace_server.ingest.formats import json_rows, streams
 from tests.ingest.support import column, compressed, refusal, sentences, served, served_by_id, write, write_csv
 
 TABLE = [{"text": "first, é", "label": 1}, {"text": "second", "label": 0}, {"text": "third", "label": 1}]
@@ -204,7 +203,7 @@ def test_a_fault_in_a_json_array_has_its_line(tmp_path, small_pieces):
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.json", "a.csv"])
-def test_a_line_of_five_megabytes_is_read_and_one_past_the_limit_is_refused(name, tmp_path, monkeypatch):
+def test_a_line_of_five_megabytes_is_read_and_one_past_the_limit_is_refused(name, tmp_path, set_sizes):
     texts = ["short", "word, " * 900_000, "last"]
     rows = [json.dumps({"text": text}) for text in texts]
     content = {
@@ -214,8 +213,7 @@ def test_a_line_of_five_megabytes_is_read_and_one_past_the_limit_is_refused(name
         "a.csv": "text\n" + "\n".join(f'"{text}"' for text in texts),
     }[name]
     assert column("text", write(tmp_path / name, content)) == texts
-    for module in streams, json_rows:
-        monkeypatch.setattr(module, "MAX_LINE_BYTES", 2**20)
+    set_sizes(max_line_bytes=2**20)
     line = 3 if name == "a.csv" else 2
     assert f"line {line}: the row is longer than the limit of 1 MiB" in refusal(write(tmp_path / f"b{name}", content))
 

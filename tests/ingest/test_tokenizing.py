@@ -12,8 +12,7 @@ import headrace
 from headrace.job import Source
 from headrace_server.ingest.files import Roots
 from headrace_server.ingest.listing import list_source
-from headrace_server.ingest.tokenizing import decoder_of, find_vocabulary
-from headrace_server.ingest.tokenizing import loading as finding
+from headrace_server.ingest.tokenizing import decoder_of, find_vocabulary, loading
 from headrace_server.storage.cache import Cache
 from tests.ingest.support import (
     BERT,
@@ -249,8 +248,8 @@ def test_a_sum_of_lengths_is_cut_only_by_limits_that_keep_the_closing_tokens(tex
 def test_a_file_that_is_out_of_reach_is_not_remembered_as_absent(status, tmp_path, monkeypatch):
     import huggingface_hub as hub
 
-    files = {name: hub.hf_hub_download(SMOL, name) for name in (finding.TOKENIZER, finding.SETTINGS)}
-    reachable = {finding.TOKENIZER: files[finding.TOKENIZER]}
+    files = {name: hub.hf_hub_download(SMOL, name) for name in (loading.TOKENIZER, loading.SETTINGS)}
+    reachable = {loading.TOKENIZER: files[loading.TOKENIZER]}
 
     def download(_, file, revision):
         if file in reachable:
@@ -268,5 +267,5 @@ def test_a_file_that_is_out_of_reach_is_not_remembered_as_absent(status, tmp_pat
         find()
     reachable |= files
     assert find().eos_id == 2
-    reachable[finding.TEMPLATE] = write(tmp_path / "chat.jinja", "newly in reach")
+    reachable[loading.TEMPLATE] = write(tmp_path / "chat.jinja", "newly in reach")
     assert find().templates == {"default": "newly in reach"}

@@ -61,8 +61,8 @@ def test_one_loop_repairs_every_damaged_block_and_prepares_each_once(tmp_path, c
         sound = list(map(bytes_of, loader))
         for path in blocks_in(cache_folder):
             damage(path)
-        run = pieces._Preparation.run
-        monkeypatch.setattr(pieces._Preparation, "run", lambda own: prepared.append(1) or run(own))
+        run = pieces.convert_piece
+        monkeypatch.setattr(pieces, "convert_piece", lambda own: prepared.append(1) or run(own))
         assert [bytes_of(loader.step(index)) for index in range(len(loader))] == sound
     assert len(attempts) <= 5 and len(prepared) == 160
 
@@ -132,14 +132,14 @@ def test_a_change_of_permissions_during_preparation_is_not_taken_for_a_writer(tm
     path, left = tmp_path / "rows.parquet", iter(range(times))
     job = {"sources": write_tokens(path, [3])}
 
-    def run(preparation, real=pieces._Preparation.run):
+    def run(task, real=pieces.convert_piece):
         before = path.stat().st_ctime_ns
         if next(left, None) is not None:
             while path.stat().st_ctime_ns == before:
                 path.chmod(0o644)
-        return real(preparation)
+        return real(task)
 
-    monkeypatch.setattr(pieces._Preparation, "run", run)
+    monkeypatch.setattr(pieces, "convert_piece", run)
     if times == 1:
         assert first_row(job) == tokens_of(0, 3)
     else:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from headrace.job.batching import Batching
+from headrace.job.roles import LABELS, beside, is_ids
 from headrace.job.values import (
     MAX_STAGES,
     MAX_STEPS,
@@ -253,9 +254,9 @@ class Source(Section):
         for name, column in columns.items():
             if column.is_tokenized and not self.tokenizer:
                 raise ValueError(f"column {name!r} is tokenized, so the source needs a `tokenizer`; add one")
-            if column.makes_labels and not name.endswith("input_ids"):
+            if column.makes_labels and not is_ids(name):
                 raise ValueError(f"column {name!r} makes `labels` beside it, so its name must end in `input_ids`")
-            made = columns.get(labels := name.removesuffix("input_ids") + "labels") if column.makes_labels else None
+            made = columns.get(labels := beside(name, LABELS)) if column.makes_labels else None
             if made and made.stated("from_", "text", "chat", "classes", "dtype"):
                 raise ValueError(f"{labels!r} is made by column {name!r}; remove it, or give it another name")
         if self.chat_template and not any(column.chat for column in columns.values()):

@@ -1,23 +1,21 @@
 """Brings a source's files into the cache, preparing only the pieces that are not there yet."""
 
 import itertools
-from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
 
 from headrace.errors import DataError
 from headrace_server.core.keys import key_of
 from headrace_server.core.tasks import TaskRunner
 from headrace_server.ingest.files import File
+from headrace_server.ingest.findings import merge
+from headrace_server.ingest.formats.base import in_groups
 from headrace_server.ingest.pieces import PieceTask, prepare_piece, split_file
 from headrace_server.ingest.records import Contents, Listing
 from headrace_server.ingest.schema_unification import Prepared, common_types, dtypes_to_unify
+from headrace_server.ingest.sizes import SIZES
 from headrace_server.storage.block_writer import broken_block
 from headrace_server.storage.blocks import all_present
 from headrace_server.storage.cache import Cache
-
-# Compressed files are copied into the cache while they wait for a worker, so only this much for each is scanned ahead.
-SCANNED_AHEAD_BYTES = 512 * 2**20
 
 
 def prepare_contents(cache: Cache, name: str, listing: Listing, runner: TaskRunner) -> Contents:
@@ -27,19 +25,17 @@ def prepare_contents(cache: Cache, name: str, listing: Listing, runner: TaskRunn
         return found
     files, recipe = listing.files, listing.recipe.for_blocks()
     prepared = _prepare([PieceTask(cache, file, recipe) for file in dict.fromkeys(files)], name, runner)
-    left_out = sorted({field for pieces in prepared.values() for piece in pieces for field in piece.left_out})
-    settled: dict[File, dict[str, str]] = {}
+    left_out = merge([piece for pieces in prepared.values() for piece in pieces]).left_out
+    dtypes: dict[File, dict[str, str]] = {}
     for _ in "text or numbers", "which numbers":
         again = dtypes_to_unify(prepared, recipe, left_out)
-        settled |= {file: settled.get(file, {}) | dtypes for file, dtypes in again.items()}
-        prepared |= _prepare(
-            [PieceTask(cache, file, replace(recipe, settled=settled[file])) for file in again], name, runner
-        )
+        dtypes |= {file: dtypes.get(file, {}) | own for file, own in again.items()}
+        tasks = [PieceTask(cache, file, replace(recipe, settled=dtypes[file])) for file in again]
+        prepared |= _prepare(tasks, name, runner)
     types = common_types(prepared, left_out)
-    pieces = [piece for file in files for piece in prepared[file]]
-    first_fault = next((piece.first_fault for piece in pieces if piece.first_fault), "")
-    if first_fault and not types:
-        raise DataError(f"every row is broken. The first is {first_fault}")
+    findings = replace(merge([piece for file in files for piece in prepared[file]]), left_out=left_out)
+    if findings.first_fault and not types:
+        raise DataError(f"every row is broken. The first is {findings.first_fault}")
     blocks = [
         [broken_block(cache, types, block.rows) if block.broken == block.rows else block for block in own]
         for own in ([block for piece in prepared[file] for block in piece.blocks] for file in files)
@@ -50,47 +46,28 @@ def prepare_contents(cache: Cache, name: str, listing: Listing, runner: TaskRunn
         [sum(block.rows for block in own) for own in blocks],
         [sum(itertools.islice(counts, len(shard))) for shard in listing.shards],
         types,
-        left_out,
-        truncated=sum(piece.truncated for piece in pieces),
-        truncated_tokens=sum(piece.truncated_tokens for piece in pieces),
-        remarks=dict(sum((Counter(piece.remarks) for piece in pieces), Counter())),
-        filled=sorted({name for piece in pieces for name in piece.filled}),
-        is_corrected=any(piece.is_corrected for piece in pieces),
-        first_fault=first_fault,
-        repeated_headers=sum(piece.repeated_headers for piece in pieces),
-        first_repeat=next((piece.first_repeat for piece in pieces if piece.first_repeat), ""),
         first_file=files[0].name,
         tokenizer=listing.recipe.vocabulary.digest if listing.recipe.vocabulary else "",
+        **vars(findings),
     )
     cache.save("contents", key, contents)
     return contents
 
 
-def _prepare(wholes: list[PieceTask], name: str, runner: TaskRunner) -> Prepared:
+def _prepare(file_tasks: list[PieceTask], name: str, runner: TaskRunner) -> Prepared:
+    """Scans and prepares a group of files at a time, which bounds the copies that wait in the cache."""
     prepared: Prepared = {}
-    waves = list(_in_waves(wholes, runner.workers.width() if runner.workers else 1))
-    for number, wave in enumerate(waves, 1):
-        label = f"{name} (part {number} of {len(waves)})" if len(waves) > 1 else name
-        parts = {whole.file: known for whole in wave if (known := whole.known_parts()) is not None}
-        unknown = [whole for whole in wave if whole.file not in parts]
-        for whole, pieces in zip(unknown, runner.map(f"scanning {label}", split_file, unknown)):
-            parts[whole.file] = [replace(whole, piece=piece) for piece in pieces]
-        tasks = [task for whole in wave for task in parts[whole.file]]
+    width = runner.workers.width() if runner.workers else 1
+    groups = list(in_groups(file_tasks, lambda task: task.file.size, width * SIZES.scanned_ahead_bytes, least=width))
+    for number, group in enumerate(groups, 1):
+        label = f"{name} (part {number} of {len(groups)})" if len(groups) > 1 else name
+        parts = {each.file: known for each in group if (known := each.known_parts()) is not None}
+        unknown = [each for each in group if each.file not in parts]
+        for each, pieces in zip(unknown, runner.map(f"scanning {label}", split_file, unknown)):
+            parts[each.file] = [replace(each, piece=piece) for piece in pieces]
+        tasks = [task for each in group for task in parts[each.file]]
         done = {task.key: found for task in tasks if (found := task.cached())}
         missing = [task for task in tasks if task.key not in done]
         done |= dict(zip((task.key for task in missing), runner.map(f"preparing {label}", prepare_piece, missing)))
         prepared |= {file: [done[task.key] for task in own] for file, own in parts.items()}
     return prepared
-
-
-def _in_waves(wholes: list[PieceTask], width: int) -> Iterator[list[PieceTask]]:
-    wave: list[PieceTask] = []
-    size = 0
-    for whole in wholes:
-        if size >= width * SCANNED_AHEAD_BYTES and len(wave) >= width:
-            yield wave
-            wave, size = [], 0
-        wave.append(whole)
-        size += whole.file.size
-    if wave:
-        yield wave

@@ -7,7 +7,7 @@ _FLAGS = re.IGNORECASE | re.DOTALL
 _NEVER_DATA = re.compile(r"(\._|~\$).*|.*_\$folder\$|thumbs\.db|desktop\.ini|dataset_infos?\.json", _FLAGS)
 _README = re.compile(r"readme(\.(txt|rst|html|md))?", _FLAGS)
 _SELDOM_DATA = re.compile(r".*(~|\.crc|\.md|\.lock)|(licen[sc]e|notice|changelog)(\.(txt|rst|html))?", _FLAGS)
-_PAPERWORK = re.compile(r"(readme|licen[sc]e|notice|changelog)\.md", _FLAGS)
+_PROJECT_DOCS = re.compile(r"(readme|licen[sc]e|notice|changelog)\.md", _FLAGS)
 _NAMED_ENDING = re.compile(r".*\.\w+", _FLAGS)
 
 
@@ -26,27 +26,27 @@ def is_ignored(name: str, is_folder: bool, pattern: str) -> bool:
     return bool(_SELDOM_DATA.fullmatch(name)) and not _NAMED_ENDING.fullmatch(pattern)
 
 
-def notes_on_ignored(paths: Iterable[str], endings: Collection[str], packed: Collection[str]) -> list[str]:
+def notes_on_ignored(paths: Iterable[str], endings: Collection[str], compressed: Collection[str]) -> list[str]:
     """About files that were passed over although they end as data does."""
-    doubtful = []
+    data_like = []
     for path in sorted(paths):
         name = path.rpartition("/")[2]
-        ending = next((part for part in reversed(name.lower().split(".")[1:]) if part not in packed), "")
-        if (ending in endings or ending == "md") and not (_NEVER_DATA.fullmatch(name) or _PAPERWORK.fullmatch(name)):
-            doubtful.append(path)
-    if not doubtful:
+        ending = next((part for part in reversed(name.lower().split(".")[1:]) if part not in compressed), "")
+        if (ending in endings or ending == "md") and not (_NEVER_DATA.fullmatch(name) or _PROJECT_DOCS.fullmatch(name)):
+            data_like.append(path)
+    if not data_like:
         return []
-    shown = ", ".join(doubtful[:5]) + (f" and {len(doubtful) - 5:,} more" if len(doubtful) > 5 else "")
+    shown = ", ".join(data_like[:5]) + (f" and {len(data_like) - 5:,} more" if len(data_like) > 5 else "")
     return [f"files were passed over for their names: {shown}; to read one, name it in `path`"]
 
 
-def notes_on_duplicates(locations: Iterable[tuple[str, str]], packed: Collection[str]) -> list[str]:
+def notes_on_duplicates(locations: Iterable[tuple[str, str]], compressed: Collection[str]) -> list[str]:
     """About one file under two names, or beside its compressed copy. Takes each file's name and location."""
     first: dict[str, str] = {}
     duplicates = []
     for name, location in locations:
         stem, _, ending = location.rpartition(".")
-        if (other := first.setdefault(stem if ending.lower() in packed else location, name)) != name:
+        if (other := first.setdefault(stem if ending.lower() in compressed else location, name)) != name:
             duplicates.append(f"{other} and {name}")
     if not duplicates:
         return []

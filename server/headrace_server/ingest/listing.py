@@ -4,8 +4,9 @@ from headrace.job import Source
 from headrace_server.ingest.aligned import grouped
 from headrace_server.ingest.files import Roots
 from headrace_server.ingest.formats import COMPRESSED, FORMATS, format_of
+from headrace_server.ingest.globs import find_files
 from headrace_server.ingest.ignore_rules import notes_on_duplicates, notes_on_ignored
-from headrace_server.ingest.recipe import Recipe
+from headrace_server.ingest.recipe_builder import build_recipe
 from headrace_server.ingest.records import Listing
 from headrace_server.ingest.splits import notes_on_splits
 from headrace_server.ingest.tokenizing import find_vocabulary
@@ -24,11 +25,12 @@ def list_source(
     matches: dict[str, list[str]] = {}
     ignored: set[str] = set()
     entries = [[path] for path in source.path] if source.rotate else [source.path]
-    shards = [roots.find(paths, ignored, matches) for paths in entries]
+    shards = [find_files(roots, paths, ignored, matches) for paths in entries]
     if source.aligned:
         shards = [grouped(files, source.aligned, roots) for files in shards]
     vocabulary, tokenizer_files = find_vocabulary(source, roots, cache)
-    recipe = Recipe.of(source, vocabulary, find_transform(source.transform) if source.transform else None, widest, loss)
+    transform = find_transform(source.transform) if source.transform else None
+    recipe = build_recipe(source, vocabulary, transform, widest, loss)
     locations = {file.name: file.location for files in shards for file in files}
     notes = notes_on_ignored(ignored - locations.keys(), FORMATS, COMPRESSED) + notes_on_splits(matches, training)
     listing = Listing(shards, recipe, tokenizer_files, notes + notes_on_duplicates(locations.items(), COMPRESSED))

@@ -10,14 +10,17 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import DataError, StaleRunError
+from headrace_server.core.arrays import Array
 from headrace_server.core.keys import key_of
-from headrace_server.ingest.conversion import convert
+from headrace_server.ingest.conversion import Converted, convert
 from headrace_server.ingest.files import File
-from headrace_server.ingest.formats import base, format_of
+from headrace_server.ingest.findings import Findings, merge
+from headrace_server.ingest.formats import format_of
 from headrace_server.ingest.formats.base import Piece
 from headrace_server.ingest.formats.streams import NOT_UTF8, READ_ERRORS
 from headrace_server.ingest.raw_batch import ColumnError, RawBatch, RowError
 from headrace_server.ingest.recipe import Recipe
+from headrace_server.ingest.sizes import SIZES
 from headrace_server.ingest.tokenizing import Encoder
 from headrace_server.ingest.transforms import transformed
 from headrace_server.storage.block_writer import BlockWriter
@@ -26,18 +29,9 @@ from headrace_server.storage.cache import Cache
 
 
 @dataclass(frozen=True)
-class PreparedPiece:
+class PreparedPiece(Findings):
     blocks: list[Block]  # none of them empty
-    left_out: list[str] = field(default_factory=list)
-    truncated: int = 0
-    first_fault: str = ""
-    leanings: dict[str, int] = field(default_factory=dict)
-    truncated_tokens: int = 0
-    repeated_headers: int = 0
-    first_repeat: str = ""
-    remarks: dict[str, int] = field(default_factory=dict)
-    filled: list[str] = field(default_factory=list)
-    is_corrected: bool = False
+    leanings: dict[str, int] = field(default_factory=dict)  # by how many a column's numbers outnumber its strings
 
 
 @dataclass(frozen=True)
@@ -56,39 +50,36 @@ class PieceTask:
     def key(self) -> str:
         return key_of(self.file, self.recipe.key, self.piece)
 
-    @property
-    def is_worth_splitting(self) -> bool:
-        return self.file.size > base.PIECE_BYTES // 4
-
     def cached(self) -> PreparedPiece | None:
         found = self.cache.load("pieces", self.key, PreparedPiece)
         return found if found and all_present(self.cache, found.blocks) else None
 
     def known_parts(self) -> list["PieceTask"] | None:
         """The tasks of a whole file, unless it must be scanned first."""
-        if not self.is_worth_splitting:
+        if self.file.size <= SIZES.piece_bytes // 4:
             return [self]
         if not (found := self.cache.load("splits", self.key, _Pieces)):
             return None
         tasks = [replace(self, piece=piece) for piece in found.pieces]
         # In this order, as a piece is recorded before its copy is removed.
-        spooled = (task for task in tasks if task.piece.spooled)
-        return tasks if all(self.cache.has("spools", task.key) or task.cached() for task in spooled) else None
+        copied = (task for task in tasks if task.piece.spooled)
+        return tasks if all(self.cache.has("spools", task.key) or task.cached() for task in copied) else None
 
 
-def split_file(whole: PieceTask) -> list[Piece]:
-    cache, pieces = whole.cache, []
-    with cache.lock(key_of("split", whole.key)):
-        if (known := whole.known_parts()) is not None:
+def split_file(file_task: PieceTask) -> list[Piece]:
+    """Scans a file for its pieces, and copies into the cache those that cannot be reached in it."""
+    cache, file, recipe, pieces = file_task.cache, file_task.file, file_task.recipe, []
+    with cache.lock(key_of("split", file_task.key)):
+        if (known := file_task.known_parts()) is not None:
             return [task.piece for task in known]
-        with _explained(whole.file):
-            for piece, content in format_of(whole.file, whole.recipe.reading).split(whole.file, whole.recipe):
+        with _explained(file):
+            for piece, copy in format_of(file, recipe.reading).split(file, recipe):
                 pieces.append(piece)
-                if content is not None and not (task := replace(whole, piece=piece)).cached():
-                    packed = pa.compress(content, "zstd", asbytes=True)
-                    cache.save_bytes("spools", task.key, len(content).to_bytes(8, "little") + packed)
-        whole.file.check_unchanged()
-        cache.save("splits", whole.key, _Pieces(pieces))
+                if copy is not None and not (task := replace(file_task, piece=piece)).cached():
+                    packed = pa.compress(copy, "zstd", asbytes=True)
+                    cache.save_bytes("spools", task.key, len(copy).to_bytes(8, "little") + packed)
+        file.check_unchanged()
+        cache.save("splits", file_task.key, _Pieces(pieces))
         return pieces
 
 
@@ -97,7 +88,7 @@ def prepare_piece(task: PieceTask) -> PreparedPiece:
     with task.cache.lock(task.key):
         if found := task.cached():
             return found
-        prepared = _Preparation(task).run()
+        prepared = convert_piece(task)
         task.file.check_unchanged()
         task.cache.save("pieces", task.key, prepared)
         if task.piece.spooled:
@@ -105,96 +96,66 @@ def prepare_piece(task: PieceTask) -> PreparedPiece:
         return prepared
 
 
-class _Preparation:
-    def __init__(self, task: PieceTask) -> None:
-        self._task, self._file, self._recipe = task, task.file, task.recipe
-        vocabulary = task.recipe.vocabulary
-        self._encoder = Encoder(task.cache, vocabulary) if vocabulary and task.recipe.tokenizes else None
-        self._writer = BlockWriter(task.cache)
-        self._left_out: set[str] = set()
-        self._filled: set[str] = set()
-        self._is_corrected = False
-        self._leanings, self._remarks = Counter[str](), Counter[str]()
-        self._truncated, self._truncated_tokens, self._first_fault = 0, 0, ""
-        self._repeated_headers, self._first_repeat = 0, ""
+def convert_piece(task: PieceTask) -> PreparedPiece:
+    """Reads the piece's rows, and writes them as blocks."""
+    vocabulary = task.recipe.vocabulary
+    encoder = Encoder(task.cache, vocabulary) if vocabulary and task.recipe.tokenizes else None
+    writer, findings, number_margins = BlockWriter(task.cache), list[Findings](), Counter[str]()
+    with _explained(task.file):
+        for rows in filter(len, _read(task, findings)):
+            converted, broken = _convert_valid_rows(task, rows, encoder, findings)
+            writer.add(converted.columns, broken)
+            findings.append(converted.findings)
+            number_margins.update(converted.number_margins)
+    return PreparedPiece(writer.finish(), dict(number_margins), **vars(merge(findings)))
 
-    def run(self) -> PreparedPiece:
-        with _explained(self._file):
-            for rows in self._batches():
-                if len(rows):
-                    self._add(rows)
-        blocks = self._writer.finish()
-        return PreparedPiece(
-            blocks,
-            sorted(self._left_out),
-            self._truncated,
-            self._first_fault,
-            dict(self._leanings),
-            self._truncated_tokens,
-            self._repeated_headers,
-            self._first_repeat,
-            dict(self._remarks),
-            sorted(self._filled),
-            self._is_corrected,
-        )
 
-    def _batches(self) -> Iterator[RawBatch]:
-        file, recipe, piece = self._file, self._recipe, self._task.piece
-        if not any(each.size for each in (file, *file.beside)):
-            return
-        for rows in format_of(file, recipe.reading).read(
-            file, piece, recipe, self._spooled() if piece.spooled else None
-        ):
-            self._repeated_headers += rows.repeated_headers
-            self._first_repeat = self._first_repeat or rows.first_repeat
-            yield from transformed(rows, recipe.transform, file.name) if recipe.transform and len(rows) else [rows]
+def _read(task: PieceTask, findings: list[Findings]) -> Iterator[RawBatch]:
+    file, recipe, copy = task.file, task.recipe, None
+    if not any(each.size for each in (file, *file.beside)):
+        return
+    if task.piece.spooled:
+        if (packed := task.cache.load_bytes("spools", task.key)) is None:
+            task.cache.remove("spools", task.key)
+            raise StaleRunError(f"the cache lost a part of {file.name} before it was prepared; open the job again")
+        copy = pa.decompress(packed[8:], int.from_bytes(packed[:8], "little"), "zstd", asbytes=True)
+        del packed
+    for rows in format_of(file, recipe.reading).read(file, task.piece, recipe, copy):
+        findings.append(rows.findings)
+        yield from transformed(rows, recipe.transform, file.name) if recipe.transform and len(rows) else [rows]
 
-    def _spooled(self) -> bytes:
-        cache, key = self._task.cache, self._task.key
-        if (packed := cache.load_bytes("spools", key)) is None:
-            cache.remove("spools", key)
-            raise StaleRunError(
-                f"the cache lost a part of {self._file.name} before it was prepared; open the job again"
+
+def _convert_valid_rows(
+    task: PieceTask, rows: RawBatch, encoder: Encoder | None, findings: list[Findings]
+) -> tuple[Converted, Array]:
+    """Also says which rows are broken. After each kind of fault, the batch is converted again without those rows."""
+    broken = np.zeros(len(rows), bool)
+
+    def skip(positions: Array, reason: str) -> None:
+        fault = f"{task.file.name}, {rows.place(positions[0])}: {reason}"
+        if not task.recipe.skip_broken:
+            # In a file of another encoding, skipping would drop every row that has an accent.
+            raise DataError(fault + ". `on_error: skip` would skip and count such rows" * (NOT_UTF8 not in reason))
+        findings.append(Findings(first_fault=fault))
+        broken[positions] = True
+
+    if unread := sorted(rows.unread):
+        skip(np.array(unread), rows.unread[unread[0]])
+    while len(valid := np.flatnonzero(~broken)):
+        try:
+            converted = convert(rows.only(valid), task.recipe, encoder)
+        except RowError as error:
+            skip(valid[error.rows], error.reason)
+            continue
+        except ColumnError as error:
+            raise DataError(f"{task.file.name}, from {rows.place(valid[0])} on: {error}") from None
+        if not converted.columns:
+            raise DataError(
+                f"{task.file.name} has no column of numbers, lists of numbers or strings; "
+                "say in `columns` what to make of its fields"
             )
-        return bytes(pa.decompress(packed[8:], int.from_bytes(packed[:8], "little"), "zstd", asbytes=True))
-
-    def _add(self, rows: RawBatch) -> None:
-        broken = np.zeros(len(rows), bool)
-        if rows.unread:
-            self._note(rows.place(first := min(rows.unread)), rows.unread[first])
-            broken[list(rows.unread)] = True
-        while len(sound := np.flatnonzero(~broken)):
-            try:
-                converted = convert(rows.only(sound), self._recipe, self._encoder)
-            except RowError as error:
-                self._note(rows.place(sound[error.rows[0]]), error.reason)
-                broken[sound[error.rows]] = True
-                continue
-            except ColumnError as error:
-                raise DataError(f"{self._file.name}, from {rows.place(sound[0])} on: {error}") from None
-            if not converted.columns:
-                raise DataError(
-                    f"{self._file.name} has no column of numbers, lists of numbers or strings; "
-                    "say in `columns` what to make of its fields"
-                )
-            self._left_out.update(converted.left_out)
-            self._leanings.update(converted.leanings)
-            self._remarks.update(converted.remarks)
-            self._filled.update(converted.filled)
-            self._is_corrected |= converted.is_corrected
-            self._truncated += int(np.count_nonzero(converted.truncated))
-            self._truncated_tokens += int(converted.truncated.sum())
-            self._writer.add(converted.columns, broken)
-            return
-        self._writer.add({}, broken)
-
-    def _note(self, place: str, reason: str) -> None:
-        fault = f"{self._file.name}, {place}: {reason}"
-        if not self._recipe.skip_broken:
-            if NOT_UTF8 in reason:  # skipping would drop every row that has an accent
-                raise DataError(fault)
-            raise DataError(f"{fault}. `on_error: skip` would skip and count such rows")
-        self._first_fault = self._first_fault or fault
+        return converted, broken
+    return Converted({}, Findings(), {}), broken
 
 
 @contextlib.contextmanager

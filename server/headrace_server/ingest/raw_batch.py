@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace_server.core.arrays import Array
+from headrace_server.ingest.findings import Findings
 
 # One field's values: an Arrow array, or a list of what JSON holds.
 Values = Any
@@ -38,8 +39,7 @@ class RawBatch:
     are_cells: bool = False  # the format has only text, so a string may spell a number or a list
     unread: dict[int, str] = field(default_factory=dict)  # why, by position; their values mean nothing
     dot_is_unsure: bool = False  # semicolons or decimal commas suggest that a dot separates thousands
-    repeated_headers: int = 0  # lines of a table that were passed over as they equal its header
-    first_repeat: str = ""  # where, and the remedy
+    findings: Findings = field(default_factory=Findings)  # what the format saw besides rows
 
     def __len__(self) -> int:
         return len(self.places)

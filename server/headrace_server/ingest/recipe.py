@@ -1,14 +1,14 @@
-"""The settings that decide what a file's blocks hold. Sources with the same recipe share blocks."""
+"""The settings that decide what a file's blocks hold. Sources with the same recipe share blocks.
 
-import codecs
+These records are stored and hashed, so their fields keep their names and their order.
+"""
+
 import functools
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
-from headrace.errors import JobError
-from headrace.job import Column, Source
-from headrace.job.sources import LengthSum, is_system_field
+from headrace.job.roles import IDS, LABELS, attention_mask_of, beside, is_ids
+from headrace.job.sources import is_system_field
 from headrace_server.core.keys import key_of
 
 # Raise this when the same file and settings would give other blocks than before.
@@ -18,8 +18,6 @@ ANY_NUMBER = "number"
 # Fields that are read without being named, as TRL reads most of them.
 TOOLS, TEMPLATE_VARIABLES = ("tools", "functions"), "chat_template_kwargs"
 LOSS_MASKS = "completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask"
-
-_MASKED = re.compile(r"(.*)input_(?:ids|values|features)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -105,42 +103,10 @@ class Recipe:
     reading: Reading = field(default_factory=Reading)
     transform: Transform | None = None
     skip_broken: bool = False
-    # The types that the whole source gives to columns, for files whose own rows would suggest others.
+    # The dtypes that schema_unification.py gives to columns, for files whose own rows would suggest others.
     settled: dict[str, str] = field(default_factory=dict)
     version: int = READER_VERSION
     obeys_masks: bool = False  # stored masks such as `completion_mask` decide the labels
-
-    @classmethod
-    def of(
-        cls,
-        source: Source,
-        vocabulary: Vocabulary | None = None,
-        transform: Transform | None = None,
-        widest: int | None = None,
-        loss: str | None = None,
-    ) -> "Recipe":
-        """`widest` is the longest row that fits the job's batches, and `loss` is the job's."""
-        stated = source.columns or {}
-        made = {each for name, column in stated.items() for each in _made_beside(name, column, stated, vocabulary)}
-        columns = {
-            name: _column(name, source, own, vocabulary, widest) for name, own in stated.items() if name not in made
-        }
-        reading = Reading(
-            source.format,
-            _encoding(source.encoding or "utf-8"),
-            source.delimiter,
-            source.quotes,
-            source.decimal,
-            source.column_names,
-            source.aligned,
-            dot_is_stated=source.decimal == "." and "decimal" in source.model_fields_set,
-            header=source.header,
-        )
-        obeys = (source.loss or loss) == "causal" and not any(own.train_on for own in stated.values())
-        obeys = obeys and (
-            not columns or any(n.endswith("input_ids") and not c.is_tokenized for n, c in columns.items())
-        )
-        return cls(columns or None, vocabulary, reading, transform, source.on_error == "skip", obeys_masks=obeys)
 
     @functools.cached_property
     def key(self) -> str:
@@ -171,26 +137,27 @@ class Recipe:
     def masks(self) -> list[str]:
         """Fields that, if the files have them, tell whether the named columns were padded before they were stored."""
         plain = {name: own.fields[0] for name, own in (self.columns or {}).items() if not own.is_tokenized}
-        found = (_MASKED.fullmatch(stored) or _MASKED.fullmatch(name) for name, stored in plain.items())
-        return [f"{each[1]}attention_mask" for each in found if each]
+        return [
+            mask for name, stored in plain.items() if (mask := attention_mask_of(stored) or attention_mask_of(name))
+        ]
 
     def loss_masks(self, name: str) -> list[str]:
         """Fields that, if the files have them, say which tokens of a column of stored ids are trained."""
         own = (self.columns or {}).get(name) or ColumnRecipe([name])
-        if not self.obeys_masks or own.is_tokenized or not name.endswith("input_ids"):
+        if not self.obeys_masks or own.is_tokenized or not is_ids(name):
             return []
-        stored = own.fields[0] if own.fields[0].endswith("input_ids") else name
-        return [stored.removesuffix("input_ids") + ending for ending in LOSS_MASKS]
+        stored = own.fields[0] if is_ids(own.fields[0]) else name
+        return [beside(stored, role) for role in LOSS_MASKS]
 
     @property
     def unused(self) -> dict[str, str]:
         """Fields that the job does not name although they usually matter, each with what to do about it."""
         found: dict[str, str] = {}
-        for name, own in (self.columns or {"input_ids": ColumnRecipe(["input_ids"])}).items():
+        for name, own in (self.columns or {IDS: ColumnRecipe([IDS])}).items():
             if self.loss_masks(name):
                 remedy = "store it as `completion_mask` to obey it, or give the ids `train_on: all`"
                 found |= dict.fromkeys(("loss_mask", "labels_mask"), remedy)
-                if self.columns and (labels := name.removesuffix("input_ids") + "labels") not in self.columns:
+                if self.columns and (labels := beside(name, LABELS)) not in self.columns:
                     found[labels] = "add it to `columns`, or give the ids `train_on: all`"
             if own.chat or (own.text and own.text.label_last):
                 found |= _usually_needed(own.fields, bool(own.chat))
@@ -236,68 +203,3 @@ def _usually_needed(fields: list[str], is_chat: bool) -> dict[str, str]:
         else "join it to another field, as with a `transform`"
         for name, at in found.items()
     }
-
-
-def _made_beside(name: str, column: Column, stated: Mapping[str, Column], vocabulary: Vocabulary | None) -> list[str]:
-    """Columns that tokenizing makes. A job may list them too, and they are then not looked for in the files."""
-    if not column.is_tokenized or not name.endswith("input_ids"):
-        return []
-    segments = vocabulary is not None and vocabulary.has_segments and len(column.text or ()) == 2
-    endings = {"attention_mask": True, "labels": column.makes_labels, "token_type_ids": segments}
-    names = [name.removesuffix("input_ids") + ending for ending, is_made in endings.items() if is_made]
-    return [each for each in names if each in stated and not stated[each].stated("from_", "text", "chat")]
-
-
-def _column(
-    name: str, source: Source, column: Column, vocabulary: Vocabulary | None, widest: int | None
-) -> ColumnRecipe:
-    if not column.is_tokenized or vocabulary is None:
-        return ColumnRecipe([column.from_ or name], column.dtype, column.classes)
-    if column.eos and vocabulary.eos_id is None:
-        raise JobError(f"the tokenizer {source.tokenizer} names no end-of-sequence token; remove `eos` from {name!r}")
-    accept: list[str] = sorted(set(column.accept))
-    if column.chat:
-        if not vocabulary.templates:
-            raise JobError(
-                f"the tokenizer {source.tokenizer} has no chat template; choose that of a chat model, "
-                "or name a Jinja file in `chat_template`"
-            )
-        chat = ChatRecipe(column.train_on or "assistant", column.tools, column.eos, accept)
-        return ColumnRecipe(column.chat, column.dtype, chat=chat)
-    # The index cuts a row's end off. That would take the closing token, so such tokenizers cut for themselves.
-    cuts = source.too_long == "truncate" and vocabulary.closes and column.special_tokens
-    text = TextRecipe(
-        column.prefix,
-        column.special_tokens,
-        eos=column.eos and not (column.special_tokens and vocabulary.ends_with_eos),
-        label_last=column.train_on == "last",
-        truncate=_cut_at(name, source, column, source.max_length or widest) if cuts else None,
-        accept=accept,
-        may_stay_open=column.train_on == "last" and not column.eos and "eos" in column.model_fields_set,
-    )
-    return ColumnRecipe(column.text or [], column.dtype, text=text)
-
-
-def _cut_at(name: str, source: Source, column: Column, row_limit: int | None) -> int | None:
-    """The length to which a tokenizer must cut a column, so that the index has nothing left to cut."""
-    stated = source.columns or {}
-    measured = source.length.sum if isinstance(source.length, LengthSum) else [source.length or name]
-    alike = {name, name.removesuffix("input_ids") + "labels"} if column.makes_labels else {name}
-    limits = [stated[each].max_length for each in alike if each in stated]
-    if row_limit and not source.chunk and alike & set(measured):
-        shares = [stated[each].max_length if each in stated else None for each in measured]
-        if len(measured) > 1 and sum(share or row_limit for share in shares) > row_limit:
-            raise JobError(
-                f"cutting rows by a sum of lengths would take the closing token from {name!r}; give each of "
-                f"{measured} a `max_length`, at most {row_limit} together, or set `too_long: skip`"
-            )
-        limits.append(row_limit)
-    return min(filter(None, limits), default=None)
-
-
-def _encoding(name: str) -> str:
-    try:
-        "".encode(name)  # refuses codecs that are not for text
-    except (LookupError, ValueError):
-        raise JobError(f"`encoding: {name}` is unknown; use a name such as utf-8, utf-16 or cp1252") from None
-    return codecs.lookup(name).name.removesuffix("-sig")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from headrace_server.core.columns import ColumnType
 from headrace_server.ingest.files import File
+from headrace_server.ingest.findings import Findings
 from headrace_server.ingest.recipe import Recipe
 from headrace_server.storage.blocks import Block
 
@@ -25,24 +26,15 @@ class Listing:
 
 
 @dataclass(frozen=True)
-class Contents:
+class Contents(Findings):
     """The blocks of a listing. Jobs that use the same files in different ways share them."""
 
     blocks: list[Block]
     file_rows: list[int]
     shard_blocks: list[int]  # how many blocks each shard has
     types: dict[str, ColumnType]
-    left_out: list[str]
-    truncated: int = 0  # rows that the tokenizer cut
-    first_fault: str = ""  # why the first broken row was skipped
     first_file: str = ""  # names these contents in a listing of the cache
     tokenizer: str = ""  # its key in the cache
-    truncated_tokens: int = 0  # what the tokenizer cut from those rows
-    remarks: dict[str, int] = field(default_factory=dict)  # warnings, each with the rows that it is about
-    filled: list[str] = field(default_factory=list)  # the optional fields in which some row has a value
-    is_corrected: bool = False  # the first reader may have tokenized or masked these rows otherwise
-    repeated_headers: int = 0  # lines of tables that equal their header
-    first_repeat: str = ""  # where, and the remedy
 
 
 def place_of(listing: Listing, contents: Contents, row: int) -> tuple[File, int]:

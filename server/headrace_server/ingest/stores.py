@@ -1,18 +1,21 @@
 """Where files live: on disk, or in object storage, which is reached with this process's own credentials."""
 
+import abc
 import errno
 import functools
 import os
+import re
 import stat
 from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
-from headrace.errors import DataError
+from headrace.errors import AccessError, DataError, JobError
 
-OBJECT_SCHEMES = ("s3", "gs")
 # Each read of an object is one request.
 READ_AHEAD_BYTES = 8 * 2**20
+
+_URL = re.compile(r"(\w+)://([\w.-]+)(?:/(.*))?", re.DOTALL)
 
 
 class Entry(NamedTuple):
@@ -21,14 +24,20 @@ class Entry(NamedTuple):
 
 
 class Store(Protocol):
-    """Any method may raise OSError."""
+    """Files under one scheme of URLs. To add a store, write a class with these methods, and add a line to STORES.
 
-    def resolve(self, location: str) -> str: ...
+    If pyarrow has a filesystem for it, extend `_ArrowStore`. A location is an absolute path, or `scheme://bucket/path`.
+    Threads share a store. It raises OSError for a failure, and the caller checks the data roots and words the error.
+    """
 
-    def look_up(self, location: str) -> Entry | None: ...
+    def resolve(self, location: str) -> str:
+        """The location with its links resolved. This is what must lie under a data root."""
+
+    def look_up(self, location: str) -> Entry | None:
+        """None if there is neither a file nor a folder."""
 
     def entries(self, folder: str) -> dict[str, Entry]:
-        """By name."""
+        """What lies directly in a folder, by name."""
 
     def describe(self, location: str) -> tuple[int, str]:
         """A file's size, and a version that changes whenever its content does.
@@ -36,7 +45,8 @@ class Store(Protocol):
         What follows a space in the version may also change while the content stays.
         """
 
-    def open(self, location: str) -> pa.NativeFile: ...
+    def open(self, location: str) -> pa.NativeFile:
+        """For random access. `pa.PythonFile` wraps any file that can seek."""
 
 
 def is_url(location: str) -> bool:
@@ -44,7 +54,21 @@ def is_url(location: str) -> bool:
 
 
 def store_of(location: str) -> Store:
-    return _Objects() if is_url(location) else _Disk()
+    return STORES[location.partition("://")[0]] if is_url(location) else _Disk()
+
+
+def normalized_url(url: str) -> str:
+    found = _URL.fullmatch(url)
+    scheme = url.partition("://")[0].lower().replace("s3a", "s3").replace("gcs", "gs")
+    if scheme not in STORES:
+        known = " or ".join(f"{each}://" for each in STORES)
+        raise JobError(f"{scheme}:// cannot be read; download the data, or use an {known} URL")
+    if not found:
+        raise JobError(f"a URL starts with a bucket's name, as in {scheme}://bucket/data, and has no user or port")
+    parts = [part for part in (found[3] or "").split("/") if part]
+    if {".", ".."} & set(parts):
+        raise AccessError(f"{url} has `.` or `..` in its path; write the path out")
+    return "/".join([f"{scheme}://{found[2]}", *parts])
 
 
 class _Disk:
@@ -79,19 +103,23 @@ class _Disk:
         return pa.OSFile(location)
 
 
-class _Objects:
+class _ArrowStore(abc.ABC):
+    @abc.abstractmethod
+    def connect(self, bucket: str) -> Any:
+        """A pyarrow filesystem that reaches the bucket."""
+
     def resolve(self, location: str) -> str:
         return location
 
     def look_up(self, location: str) -> Entry | None:
-        system, path = _reach(location)
+        system, path = self._reach(location)
         kind = system.get_file_info(path).type.name
         return None if kind == "NotFound" else Entry(location, kind == "Directory")
 
     def entries(self, folder: str) -> dict[str, Entry]:
         from pyarrow.fs import FileSelector
 
-        system, path = _reach(folder)
+        system, path = self._reach(folder)
         found = system.get_file_info(FileSelector(path))
         return {each.base_name: Entry(f"{folder}/{each.base_name}", not each.is_file) for each in found}
 
@@ -102,31 +130,42 @@ class _Objects:
             return file.size(), metadata.get("etag", b"").decode()
 
     def open(self, location: str) -> pa.NativeFile:
-        system, path = _reach(location)
+        system, path = self._reach(location)
         return system.open_input_file(path)
 
-
-def _reach(url: str) -> tuple[Any, str]:
-    scheme, _, path = url.partition("://")
-    settings = tuple(sorted(item for item in os.environ.items() if item[0].startswith(("AWS_", "GOOGLE_"))))
-    return _filesystem(scheme, path.partition("/")[0], settings, os.getpid()), path
+    def _reach(self, url: str) -> tuple[Any, str]:
+        path = url.partition("://")[2]
+        settings = tuple(sorted(item for item in os.environ.items() if item[0].startswith(("AWS_", "GOOGLE_"))))
+        return _connection(self, path.partition("/")[0], settings, os.getpid()), path
 
 
 @functools.lru_cache(64)
-def _filesystem(scheme: str, bucket: str, settings: tuple[tuple[str, str], ...], process: int) -> Any:
-    from pyarrow import fs
+def _connection(store: _ArrowStore, bucket: str, settings: tuple[tuple[str, str], ...], process: int) -> Any:
+    """It is made again when the settings change, and after a fork."""
+    return store.connect(bucket)
 
-    if scheme == "gs":
+
+class _Gcs(_ArrowStore):
+    def connect(self, bucket: str) -> Any:
+        from pyarrow import fs
+
         return fs.GcsFileSystem()
-    given = dict(settings)
-    endpoint = given.get("AWS_ENDPOINT_URL_S3") or given.get("AWS_ENDPOINT_URL")
-    # Only Amazon's own service is asked where a bucket is, and only if nobody said.
-    region = given.get("AWS_REGION") or given.get("AWS_DEFAULT_REGION")
-    region = region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket))
-    return fs.S3FileSystem(
-        endpoint_override=endpoint,
-        region=region,
-        connect_timeout=10,
-        request_timeout=60,
-        retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=4),
-    )
+
+
+class _S3(_ArrowStore):
+    def connect(self, bucket: str) -> Any:
+        from pyarrow import fs
+
+        endpoint = os.getenv("AWS_ENDPOINT_URL_S3") or os.getenv("AWS_ENDPOINT_URL")
+        # Only Amazon's own service is asked where a bucket is, and only if nobody said.
+        region = os.getenv("AWS_REGION") or os.getenv("AWS_DEFAULT_REGION")
+        return fs.S3FileSystem(
+            endpoint_override=endpoint,
+            region=region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket)),
+            connect_timeout=10,
+            request_timeout=60,
+            retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=4),
+        )
+
+
+STORES: dict[str, Store] = {"s3": _S3(), "gs": _Gcs()}

@@ -48,14 +48,11 @@ def _apply(function: Callable[[Any], Any], rows: RawBatch, transform: Transform,
     if not isinstance(result, pa.RecordBatch | pa.Table):
         raise DataError(f"{where} returned {type(result).__name__}; it must return a pyarrow RecordBatch or Table")
     one_for_one, done = result.num_rows == len(rows), 0
+    unit = rows.unit if one_for_one else f"a row made at or after {rows.unit}"
     for batch in result.to_batches() if isinstance(result, pa.Table) else [result]:
         fields, count = dict(zip(batch.schema.names, batch.columns)), batch.num_rows
-        if one_for_one:
-            yield RawBatch(fields, rows.places[done : done + count], rows.unit, rows.are_cells)
-        else:
-            yield RawBatch(
-                fields, np.full(count, rows.places[0]), f"a row made at or after {rows.unit}", rows.are_cells
-            )
+        places = rows.places[done : done + count] if one_for_one else np.full(count, rows.places[0])
+        yield RawBatch(fields, places, unit, rows.are_cells)
         done += count
 
 

@@ -53,10 +53,9 @@ def unwrapped(array: pa.Array) -> pa.Array:
 
 def as_text(array: pa.Array) -> pa.Array:
     try:
-        text = array.view(pa.string()) if array.type == pa.binary() else array.cast(pa.large_string())
+        return array.view(pa.string()) if array.type == pa.binary() else array.cast(pa.large_string())
     except pa.ArrowException:
         raise ColumnError(f"holds {array.type}, which has no one spelling as a string; remove its `dtype`") from None
-    return text
 
 
 def to_column(array: pa.Array, dtype: str | None) -> Column:

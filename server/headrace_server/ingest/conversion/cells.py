@@ -55,7 +55,7 @@ def parsed(cells: pa.Array, decimal: str, allow_codes: bool = True) -> pa.Array 
     if _count(pc.match_substring_regex(trimmed, _LIST)) > half:
         return _lists(_with_dots(trimmed) if decimal == "," else trimmed)
     if _count(booleans := pc.match_substring_regex(trimmed, _BOOLEAN)) > half:
-        refuse(pc.invert(booleans), lambda at: _odd(trimmed[at].as_py(), "true or false"))
+        refuse(pc.invert(booleans), lambda at: _why_not_parsed(trimmed[at].as_py(), "true or false"))
         return pc.equal(pc.utf8_lower(trimmed), "true")
     if not allow_codes:
         codes = pc.match_substring_regex(trimmed, _CODE)
@@ -71,7 +71,10 @@ def _numbers(cells: pa.Array, decimal: str) -> pa.Array:
     plain = pc.replace_substring_regex(pc.replace_substring(cells, "\u2212", "-"), r"^\+", "")
     if decimal == ",":  # a dot then separates thousands, or is a mistake
         plain = pc.replace_substring(pc.replace_substring(plain, ".", " "), ",", ".")
-    refuse(pc.invert(pc.match_substring_regex(plain, _NUMBER)), lambda at: _odd(cells[at].as_py(), "a number", decimal))
+    refuse(
+        pc.invert(pc.match_substring_regex(plain, _NUMBER)),
+        lambda at: _why_not_parsed(cells[at].as_py(), "a number", decimal),
+    )
     if _count(pc.match_substring_regex(plain, r"^-?\d+$")) < len(plain):
         either = pc.match_substring_regex(plain, _DOT_OR_THOUSANDS) if decimal == UNSURE else None
         if either is not None and _count(either) == _count(pc.match_substring(plain, ".")) > 0:
@@ -93,7 +96,7 @@ def _numbers(cells: pa.Array, decimal: str) -> pa.Array:
         raise RowError(wrong, f"holds {brief(found[wrong[0]])}, which is no int64; give it `dtype: string`") from None
 
 
-def _odd(cell: str, expected: str, decimal: str = ".") -> str:
+def _why_not_parsed(cell: str, expected: str, decimal: str = ".") -> str:
     if not cell:
         return "is empty; fill it in, or remove the row"
     if decimal != "," and re.fullmatch(r"[-+]?\d+,\d+", cell):
@@ -131,7 +134,7 @@ def _lists(cells: pa.Array) -> pa.Array | None:
             wrong.append(len(found))
         found.append(value)
     if wrong:
-        raise RowError(wrong, _odd(spelt[wrong[0]], "a whole list of numbers"))
+        raise RowError(wrong, _why_not_parsed(spelt[wrong[0]], "a whole list of numbers"))
     return objects.to_arrow(found, as_text=False)[0]
 
 

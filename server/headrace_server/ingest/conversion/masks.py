@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace._wire.protocol import IGNORED_LABEL
+from headrace.job.roles import ATTENTION_MASK, beside, is_ids
 from headrace_server.core.columns import Column, ColumnType
 from headrace_server.ingest.conversion import arrays
 from headrace_server.ingest.raw_batch import ColumnError, RawBatch, RowError, Values
@@ -16,8 +17,7 @@ _SPELT_ZERO = re.compile(r"[\[\s,](0(\.0*)?|[Ff]alse)[\]\s,]")
 
 
 def drop_masks(columns: dict[str, Column]) -> None:
-    for ids in [name for name in columns if name.endswith("input_ids")]:
-        name = ids.removesuffix("input_ids") + "attention_mask"
+    for name in [beside(ids, ATTENTION_MASK) for ids in columns if is_ids(ids)]:
         if (mask := columns.pop(name, None)) and mask.type.kind == "list" and not mask.values.all():
             raise _padded(name)
 

@@ -1,4 +1,4 @@
-"""File formats. A new one is a module here and a line in FORMATS."""
+"""File formats. A new one is a module here and a line in FORMATS: see `base.Format`."""
 
 from headrace.errors import DataError, JobError
 from headrace_server.ingest.files import File

@@ -8,12 +8,13 @@ import pyarrow as pa
 
 from headrace.errors import DataError
 from headrace_server.ingest.files import File
-from headrace_server.ingest.formats import base, concatenation
+from headrace_server.ingest.formats import concatenation
 from headrace_server.ingest.formats.base import Piece, Split, check_fields
-from headrace_server.ingest.formats.batches import numbered, spool, unspool
+from headrace_server.ingest.formats.batches import StoredBatch, copied_pieces, numbered, split_at_batches
 from headrace_server.ingest.formats.streams import decompressed, is_compressed
 from headrace_server.ingest.raw_batch import RawBatch, paths_in
 from headrace_server.ingest.recipe import Recipe
+from headrace_server.ingest.sizes import SIZES
 from headrace_server.ingest.stores import is_url
 
 IS_TEXT = False
@@ -21,32 +22,23 @@ FILE_MAGIC = b"ARROW1\0\0"
 
 
 def split(file: File, recipe: Recipe) -> Split:
-    with _opened(file, recipe, whole=True) as reader:
-        if not reader.can_seek:
-            yield from spool((reader.checked(batch) for batch, _ in reader.batches()), 0)
-            return
-        start = stop = before = rows = size = 0
-        for batch, end in reader.batches():
-            own_size = batch.get_total_buffer_size()
-            if recipe.is_costly and own_size > 2 * base.PIECE_BYTES:
-                if start < stop:
-                    yield Piece(start, stop, before), None
-                yield from spool([reader.checked(batch)], rows)
-                start, before, size = end, rows + batch.num_rows, 0
-            elif (size := size + own_size) >= base.PIECE_BYTES:
-                yield Piece(start, end, before), None
-                start, before, size = end, rows + batch.num_rows, 0
-            stop, rows = end, rows + batch.num_rows
-        if start < stop:
-            yield Piece(start, stop, before), None
+    with _opened(file, recipe, check_concatenation=True) as reader:
+        if reader.can_seek:
+            units = (
+                StoredBatch(batch.num_rows, batch.get_total_buffer_size(), end, map(_validated, [batch]))
+                for batch, end in reader.batches()
+            )
+            yield from split_at_batches(units, recipe)
+        else:
+            yield from copied_pieces((_validated(batch) for batch, _ in reader.batches()), 0)
 
 
-def read(file: File, piece: Piece, recipe: Recipe, spooled: bytes | None) -> Iterator[RawBatch]:
-    if spooled is not None:
-        yield from numbered(unspool(spooled), piece.before)
+def read(file: File, piece: Piece, recipe: Recipe, copy: bytes | None) -> Iterator[RawBatch]:
+    if copy is not None:
+        yield from numbered(pa.ipc.open_stream(copy), piece.before)
         return
-    with _opened(file, recipe, whole=piece.stop is None) as reader:
-        yield from numbered((reader.checked(batch) for batch, _ in reader.batches(piece)), piece.before)
+    with _opened(file, recipe, check_concatenation=piece.stop is None) as reader:
+        yield from numbered((_validated(batch) for batch, _ in reader.batches(piece)), piece.before)
 
 
 class _Reader:
@@ -88,22 +80,23 @@ class _Reader:
                     return
         if self.has_footer and not self._indexed:
             concatenation.refuse_joined(
-                self._name, self._stream.read(concatenation.TRAILER_BYTES), concatenation.ARROW_JOINT
+                self._name, self._stream.read(SIZES.trailer_bytes), concatenation.ARROW_BOUNDARY
             )
         elif not self.has_footer and self._stream.read(64).strip(b"\0"):
             raise DataError(
                 f"{self._name} goes on after its stream ends, as joined files do; keep each in its own file"
             )
 
-    def checked(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """Arrow trusts a file's offsets, and a damaged one would lead reads astray."""
-        batch.validate(full=True)
-        return batch
+
+def _validated(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Arrow trusts a file's offsets, and a damaged one would lead reads astray."""
+    batch.validate(full=True)
+    return batch
 
 
 @contextlib.contextmanager
-def _opened(file: File, recipe: Recipe, whole: bool) -> Iterator[_Reader]:
-    """Seams are looked for once, by whoever splits the file or reads it `whole`."""
+def _opened(file: File, recipe: Recipe, check_concatenation: bool) -> Iterator[_Reader]:
+    """Only one task checks for concatenated files: the one that splits this file, or reads all of it."""
     if is_compressed(file):
         with decompressed(file) as stream:
             indexed = stream.read(len(FILE_MAGIC)) == FILE_MAGIC
@@ -118,6 +111,6 @@ def _opened(file: File, recipe: Recipe, whole: bool) -> Iterator[_Reader]:
         indexed = stream.read(len(FILE_MAGIC)) == FILE_MAGIC
         stream.seek(0)
         reader = _Reader(file, stream, recipe, can_seek=True, indexed=indexed)
-        if indexed and whole:
+        if indexed and check_concatenation:
             concatenation.check_arrow(file.name, stream)
         yield reader

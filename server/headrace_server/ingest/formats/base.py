@@ -10,9 +10,6 @@ from headrace_server.ingest.files import File
 from headrace_server.ingest.raw_batch import RawBatch, listed
 from headrace_server.ingest.recipe import Recipe
 
-# One task reads about this much of a file, a batch at a time.
-PIECE_BYTES = 32 * 2**20
-BATCH_BYTES = 2 * 2**20
 BATCH_ROWS = 2**14
 
 T = TypeVar("T")
@@ -48,24 +45,37 @@ Split = Iterator[tuple[Piece, bytes | None]]
 
 
 class Format(Protocol):
+    """To add a format, write a module with these three names, and add a line to FORMATS. parquet.py is an example.
+
+    The two functions may run on different machines. They raise DataError for a fault of the whole file.
+    """
+
     IS_TEXT: bool  # it has lines, and leaves its columns' types to be seen from the values
 
     def split(self, file: File, recipe: Recipe) -> Split:
-        """The pieces in order, each with its content if it is spooled."""
+        """Pieces of about `SIZES.piece_bytes` in order, each with a copy of its content if it is `spooled`.
 
-    def read(self, file: File, piece: Piece, recipe: Recipe, spooled: bytes | None) -> Iterator[RawBatch]:
-        """The piece's rows in small batches, with at least the recipe's fields."""
+        A format that cannot be cut yields `Piece(), None`. A small file is never split, and is read as `Piece()`.
+        """
+
+    def read(self, file: File, piece: Piece, recipe: Recipe, copy: bytes | None) -> Iterator[RawBatch]:
+        """The piece's rows, in batches of about `SIZES.batch_bytes`. `batches.numbered` makes them from Arrow's.
+
+        They hold `recipe.fields` (see `check_fields`; None means all), and those of `recipe.optional` that exist.
+        A row that cannot be parsed keeps its place, with the reason in `unread`.
+        """
 
 
 def in_groups(
-    items: Iterable[T], size_of: Callable[[T], int], most_bytes: int, most_items: int | None = None
+    items: Iterable[T], size_of: Callable[[T], int], most_bytes: int, most: int | None = None, least: int = 1
 ) -> Iterator[list[T]]:
-    """A group ends with the item that brings it to either limit."""
+    """A group ends with the item that brings it to `most` items, or to `most_bytes` and at `least` so many items."""
     held: list[T] = []
     size = 0
     for item in items:
         held.append(item)
-        if (size := size + size_of(item)) >= most_bytes or len(held) == most_items:
+        size += size_of(item)
+        if (size >= most_bytes and len(held) >= least) or len(held) == most:
             yield held
             held, size = [], 0
     if held:

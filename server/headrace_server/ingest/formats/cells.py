@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from headrace_server.ingest.formats.streams import MAX_LINE_BYTES
+from headrace_server.ingest.sizes import SIZES
 
 _DATA = re.compile(r"\[?[-+]?[\d.,]+\]?|\[.*\]")
 
@@ -18,7 +18,7 @@ def _private_parser() -> Any:
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    module.field_size_limit(2 * MAX_LINE_BYTES)
+    module.field_size_limit(2 * SIZES.max_line_bytes)
     return module
 
 

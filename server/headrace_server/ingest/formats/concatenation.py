@@ -9,10 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from headrace.errors import DataError
+from headrace_server.ingest.sizes import SIZES
 
-PARQUET_JOINT, ARROW_JOINT = b"PAR1PAR1", b"ARROW1ARROW1\0\0"
-# The most that a footer, or the page indexes and Bloom filters before one, is expected to take.
-TRAILER_BYTES = 16 * 2**20
+PARQUET_BOUNDARY, ARROW_BOUNDARY = b"PAR1PAR1", b"ARROW1ARROW1\0\0"
 # In Arrow's File.fbs: the Footer's field for its record batches, and a Block's offset and two lengths.
 BATCHES_FIELD, BLOCK = 3, struct.Struct("<qi4xq")
 
@@ -22,7 +21,7 @@ def check_parquet(name: str, stream: pa.NativeFile, footer: pq.FileMetaData) -> 
     if footer.num_row_groups and footer.num_columns:
         last = footer.row_group(footer.num_row_groups - 1).column(footer.num_columns - 1)
         end = (last.dictionary_page_offset or last.data_page_offset) + last.total_compressed_size
-    _check_gap(name, stream, stream.size() - footer.serialized_size - end, PARQUET_JOINT)
+    _check_gap(name, stream, stream.size() - footer.serialized_size - end, PARQUET_BOUNDARY)
 
 
 def check_arrow(name: str, stream: pa.NativeFile) -> None:
@@ -30,18 +29,18 @@ def check_arrow(name: str, stream: pa.NativeFile) -> None:
     footer_end = stream.size() - 10
     (size,) = struct.unpack("<i", stream.read_at(4, footer_end))
     end = _end_of_batches(stream.read_at(size, footer_end - size))
-    _check_gap(name, stream, stream.size() - size - end, ARROW_JOINT)
+    _check_gap(name, stream, stream.size() - size - end, ARROW_BOUNDARY)
 
 
-def refuse_joined(name: str, content: bytes, joint: bytes) -> None:
-    if joint in content:
+def refuse_joined(name: str, content: bytes, boundary: bytes) -> None:
+    if boundary in content:
         raise DataError(f"{name} is several files joined into one; keep each in its own file")
 
 
-def _check_gap(name: str, stream: pa.NativeFile, gap: int, joint: bytes) -> None:
+def _check_gap(name: str, stream: pa.NativeFile, gap: int, boundary: bytes) -> None:
     """The `gap` bytes that the footer leaves unexplained are the earlier files and its own indexes."""
-    start = max(0, gap - TRAILER_BYTES)
-    refuse_joined(name, stream.read_at(max(0, gap - start), start), joint)
+    start = max(0, gap - SIZES.trailer_bytes)
+    refuse_joined(name, stream.read_at(max(0, gap - start), start), boundary)
 
 
 def _end_of_batches(footer: bytes) -> int:

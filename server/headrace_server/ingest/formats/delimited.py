@@ -11,6 +11,7 @@ import numpy as np
 
 from headrace.errors import DataError
 from headrace_server.ingest.files import File
+from headrace_server.ingest.findings import Findings
 from headrace_server.ingest.formats.base import BATCH_ROWS, Dialect, Piece, Split, check_fields
 from headrace_server.ingest.formats.cells import CsvError, folded, is_blank, looks_like_data, reader_of, without_lines
 from headrace_server.ingest.formats.dialects import dialect_of
@@ -36,7 +37,7 @@ def split(file: File, recipe: Recipe) -> Split:
         yield replace(found[0], is_followed=following is not None), found[1]
 
 
-def read(file: File, piece: Piece, recipe: Recipe, spooled: bytes | None) -> Iterator[RawBatch]:
+def read(file: File, piece: Piece, recipe: Recipe, copy: bytes | None) -> Iterator[RawBatch]:
     text = TextFile(file, recipe.reading)
     dialect = piece.dialect or dialect_of(text, recipe)
     if not dialect.names:
@@ -46,7 +47,7 @@ def read(file: File, piece: Piece, recipe: Recipe, spooled: bytes | None) -> Ite
     header = dialect.header if len(dialect.names) > 1 and not is_stated else None
     records: list[Record] = []
     repeats: list[int] = []
-    for chunk in text.chunks(piece, spooled, _cutter(dialect)):
+    for chunk in text.chunks(piece, copy, _cutter(dialect)):
         if more := list(_records(file, chunk, dialect, header, repeats)):
             yield from _in_batches(records, wanted, dialect)
             records = more
@@ -58,7 +59,7 @@ def read(file: File, piece: Piece, recipe: Recipe, spooled: bytes | None) -> Ite
     if repeats:
         remedy = f"if they are data, set `header: {_header_line(dialect)}`"
         first = f"{file.name}, line {repeats[0]}; {remedy}"
-        yield RawBatch({}, np.array([], int), repeated_headers=len(repeats), first_repeat=first)
+        yield RawBatch({}, np.array([], int), findings=Findings(repeated_headers=len(repeats), first_repeat=first))
 
 
 def _header_line(dialect: Dialect) -> int:

@@ -17,9 +17,10 @@ from headrace_server.ingest.formats.cells import (
     without_lines,
 )
 from headrace_server.ingest.formats.headers import MOST_TITLE_ROWS, Header, Row, header_among, header_with
-from headrace_server.ingest.formats.streams import MAX_LINE_BYTES, NOT_UTF8, TextFile
+from headrace_server.ingest.formats.streams import NOT_UTF8, TextFile
 from headrace_server.ingest.raw_batch import brief
 from headrace_server.ingest.recipe import Recipe
+from headrace_server.ingest.sizes import SIZES
 
 DELIMITERS = ",\t;|"
 SAMPLE_ROWS = 200
@@ -28,14 +29,14 @@ _DECIMAL_COMMA = re.compile(r"\s*-?[\d.]+,(\d\d?|\d{4,})\s*")
 _QUOTED_CELL = re.compile(rb'"[^"]*(?:""[^"]*)*"(?=[\t\r\n]|\Z)')
 _OPEN_CELL = re.compile(rb'"[^"]*(?:""[^"]*)*\Z')
 _REST_OF_CELL = re.compile(rb"[^\t\n]*")
-_SAY = "set `quotes: true` or `quotes: false`"
+_STATE_QUOTES = "set `quotes: true` or `quotes: false`"
 
 
 class _Guess(NamedTuple):
     has_fields: bool
     agreement: float  # the share of rows that are as wide as the header, if that has several cells
     dialect: Dialect
-    doubt: str = ""  # why the header cannot be relied on
+    ambiguity: str = ""  # why the header cannot be relied on
 
 
 def dialect_of(text: TextFile, recipe: Recipe) -> Dialect:
@@ -59,8 +60,8 @@ def dialect_of(text: TextFile, recipe: Recipe) -> Dialect:
             )
     if reading.quotes is None and dialect.delimiter == "\t" and not _tabs_have_quotes(text, dialect.header_lines):
         best = _guess(head, "\t", recipe, delimiters[0] == "\t", quotes=False)
-    if best.doubt:
-        raise DataError(f"{file.name}, {best.doubt}")
+    if best.ambiguity:
+        raise DataError(f"{file.name}, {best.ambiguity}")
     return best.dialect
 
 
@@ -87,7 +88,7 @@ def _head(text: TextFile, header: int | None) -> _Head:
 
 
 def _guess(
-    head: _Head, delimiter: str, recipe: Recipe, is_own: bool, quotes: bool = True, spaced: bool = False
+    head: _Head, delimiter: str, recipe: Recipe, is_named: bool, quotes: bool = True, spaced: bool = False
 ) -> _Guess:
     reading = recipe.reading
     quotes = quotes and reading.quotes is not False
@@ -95,21 +96,21 @@ def _guess(
     if not rows:
         return _Guess(False, 0, Dialect(delimiter, quotes, reading.column_names or [], 0))
     if names := reading.column_names:
-        found, (number, doubt) = True, _header_with_names(names, rows, reading.header)
+        found, (number, ambiguity) = True, _header_with_names(names, rows, reading.header)
     else:
         named = header_with(recipe.fields, rows[:1] if reading.header else rows) if recipe.fields else None
-        header = named or (Header(0) if reading.header else header_among(rows, is_own))
+        header = named or (Header(0) if reading.header else header_among(rows, is_named))
         found, number = bool(named) or not recipe.fields, header.number
         names = [name.strip() for name in rows[number].cells]
-        doubt = _doubt(rows, header, delimiter, recipe) if found else ""
+        ambiguity = _ambiguity(rows, header, delimiter, recipe) if found else ""
         if not spaced and is_spaced(rows[number].cells):
-            return _guess(head, delimiter, recipe, is_own, quotes, spaced=True)._replace(doubt=doubt)
+            return _guess(head, delimiter, recipe, is_named, quotes, spaced=True)._replace(ambiguity=ambiguity)
     _, line, typed = Row(0, 0, []) if number is None else rows[number]
     body = [row.cells for row in rows if row.line > line]
     agreement = sum(len(cells) == len(names) for cells in [typed, *body]) / len(rows) * (len(names) > 1)
     trailing = len(names) > 1 and all(len(cells) > len(names) for cells in body)
     unsure = _dot_is_unsure(body, delimiter)
-    return _Guess(found, agreement, Dialect(delimiter, quotes, names, line, spaced, trailing, unsure, typed), doubt)
+    return _Guess(found, agreement, Dialect(delimiter, quotes, names, line, spaced, trailing, unsure, typed), ambiguity)
 
 
 def _header_with_names(names: list[str], rows: list[Row], stated: int | None) -> tuple[int | None, str]:
@@ -124,14 +125,14 @@ def _header_with_names(names: list[str], rows: list[Row], stated: int | None) ->
             remedy = f"set `header: {full.line}`, or `header: 0` if all rows are data"
             return None, f"line {full.line}: this may be the header, below a title; {remedy}"
         return None, ""
-    doubt = f"line {rows[number].line}: the header has `column_names` in another order; remove that setting"
-    return number, doubt * (first != wanted)
+    ambiguity = f"line {rows[number].line}: the header has `column_names` in another order; remove that setting"
+    return number, ambiguity * (first != wanted)
 
 
-def _doubt(rows: list[Row], header: Header, delimiter: str, recipe: Recipe) -> str:
-    if header.rival is None:
+def _ambiguity(rows: list[Row], header: Header, delimiter: str, recipe: Recipe) -> str:
+    if header.alternative is None:
         return ""
-    upper, lower = (rows[number] for number in sorted((header.number, header.rival)))
+    upper, lower = (rows[number] for number in sorted((header.number, header.alternative)))
     return (
         f"line {upper.line}: {brief(delimiter.join(upper.cells))} may be the header, or a title above the header "
         f"{brief(delimiter.join(lower.cells))}; set `header: {upper.line}` or `header: {lower.line}`"
@@ -171,7 +172,7 @@ def _tabs_have_quotes(text: TextFile, header_line: int) -> bool:
             cell = None
             if not at or data[at - 1] in b"\t\n":
                 while not (cell := _QUOTED_CELL.match(data, at)) and _OPEN_CELL.match(data, at):
-                    if len(data) - at > MAX_LINE_BYTES or not (more := next(chunks, None)):
+                    if len(data) - at > SIZES.max_line_bytes or not (more := next(chunks, None)):
                         break
                     data += more.data
             if not cell:  # a writer that quotes would not have written this
@@ -188,10 +189,12 @@ def _tabs_have_quotes(text: TextFile, header_line: int) -> bool:
             at = cell.end()
         if {"text", "enclosed"} <= seen.keys():
             raise DataError(
-                f"{text.file.name}, {seen['enclosed']} enclose the cell, but {seen['text']} are text; {_SAY}"
+                f"{text.file.name}, {seen['enclosed']} enclose the cell, but {seen['text']} are text; {_STATE_QUOTES}"
             )
     if seen.keys() == {"either"}:
-        raise DataError(f"{text.file.name}, {seen['either']} may enclose the cell or belong to its text; {_SAY}")
+        raise DataError(
+            f"{text.file.name}, {seen['either']} may enclose the cell or belong to its text; {_STATE_QUOTES}"
+        )
     return "enclosed" in seen
 
 

@@ -25,7 +25,7 @@ class Row(NamedTuple):
         return [cell.strip() for cell in self.cells if cell.strip()]
 
     @property
-    def is_remark(self) -> bool:
+    def is_comment(self) -> bool:
         return self.filled[0].startswith(("# ", "sep="))
 
     @property
@@ -35,7 +35,7 @@ class Row(NamedTuple):
 
 class Header(NamedTuple):
     number: int  # among the rows
-    rival: int | None = None  # another row that may as well be the header
+    alternative: int | None = None  # another row that may as well be the header
 
 
 def header_with(wanted: list[str], rows: list[Row]) -> Header | None:
@@ -48,13 +48,13 @@ def header_with(wanted: list[str], rows: list[Row]) -> Header | None:
             # In one column, titles and data have the header's shape.
             if row.filled != wanted and number + 1 < len(rows) and rows[number + 1].filled == wanted:
                 return Header(number, number + 1)
-            is_among_data = number > 2 and not _is_set_off(rows, number - 1) and not rows[0].is_remark
+            is_among_data = number > 2 and not _has_gap_below(rows, number - 1) and not rows[0].is_comment
             return Header(number, 0 if is_among_data else None)
     return None
 
 
-def header_among(rows: list[Row], is_own_delimiter: bool) -> Header:
-    """For a job that names no fields. `is_own_delimiter`: the job or the file's ending names the delimiter."""
+def header_among(rows: list[Row], is_named_delimiter: bool) -> Header:
+    """For a job that names no fields. `is_named_delimiter`: the job or the file's ending names the delimiter."""
     width = max(Counter(len(row.cells) for row in rows).items(), key=lambda item: item[::-1])[0]
     usual = sorted(len(row.filled) for row in rows)[len(rows) // 2]
 
@@ -68,16 +68,16 @@ def header_among(rows: list[Row], is_own_delimiter: bool) -> Header:
         number += 1  # most rows have empty cells, so the title seemed to name enough
     if number and not _looks_like_header(rows[number:]):
         for above in range(number):
-            if _is_no_title(rows, above, number, is_own_delimiter):
+            if _is_no_title(rows, above, number, is_named_delimiter):
                 is_sure = rows[above].has_usual_names and not rows[number].has_usual_names
                 return Header(above) if is_sure and len(rows[above].cells) in (1, width) else Header(number, above)
-    elif number and rows[number - 1].has_usual_names and not _is_set_off(rows, number - 1):
+    elif number and rows[number - 1].has_usual_names and not _has_gap_below(rows, number - 1):
         return Header(number, number - 1)
-    rival = _header_below(rows[number:])
-    return Header(number, number + rival if rival else None)
+    alternative = _header_below(rows[number:])
+    return Header(number, number + alternative if alternative else None)
 
 
-def _is_set_off(rows: list[Row], number: int) -> bool:
+def _has_gap_below(rows: list[Row], number: int) -> bool:
     """Whether an empty row follows this one, as it does a title, and not every row."""
     gaps = [below.line > above.last_line + 1 for above, below in zip(rows[number : number + 2], rows[number + 1 :])]
     return gaps in ([True], [True, False])
@@ -97,16 +97,16 @@ def _looks_like_header(rows: list[Row]) -> bool:
     )
 
 
-def _is_no_title(rows: list[Row], above: int, number: int, is_own_delimiter: bool) -> bool:
+def _is_no_title(rows: list[Row], above: int, number: int, is_named_delimiter: bool) -> bool:
     """Whether a row with too few names may be the header still: of one column, or beside unnamed ones."""
     row, cells = rows[above], rows[number].cells
     if row.has_usual_names:
         return True
-    if _is_set_off(rows, number - 1) or row.is_remark:
+    if _has_gap_below(rows, number - 1) or row.is_comment:
         return False
     if not all(_NAME.fullmatch(cell) for cell in cells):
         return True
-    is_title_case = (is_own_delimiter or len(row.cells) > 1) and len(row.filled) == 1 and not row.filled[0].islower()
+    is_title_case = (is_named_delimiter or len(row.cells) > 1) and len(row.filled) == 1 and not row.filled[0].islower()
     return not is_title_case and all(_WORD.fullmatch(cell) for cell in row.filled)
 
 
@@ -116,13 +116,13 @@ def _header_below(rows: list[Row]) -> int | None:
     # A title such as `Text` is a whole row of one column.
     if first.has_usual_names and (len(first.cells) > 1 or first.filled[0].islower()):
         return None
-    after_remarks = next((at for at, row in enumerate(rows) if not row.is_remark), 0)
-    for number, row in enumerate(rows[:-1][: after_remarks + NEAR_ROWS]):
+    after_comments = next((at for at, row in enumerate(rows) if not row.is_comment), 0)
+    for number, row in enumerate(rows[:-1][: after_comments + NEAR_ROWS]):
         if row.cells == first.cells or len(row.filled) < len(row.cells) or any(map(looks_like_data, row.cells)):
             continue
-        if number == after_remarks or all(folded(cell) in _USUAL_NAMES for cell in row.cells):
+        if number == after_comments or all(folded(cell) in _USUAL_NAMES for cell in row.cells):
             return number
-        if number == 1 and not first.is_remark and not first.has_usual_names and _may_be_title(rows):
+        if number == 1 and not first.is_comment and not first.has_usual_names and _may_be_title(rows):
             return number
     return None
 
@@ -131,7 +131,7 @@ def _may_be_title(rows: list[Row]) -> bool:
     first, second = rows[:2]
     return (
         (is_spaced(first.cells) and not is_spaced(second.cells))
-        or (_is_set_off(rows, 0) and second.line == second.last_line)
+        or (_has_gap_below(rows, 0) and second.line == second.last_line)
         or (len(first.filled) < len(first.cells) and _looks_like_header(rows[1:]))
         or (len(first.filled) == 1 and not first.cells[-1].strip() and all(map(_NAME.fullmatch, second.cells)))
         or (len(second.cells) == 1 and _stands_out(rows))

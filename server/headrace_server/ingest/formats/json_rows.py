@@ -3,10 +3,8 @@
 Values stay as JSON has them until a column wants them, so fields that the job does not use may hold anything.
 """
 
-import codecs
 import contextlib
 import itertools
-import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,12 +14,13 @@ from pydantic_core import from_json
 
 from headrace.errors import DataError
 from headrace_server.ingest.files import File
-from headrace_server.ingest.formats import base
-from headrace_server.ingest.formats.base import BATCH_BYTES, BATCH_ROWS, Piece, Split, in_groups
-from headrace_server.ingest.formats.json_values import end_of_nested, marked_in, with_marks
-from headrace_server.ingest.formats.streams import MAX_LINE_BYTES, NOT_UTF8, TextFile, lines_of
+from headrace_server.ingest.formats.base import BATCH_ROWS, Piece, Split, in_groups
+from headrace_server.ingest.formats.json_arrays import Elements
+from headrace_server.ingest.formats.json_values import marked_in, with_marks
+from headrace_server.ingest.formats.streams import NOT_UTF8, TextFile, lines_of
 from headrace_server.ingest.raw_batch import RawBatch, brief, listed
 from headrace_server.ingest.recipe import Recipe
+from headrace_server.ingest.sizes import SIZES
 
 IS_TEXT = True
 MAX_FIELDS = 1_000
@@ -30,7 +29,6 @@ ELEMENTS = -1
 
 _SPREAD_OUT = re.compile(rb"\s*(\[|\{[ \t\r]*\n)")
 _OPENS_AN_ARRAY = re.compile(rb"\s*\[\s*(\{\s*|\{.*\}\s*,\s*)?")
-_SPACE = re.compile(r"[ \t\r\n]*")
 _POSITION = re.compile(r" at line \d+ (column \d+)")
 
 
@@ -40,20 +38,20 @@ def split(file: File, recipe: Recipe) -> Split:
         yield from text.split()
         return
     before = 0
-    for elements in in_groups(_Elements(text), len, base.PIECE_BYTES):
+    for elements in in_groups(Elements(text), len, SIZES.piece_bytes):
         yield Piece(ELEMENTS, None, before, spooled=True), b"\n".join(elements)
         before += len(elements)
 
 
-def read(file: File, piece: Piece, recipe: Recipe, spooled: bytes | None) -> Iterator[RawBatch]:
+def read(file: File, piece: Piece, recipe: Recipe, copy: bytes | None) -> Iterator[RawBatch]:
     text = TextFile(file, recipe.reading)
     if piece.start == ELEMENTS or (piece == Piece() and _SPREAD_OUT.match(text.head())):
         before = piece.before
-        for batch in in_groups(spooled.split(b"\n") if spooled else _Elements(text), len, BATCH_BYTES, BATCH_ROWS):
+        for batch in in_groups(copy.split(b"\n") if copy else Elements(text), len, SIZES.batch_bytes, BATCH_ROWS):
             yield _rows(file, recipe, batch, range(before, before + len(batch)), "row")
             before += len(batch)
         return
-    for chunk in text.chunks(piece, spooled):
+    for chunk in text.chunks(piece, copy):
         lines = lines_of(chunk)
         filled = [at for at, line in enumerate(lines) if line and not line.isspace()]
         for start in range(0, len(filled), BATCH_ROWS):
@@ -125,77 +123,3 @@ def _why_not_json(line: bytes, error: ValueError) -> str:
         return f"it {NOT_UTF8}"
     reason = _POSITION.sub(r" at \1", str(error))
     return f"it is not valid JSON ({reason}); repair or remove {brief(line.decode())}"
-
-
-class _Elements:
-    """The values of a top-level array, or those that follow one another, each as one line. It holds few at a time."""
-
-    def __init__(self, text: TextFile) -> None:
-        self._text = text
-        self._blocks = codecs.iterdecode(text.blocks(), "utf-8", "surrogateescape")
-        self._held, self._at, self._lines_dropped = "", 0, 0
-
-    def __iter__(self) -> Iterator[bytes]:
-        if self._next_mark() != "[":
-            while self._next_mark():
-                yield self._value()
-            return
-        self._at += 1
-        while self._next_mark() != "]":
-            yield self._value()
-            if (mark := self._next_mark()) not in (",", "]"):
-                raise self._invalid("expected a comma or `]`" if mark else "the file ends within the array", self._at)
-            self._at += mark == ","
-        self._at += 1
-        if self._next_mark():
-            raise self._invalid("more follows the array; in JSON Lines each row must be an object", self._at)
-
-    def _next_mark(self) -> str:
-        """Passes over white space. At the end of the file it gives the empty string."""
-        while True:
-            space = _SPACE.match(self._held, self._at)
-            self._at = space.end() if space else self._at
-            if self._at < len(self._held) or not self._read_more():
-                return self._held[self._at : self._at + 1]
-
-    def _value(self) -> bytes:
-        while True:
-            try:
-                end = _scan(self._held, self._at)[1]
-                if end < len(self._held) or not self._read_more():  # a number may go on in the next block
-                    break
-            except json.JSONDecodeError as error:
-                cut_short = error.pos > len(self._held) - 16 or error.msg.startswith("Unterminated")
-                if cut_short and len(self._held) - self._at > MAX_LINE_BYTES:
-                    raise self._text.too_long(self._line(self._at)) from None
-                if not cut_short or not self._read_more():
-                    raise self._invalid(error.msg.lower().removesuffix(" at"), error.pos) from None
-            except RecursionError:
-                if end := end_of_nested(self._held, self._at) or 0:
-                    break
-                if len(self._held) - self._at > MAX_LINE_BYTES:
-                    raise self._text.too_long(self._line(self._at)) from None
-                if not self._read_more():
-                    raise self._invalid("the file ends within this value", self._at) from None
-        value, self._at = self._held[self._at : end], end
-        return value.encode(errors="surrogateescape").replace(b"\n", b" ")
-
-    def _read_more(self) -> bool:
-        """Doubles what is held, so that a long value is scanned only a few times."""
-        more: list[str] = []
-        while sum(map(len, more)) <= len(self._held) - self._at and (block := next(self._blocks, "")):
-            more.append(block)
-        if more:
-            self._lines_dropped = self._line(self._at) - 1
-            self._held, self._at = "".join([self._held[self._at :], *more]), 0
-        return bool(more)
-
-    def _line(self, position: int) -> int:
-        return self._lines_dropped + self._held.count("\n", 0, position) + 1
-
-    def _invalid(self, reason: str, position: int) -> DataError:
-        return DataError(f"{self._text.file.name}, line {self._line(position)}: not valid JSON ({reason}); repair it")
-
-
-# Only a value's end is wanted, so numbers are left as they are.
-_scan = json.JSONDecoder(parse_int=len, parse_float=len).raw_decode

@@ -7,39 +7,30 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from headrace_server.ingest.files import File
-from headrace_server.ingest.formats import base, concatenation
-from headrace_server.ingest.formats.base import BATCH_BYTES, BATCH_ROWS, Piece, Split, check_fields, check_is_data
-from headrace_server.ingest.formats.batches import numbered, spool, unspool
+from headrace_server.ingest.formats import concatenation
+from headrace_server.ingest.formats.base import BATCH_ROWS, Piece, Split, check_fields, check_is_data
+from headrace_server.ingest.formats.batches import StoredBatch, numbered, split_at_batches
 from headrace_server.ingest.raw_batch import RawBatch, paths_in
 from headrace_server.ingest.recipe import Recipe
+from headrace_server.ingest.sizes import SIZES
 from headrace_server.ingest.stores import READ_AHEAD_BYTES, is_url
 
 IS_TEXT = False
 
 
 def split(file: File, recipe: Recipe) -> Split:
-    with _opened(file, recipe, whole=True) as reader:
-        start = before = rows = size = 0
-        for number in range(groups := reader.parquet.num_row_groups):
-            own_rows, own_size = reader.measure(number)
-            # Only one task can decode a row group, but many can tokenize it.
-            if recipe.is_costly and own_size > 2 * base.PIECE_BYTES:
-                if start < number:
-                    yield Piece(start, number, before), None
-                yield from spool(reader.batches(number), rows)
-                start, before, rows, size = number + 1, rows + own_rows, rows + own_rows, 0
-                continue
-            rows, size = rows + own_rows, size + own_size
-            if size >= base.PIECE_BYTES or number == groups - 1:
-                yield Piece(start, number + 1, before), None
-                start, before, size = number + 1, rows, 0
+    with _opened(file, recipe, check_concatenation=True) as reader:
+        groups = range(reader.parquet.num_row_groups)
+        yield from split_at_batches(
+            (StoredBatch(*reader.measure(at), at + 1, reader.batches(at)) for at in groups), recipe
+        )
 
 
-def read(file: File, piece: Piece, recipe: Recipe, spooled: bytes | None) -> Iterator[RawBatch]:
-    if spooled is not None:
-        yield from numbered(unspool(spooled), piece.before)
+def read(file: File, piece: Piece, recipe: Recipe, copy: bytes | None) -> Iterator[RawBatch]:
+    if copy is not None:
+        yield from numbered(pa.ipc.open_stream(copy), piece.before)
         return
-    with _opened(file, recipe, whole=piece.stop is None) as reader:
+    with _opened(file, recipe, check_concatenation=piece.stop is None) as reader:
         numbers = range(reader.parquet.num_row_groups)[piece.start : piece.stop]
         yield from numbered((batch for number in numbers for batch in reader.batches(number)), piece.before)
 
@@ -64,17 +55,17 @@ class _Reader:
         rows, size = self.measure(number)
         if not rows:
             return
-        batch_rows = max(1, min(BATCH_ROWS, BATCH_BYTES * rows // max(1, size)))
+        batch_rows = max(1, min(BATCH_ROWS, SIZES.batch_bytes * rows // max(1, size)))
         yield from self.parquet.iter_batches(batch_rows, [number], self._fields, use_threads=False)
 
 
 @contextlib.contextmanager
-def _opened(file: File, recipe: Recipe, whole: bool) -> Iterator[_Reader]:
-    """Seams are looked for once, by whoever splits the file or reads it `whole`."""
+def _opened(file: File, recipe: Recipe, check_concatenation: bool) -> Iterator[_Reader]:
+    """Only one task checks for concatenated files: the one that splits this file, or reads all of it."""
     with file.open() as stream:
         check_is_data(file.name, stream.read_at(min(32, file.size), 0))
         buffer = READ_AHEAD_BYTES if is_url(file.location) else 2**20
         parquet = pq.ParquetFile(stream, buffer_size=buffer, pre_buffer=False, page_checksum_verification=True)
-        if whole:
+        if check_concatenation:
             concatenation.check_parquet(file.name, stream, parquet.metadata)
         yield _Reader(file, parquet, recipe)

@@ -13,12 +13,10 @@ import pyarrow as pa
 
 from headrace.errors import DataError, LimitError
 from headrace_server.ingest.files import File
-from headrace_server.ingest.formats import base
-from headrace_server.ingest.formats.base import BATCH_BYTES, Dialect, Piece, Split, check_is_data, in_groups
+from headrace_server.ingest.formats.base import Dialect, Piece, Split, check_is_data, in_groups
 from headrace_server.ingest.recipe import Reading
+from headrace_server.ingest.sizes import SIZES
 from headrace_server.ingest.stores import READ_AHEAD_BYTES, is_url
-
-MAX_LINE_BYTES = 64 * 2**20
 
 _CODECS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": lambda raw: pa.CompressedInputStream(raw, "gzip"),
@@ -68,13 +66,13 @@ class TextFile:
     def __init__(self, file: File, reading: Reading) -> None:
         self.file, self.encoding = file, reading.encoding
 
-    def blocks(self, piece: Piece | None = None, spooled: bytes | None = None) -> Iterator[bytes]:
+    def blocks(self, piece: Piece | None = None, copy: bytes | None = None) -> Iterator[bytes]:
         """A piece's bytes, cut anywhere."""
-        if spooled is not None:
-            yield from _blocks(io.BytesIO(spooled))
+        if copy is not None:
+            yield from _blocks(io.BytesIO(copy))
         elif piece and piece.stop is not None:
             with self.file.open() as raw:
-                size = READ_AHEAD_BYTES if is_url(self.file.location) else BATCH_BYTES
+                size = READ_AHEAD_BYTES if is_url(self.file.location) else SIZES.batch_bytes
                 for start in range(piece.start, piece.stop, size):
                     yield from _blocks(io.BytesIO(raw.read_at(min(size, piece.stop - start), start)))
         else:
@@ -85,18 +83,18 @@ class TextFile:
                 yield from (each.replace(b"\r", b"\n") if old_mac else each for each in block)
 
     def chunks(
-        self, piece: Piece | None = None, spooled: bytes | None = None, cut: Cutter = after_last_line
+        self, piece: Piece | None = None, copy: bytes | None = None, cut: Cutter = after_last_line
     ) -> Iterator[Chunk]:
         before = piece.before if piece else 0
         held: list[bytes] = []
         size = tried = 0
-        for block in self.blocks(piece, spooled):
+        for block in self.blocks(piece, copy):
             held.append(block)
             # A long record is looked at again only when it has doubled, or the time would be quadratic.
-            if (size := size + len(block)) < min(2 * tried, MAX_LINE_BYTES):
+            if (size := size + len(block)) < min(2 * tried, SIZES.max_line_bytes):
                 continue
             end = cut(data := b"".join(held))
-            if not end and size > MAX_LINE_BYTES:
+            if not end and size > SIZES.max_line_bytes:
                 raise self.too_long(before + 1)
             if end:
                 yield Chunk(data[:end], before)
@@ -108,7 +106,7 @@ class TextFile:
     def split(self, cut: Cutter = after_last_line, dialect: Dialect | None = None) -> Split:
         """Ranges of the file where its bytes are the text, and otherwise copies."""
         start = self._text_start()
-        for chunks in in_groups(self.chunks(cut=cut), lambda chunk: len(chunk.data), base.PIECE_BYTES):
+        for chunks in in_groups(self.chunks(cut=cut), lambda chunk: len(chunk.data), SIZES.piece_bytes):
             if start is None:
                 yield Piece(0, None, chunks[0].before, True, dialect), b"".join(chunk.data for chunk in chunks)
             else:
@@ -121,7 +119,7 @@ class TextFile:
 
     def too_long(self, line: int) -> LimitError:
         return LimitError(
-            f"{self.file.name}, line {line}: the row is longer than the limit of {MAX_LINE_BYTES // 2**20} MiB; "
+            f"{self.file.name}, line {line}: the row is longer than the limit of {SIZES.max_line_bytes // 2**20} MiB; "
             "check the file's format and its quotes, or split the row"
         )
 
@@ -140,7 +138,7 @@ class TextFile:
                 except UnicodeError as error:
                     raise DataError(f"{name} is not {self.encoding} text ({error}); correct `encoding`") from None
                 return
-            first = stream.read(BATCH_BYTES)
+            first = stream.read(SIZES.batch_bytes)
             if first.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
                 raise DataError(f"{name} is a workbook or an archive; {SAVE_AS_CSV}, or unpack it")
             if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or first.count(0, 0, 64) > 8:
@@ -153,7 +151,7 @@ class TextFile:
 
 
 def _blocks(stream: Any) -> Iterator[bytes]:
-    return iter(lambda: stream.read(BATCH_BYTES), b"")
+    return iter(lambda: stream.read(SIZES.batch_bytes), b"")
 
 
 def _has_only_returns(first: bytes) -> bool:

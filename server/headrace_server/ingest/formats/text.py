@@ -8,11 +8,12 @@ import pyarrow as pa
 
 from headrace.errors import DataError
 from headrace_server.ingest.files import File
-from headrace_server.ingest.formats.base import BATCH_BYTES, BATCH_ROWS, Piece, Split, check_fields
-from headrace_server.ingest.formats.batches import spool, unspool
+from headrace_server.ingest.formats.base import BATCH_ROWS, Piece, Split, check_fields, in_groups
+from headrace_server.ingest.formats.batches import copied_pieces
 from headrace_server.ingest.formats.streams import NOT_UTF8, TextFile, lines_of
 from headrace_server.ingest.raw_batch import RawBatch
 from headrace_server.ingest.recipe import Recipe
+from headrace_server.ingest.sizes import SIZES
 
 IS_TEXT = True
 FIELD = "text"
@@ -24,10 +25,10 @@ def split(file: File, recipe: Recipe) -> Split:
         return TextFile(file, recipe.reading).split()
     names = recipe.reading.aligned
     batches = ([pa.array(own, pa.large_binary()) for own in lines] for lines in _side_by_side(file, recipe))
-    return spool((pa.record_batch(arrays, names) for arrays in batches), 0)
+    return copied_pieces((pa.record_batch(arrays, names) for arrays in batches), 0)
 
 
-def read(file: File, piece: Piece, recipe: Recipe, spooled: bytes | None) -> Iterator[RawBatch]:
+def read(file: File, piece: Piece, recipe: Recipe, copy: bytes | None) -> Iterator[RawBatch]:
     names = recipe.reading.aligned or [FIELD]
     try:
         check_fields(file.name, recipe.fields, names)
@@ -35,9 +36,9 @@ def read(file: File, piece: Piece, recipe: Recipe, spooled: bytes | None) -> Ite
         raise DataError(f"{error}{'' if file.beside else ', or set `format: tsv` or `csv` if it is a table'}") from None
     batches: Iterator[Lines]
     if not file.beside:
-        batches = ([lines_of(chunk)] for chunk in TextFile(file, recipe.reading).chunks(piece, spooled))
-    elif spooled is not None:
-        batches = ([array.to_pylist() for array in batch.columns] for batch in unspool(spooled))
+        batches = ([lines_of(chunk)] for chunk in TextFile(file, recipe.reading).chunks(piece, copy))
+    elif copy is not None:
+        batches = ([array.to_pylist() for array in batch.columns] for batch in pa.ipc.open_stream(copy))
     else:
         batches = _side_by_side(file, recipe)
     before = piece.before
@@ -64,10 +65,13 @@ def _rows(file: File, names: list[str], lines: Lines, before: int) -> RawBatch:
 
 
 def _side_by_side(file: File, recipe: Recipe) -> Iterator[Lines]:
+    for rows in in_groups(_aligned_lines(file, recipe), lambda row: sum(map(len, row)), SIZES.batch_bytes, BATCH_ROWS):
+        yield list(zip(*rows))
+
+
+def _aligned_lines(file: File, recipe: Recipe) -> Iterator[tuple[bytes, ...]]:
     files = [file, *file.beside]
     readers = [itertools.chain.from_iterable(map(lines_of, TextFile(own, recipe.reading).chunks())) for own in files]
-    held: list[tuple[bytes, ...]] = []
-    size = 0
     for before, row in enumerate(itertools.zip_longest(*readers)):
         if None in row:
             # Blank lines at the end do not count.
@@ -77,9 +81,4 @@ def _side_by_side(file: File, recipe: Recipe) -> Iterator[Lines]:
                 counts = ", ".join(f"{own.name} has {before + more:,}" for own, more in zip(files, extra))
                 raise DataError(f"aligned files need equally many lines, but {counts}; find the line that is missing")
             break
-        held.append(row)
-        if (size := size + sum(map(len, row))) >= BATCH_BYTES or len(held) >= BATCH_ROWS:
-            yield list(zip(*held))
-            held, size = [], 0
-    if held:
-        yield list(zip(*held))
+        yield row

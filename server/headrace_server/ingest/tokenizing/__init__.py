@@ -1,13 +1,19 @@
-"""Tokenizes text and chats with Hugging Face `tokenizers`. Importing this imports none of the `text` extra."""
+"""Tokenizes text and chats with Hugging Face `tokenizers`. Importing this imports none of the `text` extra.
+
+chat_encoding.py builds a chat from a row (messages.py), and has chats.py render it. That tries the chat's variants on
+the template, checks that nothing was lost (completeness.py), and finds the spans to train on (turns.py).
+"""
 
 from collections.abc import Callable, Sequence
 
 from headrace_server.ingest.recipe import Recipe
+from headrace_server.ingest.tokenizing.chat_encoding import ChatRow, encode_chats
 from headrace_server.ingest.tokenizing.encoder import Encoded, Encoder, tokenizer_of
 from headrace_server.ingest.tokenizing.loading import find_vocabulary
+from headrace_server.ingest.tokenizing.text_encoding import encode_texts
 from headrace_server.storage.cache import Cache
 
-__all__ = ["Encoded", "Encoder", "decoder_of", "find_vocabulary"]
+__all__ = ["ChatRow", "Encoded", "Encoder", "decoder_of", "encode_chats", "encode_texts", "find_vocabulary"]
 
 
 def decoder_of(cache: Cache, recipe: Recipe) -> Callable[[Sequence[int]], str] | None:

@@ -6,27 +6,14 @@ from typing import NamedTuple
 
 from headrace_server.ingest.raw_batch import brief
 from headrace_server.ingest.recipe import ChatRecipe
-from headrace_server.ingest.tokenizing.conservation import (
-    Fault,
-    Part,
-    faults_in_text,
-    lost_part,
-    missing_parts,
-    parts_of,
-)
-from headrace_server.ingest.tokenizing.messages import (
-    MAX_TEXT_CHARACTERS,
-    ROLES,
-    Chat,
-    ChatError,
-    function_of,
-    too_long,
-    weight_of,
-)
+from headrace_server.ingest.sizes import SIZES
+from headrace_server.ingest.tokenizing import completeness
+from headrace_server.ingest.tokenizing.completeness import Fault, Part, lost_part, missing_parts, parts_of
+from headrace_server.ingest.tokenizing.messages import ROLES, Chat, ChatError, function_of, too_long, weight_of
 from headrace_server.ingest.tokenizing.sandbox import Budget
-from headrace_server.ingest.tokenizing.spellings import spellings, tool_spellings
 from headrace_server.ingest.tokenizing.templates import MARKS, ChatTemplate, budget_for
 from headrace_server.ingest.tokenizing.turns import Span, TurnFinder
+from headrace_server.ingest.tokenizing.variants import tool_variants, variants
 
 UNKNOWN_ROLE = "has a role other than system, user, assistant and tool, which is not trained; rename it if it should be"
 NULL_ARGUMENTS = (
@@ -42,29 +29,32 @@ class Rendered(NamedTuple):
 
 
 class _Attempt(NamedTuple):
+    """One variant of a chat, rendered."""
+
     chat: Chat
-    marked: str
+    marked: str  # with the template's marks around the assistant's turns, if it has any
+    text: str
     parts: list[Part]
     faults: list[Fault]
 
 
 @functools.lru_cache(16)
 def renderer_of(source: str, special_tokens: tuple[tuple[str, str], ...], added: frozenset[str]) -> "ChatRenderer":
-    return ChatRenderer(source, dict(special_tokens), added)
+    return ChatRenderer(ChatTemplate(source, dict(special_tokens)), added)
 
 
 class ChatRenderer:
-    def __init__(self, source: str, special_tokens: dict[str, str], added_tokens: Collection[str] = ()) -> None:
-        self._template = ChatTemplate(source, special_tokens)
-        self._eos = special_tokens.get("eos_token", "")
-        self._turns = TurnFinder(self._template, added_tokens, self._eos)
-        self._bounds = tuple(filter(None, [special_tokens.get("bos_token"), *self._turns.stop_tokens]))
+    def __init__(self, template: ChatTemplate, added_tokens: Collection[str] = ()) -> None:
+        self._template, self._eos = template, template.special_tokens.get("eos_token", "")
+        self._turns = TurnFinder(template, added_tokens, self._eos)
+        self._bounding_tokens = tuple(
+            filter(None, [template.special_tokens.get("bos_token"), *self._turns.stop_tokens])
+        )
         self._unknown_stops = tuple(token for token in self._turns.stop_tokens if token not in added_tokens)
 
     def render(self, given: Chat, recipe: ChatRecipe) -> Rendered:
         budget = budget_for(given)
-        chat, marked, parts, faults = self._best_spelling(given, budget)
-        text = MARKS.sub("", marked) if self._template.has_markers else marked
+        chat, marked, text, parts, faults = self._best_variant(given, budget)
         weights = {at: weight_of(each) for at, each in enumerate(chat.messages) if each["role"] == "assistant"}
         trained = [at for at, weight in weights.items() if weight][-1 if recipe.train_on == "last" else 0 :]
         if not trained and recipe.train_on != "all":
@@ -73,24 +63,23 @@ class ChatRenderer:
         if any(fault.kind not in recipe.accept for fault in faults):
             return Rendered(text, [], faults)
 
-        def find(turns: list[int]) -> list[Span]:
+        def spans_of(turns: list[int]) -> list[Span]:
             return self._turns.spans(chat, turns, marked, parts, budget) if turns else []
 
+        last = len(chat.messages) - 1
         if recipe.train_on == "all":
-            bounds = [0, *(bound for span in find([at for at in weights if not weights[at]]) for bound in span)]
-            spans = [span for span in zip(bounds[::2], [*bounds[1::2], len(text)]) if span[0] < span[1]]
-            closed = spans[-1:] if trained[-1:] == [len(chat.messages) - 1] else []
+            spans = _complement(spans_of([at for at in weights if not weights[at]]), len(text))
+            must_stop = spans[-1:] if last in trained else []
         else:
-            closed = spans = find(trained)
-            own = [part for part in parts if part.message in trained]
-            lost = set(missing_parts(own, "".join(text[start:stop] for start, stop in spans)))
-            lost -= set(missing_parts(lost, text))
-            faults += (lost_part(chat, part, "which lies outside the turn that is trained") for part in sorted(lost))
+            must_stop = spans = spans_of(trained)
+            faults += _faults_of_spans(chat, [part for part in parts if part.message in trained], text, spans)
+
         if recipe.eos:
-            ends = [span[1] for span in find(list(weights)) if not self._turns.is_closed(text, span)]
-            is_open = weights.get(len(chat.messages) - 1) is not None and not text.rstrip().endswith(self._eos)
-            text, spans = _inserted(text, spans, sorted({*ends, *[len(text)] * is_open}), self._eos)
-        elif unclosed := [text[start:stop] for start, stop in closed if not self._turns.is_closed(text, (start, stop))]:
+            ends = {span[1] for span in spans_of(list(weights)) if not self._turns.is_closed(text, span)}
+            if last in weights and not text.rstrip().endswith(self._eos):
+                ends.add(len(text))
+            text, spans = _inserted(text, spans, sorted(ends), self._eos)
+        elif unclosed := [text[slice(*span)] for span in must_stop if not self._turns.is_closed(text, span)]:
             reason = (
                 f"has a turn that ends in {brief(unclosed[0][-30:])} and no stop token, so the model would not learn "
                 "to stop; set `eos: true`, or name a `chat_template` that closes each turn"
@@ -101,7 +90,7 @@ class ChatRenderer:
     def remarks(self, chat: Chat, rendered: Rendered) -> set[str]:
         """What is served as `transformers` would serve it, and is probably not meant."""
         last = rendered.text[slice(*rendered.spans[-1])].rstrip() if rendered.spans else ""
-        found = [f"has {token} twice in a row" for token in self._bounds if token * 2 in rendered.text]
+        found = [f"has {token} twice in a row" for token in self._bounding_tokens if token * 2 in rendered.text]
         found += [f"ends in {token}, which is no one token" for token in self._unknown_stops if last.endswith(token)]
         remarks = {f"{each}; check that the chat template and the tokenizer belong together" for each in found}
         for message in chat.messages:
@@ -112,47 +101,45 @@ class ChatRenderer:
                     remarks.add(NULL_ARGUMENTS)
         return remarks
 
-    def _best_spelling(self, given: Chat, budget: Budget) -> _Attempt:
+    def _best_variant(self, given: Chat, budget: Budget) -> _Attempt:
         """The first that loses nothing, or else the one that loses least."""
         attempts, errors = [], []
-        forms = tool_spellings(given.tools)
-        for chat in (
-            Chat(own, tools, given.variables) for own in spellings(given.messages, self._bounds) for tools in forms
-        ):
+        messages, tool_forms = variants(given.messages, self._bounding_tokens), tool_variants(given.tools)
+        for chat in (Chat(own, tools, given.variables) for own in messages for tools in tool_forms):
             try:
                 marked = self._template.render(chat, budget)
             except ChatError as error:
                 errors.append(error)
                 continue
-            if len(marked) > MAX_TEXT_CHARACTERS:  # before it is rendered again for each turn
+            if len(marked) > SIZES.max_text_characters:  # before it is rendered again for each turn
                 raise ChatError(too_long(marked))
             text, parts = MARKS.sub("", marked) if self._template.has_markers else marked, parts_of(chat)
-            attempts.append(_Attempt(chat, marked, parts, faults_in_text(self._template, chat, parts, text)))
-            if (
-                not attempts[-1].faults
-                and not (len(attempts) <= len(forms) and self._doubles(parts, text))
-                and not _misprints(given, chat, text)
-            ):
+            faults = completeness.faults_in_text(self._template, chat, parts, text)
+            attempts.append(_Attempt(chat, marked, text, parts, faults))
+            # Only the messages as they are stored, which come first, still have start or stop tokens of their own.
+            may_double = len(attempts) <= len(tool_forms)
+            if not (faults or (may_double and self._doubles_a_token(parts, text)) or _misprints(given, chat, text)):
                 return attempts[-1]
         if not attempts:
             raise errors[0]
         return min(attempts, key=lambda attempt: len(attempt.faults))
 
-    def _doubles(self, parts: list[Part], text: str) -> bool:
+    def _doubles_a_token(self, parts: list[Part], text: str) -> bool:
         """Whether a message brings a start or stop token of its own, beside the template's."""
+        tokens = self._bounding_tokens
         for part in parts:
-            if (words := part.words.strip()).startswith(self._bounds) or words.endswith(self._bounds):
+            if (words := part.words.strip()).startswith(tokens) or words.endswith(tokens):
                 squeezed = "".join(text.split())
-                own = (token for token in self._bounds if words.startswith(token) or words.endswith(token))
-                if any(one + other in squeezed or other + one in squeezed for one in own for other in self._bounds):
+                own = (token for token in tokens if words.startswith(token) or words.endswith(token))
+                if any(one + other in squeezed or other + one in squeezed for one in own for other in tokens):
                     return True
         return False
 
 
 def _misprints(given: Chat, chat: Chat, text: str) -> bool:
     """Whether arguments that were stored as JSON came out as Python spells them."""
-    for stored, spelt in zip(given.messages, chat.messages):
-        for before, after in zip(stored.get("tool_calls", ()), spelt.get("tool_calls", ())):
+    for stored, variant in zip(given.messages, chat.messages):
+        for before, after in zip(stored.get("tool_calls", ()), variant.get("tool_calls", ())):
             arguments = function_of(after).get("arguments")
             if arguments and isinstance(arguments, dict) and before != after and repr(arguments) in text:
                 return True
@@ -167,12 +154,24 @@ def _faults_of_turns(chat: Chat, weights: dict[int, float], parts: list[Part], n
         if weight != 1:
             reason = f"gives message {at} a weight other than 0 or 1, and a turn is either trained or not; correct it"
             faults.append(Fault("turn_weights", reason))
-    asking = [at for at, message in enumerate(chat.messages) if message["role"] not in ("system", "assistant")]
-    if (asking or needs_question) and filled.isdisjoint(asking):
+    questions = [at for at, message in enumerate(chat.messages) if message["role"] not in ("system", "assistant")]
+    if (questions or needs_question) and filled.isdisjoint(questions):
         faults.append(
             Fault("empty_turns", "has a user who says nothing; check the fields of `chat`, or remove the row")
         )
     return faults
+
+
+def _faults_of_spans(chat: Chat, parts: list[Part], text: str, spans: list[Span]) -> list[Fault]:
+    """For parts of trained turns that are in the text, but not in its trained spans."""
+    lost = set(missing_parts(parts, "".join(text[start:stop] for start, stop in spans)))
+    lost -= set(missing_parts(lost, text))
+    return [lost_part(chat, part, "which lies outside the turn that is trained") for part in sorted(lost)]
+
+
+def _complement(spans: list[Span], length: int) -> list[Span]:
+    bounds = [0, *(bound for span in spans for bound in span), length]
+    return [(start, stop) for start, stop in zip(bounds[::2], bounds[1::2]) if start < stop]
 
 
 def _inserted(text: str, spans: list[Span], places: list[int], token: str) -> tuple[str, list[Span]]:

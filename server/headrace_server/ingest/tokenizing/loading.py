@@ -69,7 +69,7 @@ def find_vocabulary(source: Source, roots: Roots, cache: Cache) -> tuple[Vocabul
     if vocabulary is None or not cache.has("tokenizers", vocabulary.digest):
         own = {each: file.read(MAX_TOKENIZER_BYTES) for each, file in files.items()}
         read, is_certain = _download(*on_hub.groups()) if on_hub else (own, True)
-        vocabulary = _study(name, read, cache)
+        vocabulary = _load_vocabulary(name, read, cache)
         if is_certain:
             cache.save("vocabularies", key, vocabulary)
     if not source.chat_template:
@@ -122,7 +122,7 @@ def _is_absent(name: str, file: str, revision: str | None) -> bool:
     return known is not None and not isinstance(known, str)
 
 
-def _study(name: str, files: Mapping[str, bytes], cache: Cache) -> Vocabulary:
+def _load_vocabulary(name: str, files: Mapping[str, bytes], cache: Cache) -> Vocabulary:
     library = needs("tokenizers")
     try:
         tokenizer = load_tokenizer(files[TOKENIZER])

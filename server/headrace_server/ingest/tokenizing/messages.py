@@ -13,13 +13,12 @@ from pydantic_core import from_json
 
 from headrace.job.sources import is_system_field
 from headrace_server.ingest.raw_batch import brief
+from headrace_server.ingest.sizes import SIZES
 
 Message = dict[str, Any]
 
 # Finding the turns renders each beginning of a chat, so its time grows with the square of this.
 MAX_MESSAGES = 2_000
-# A tokenizer needs about a hundred bytes for each character that it is working on.
-MAX_TEXT_CHARACTERS = 2**25
 ROLES = {
     **{role: role for role in ("system", "developer", "ipython")},
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -141,7 +140,7 @@ def parse_json(value: Any) -> Any:
 
 
 def too_long(text: str) -> str:
-    return f"has {len(text):,} characters, above the limit of {MAX_TEXT_CHARACTERS:,}; split the row"
+    return f"has {len(text):,} characters, above the limit of {SIZES.max_text_characters:,}; split the row"
 
 
 def _roles_of(values: Sequence[Any], fields: Sequence[str]) -> list[str | None]:

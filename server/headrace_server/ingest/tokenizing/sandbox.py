@@ -1,6 +1,6 @@
 """Jinja's sandbox keeps a template from Python. This one also gives each render a budget of size and of steps.
 
-Every value is weighed once it is made. The operations that make a huge one from small ones are weighed beforehand.
+Every value is charged by its size once it is made. Operations that can make a huge one are charged beforehand.
 """
 
 import functools
@@ -54,14 +54,14 @@ class Sandbox(ImmutableSandboxedEnvironment):
         del self.globals["lipsum"]
         self.filters = {name: _metered_filter(name, own) for name, own in self.filters.items()}
         # A filter that takes the context is never worked out ahead, by the compiler.
-        self.filters["weighed"] = jinja2.pass_context(lambda _, value: _weighed(value))
+        self.filters["charged"] = jinja2.pass_context(lambda _, value: _charged(value))
         self.filters["stepped"] = jinja2.pass_context(lambda _, values: _stepped(values))
         _budget.set(Budget())
         template = self.from_string(_Meter().visit(self.parse(source)).set_environment(self))
 
         def render(budget: Budget, variables: dict[str, Any]) -> str:
             _budget.set(Budget(budget.size, budget.steps))
-            return str(_weighed(template.render(variables)))
+            return str(_charged(template.render(variables)))
 
         return render
 
@@ -72,16 +72,16 @@ class Sandbox(ImmutableSandboxedEnvironment):
             count, repeated = (left, right) if isinstance(left, int) else (right, left)
             _budget.get().spend(max(0, count) * _size_of_items(repeated))
         if operator == "%" and isinstance(left, str):
-            _budget.get().spend(_foreseen("format", [left, *(right if isinstance(right, tuple) else [right])]))
-        return _weighed(super().call_binop(context, operator, left, right))
+            _budget.get().spend(_estimated_growth("format", [left, *(right if isinstance(right, tuple) else [right])]))
+        return _charged(super().call_binop(context, operator, left, right))
 
     def call(self, context: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps `str.format`
         if isinstance(owner := getattr(method, "__self__", None), str | bytes | int):
             if method.__name__ == "join" and arguments:
                 arguments = (list(arguments[0]), *arguments[1:])
-            _budget.get().spend(_foreseen(method.__name__, [owner, *arguments, *named.values()]))
-        return _weighed(super().call(context, function, *arguments, **named))
+            _budget.get().spend(_estimated_growth(method.__name__, [owner, *arguments, *named.values()]))
+        return _charged(super().call(context, function, *arguments, **named))
 
 
 class _Meter(NodeTransformer):
@@ -92,8 +92,8 @@ class _Meter(NodeTransformer):
         if isinstance(node, nodes.For):
             node.iter = _through("stepped", node.iter)
         elif isinstance(node, nodes.Output):
-            node.nodes = [_through("weighed", each) for each in node.nodes]
-        return _through("weighed", node) if isinstance(node, nodes.Concat) else node
+            node.nodes = [_through("charged", each) for each in node.nodes]
+        return _through("charged", node) if isinstance(node, nodes.Concat) else node
 
 
 def _through(name: str, node: nodes.Node) -> nodes.Expr:
@@ -107,13 +107,13 @@ def _metered_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
     def metered(*arguments: Any, **named: Any) -> Any:
         if name == "join":
             arguments = (*arguments[:first], list(arguments[first]), *arguments[first + 1 :])
-        _budget.get().spend(_foreseen(name, [*arguments[first:], *named.values()]))
-        return _weighed(function(*arguments, **named))
+        _budget.get().spend(_estimated_growth(name, [*arguments[first:], *named.values()]))
+        return _charged(function(*arguments, **named))
 
     return metered
 
 
-def _foreseen(name: str, arguments: Sequence[Any]) -> int:
+def _estimated_growth(name: str, arguments: Sequence[Any]) -> int:
     """About how much a filter or a method adds to its value, which is the first argument."""
     value, *others = arguments
     widest = max((abs(each) for each in others if isinstance(each, int)), default=0)
@@ -147,7 +147,7 @@ def _size_of_items(value: Any) -> int:
     return _size(value) + (sum(map(_size, value)) if isinstance(value, list | tuple) else 0)
 
 
-def _weighed(value: Any) -> Any:
+def _charged(value: Any) -> Any:
     _budget.get().spend(_size(value))
     return value
 

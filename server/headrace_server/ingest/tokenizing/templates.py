@@ -56,6 +56,7 @@ class ChatTemplate:
         except (jinja2.TemplateSyntaxError, RecursionError) as error:
             line = getattr(error, "lineno", 1)
             raise JobError(f"the chat template is not valid Jinja at line {line} ({error}); repair it") from None
+        self.special_tokens = special_tokens
         self.has_markers = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source))
         self._cached: dict[str, str | None] = {}
 

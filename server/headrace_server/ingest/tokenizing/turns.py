@@ -9,11 +9,11 @@ import itertools
 import re
 from collections.abc import Collection
 
-from headrace_server.ingest.tokenizing.conservation import Part
+from headrace_server.ingest.tokenizing.completeness import Part
 from headrace_server.ingest.tokenizing.messages import Chat, ChatError, Message
 from headrace_server.ingest.tokenizing.sandbox import Budget
-from headrace_server.ingest.tokenizing.spellings import spellings
 from headrace_server.ingest.tokenizing.templates import MARKS, OPEN, ChatTemplate
+from headrace_server.ingest.tokenizing.variants import variants
 
 Span = tuple[int, int]
 
@@ -30,41 +30,42 @@ _WORDS = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\w+|.", re.DOTALL)
 
 
 class TurnFinder:
-    """It first learns the template's habits from a few small chats."""
+    """It first learns from a few small chats how the template opens and closes the assistant's turn."""
 
     def __init__(self, template: ChatTemplate, added_tokens: Collection[str], eos: str | None) -> None:
         self._template = template
         asked, answered = self._sample([_QUESTION]), self._sample([_QUESTION, _ANSWER])
-        # Without a prompt, what heads the assistant's turn would pass for part of it.
+        between = self._sample([_QUESTION, _ANSWER, _QUESTION]).partition(_ANSWERED)[2]  # an answer and a question
+
+        # How a turn opens. Without a generation prompt, what heads the turn would pass for part of it.
         prompts = self._sample([_QUESTION], prompt=True) != asked
-        between = self._sample([_QUESTION, _ANSWER, _QUESTION]).partition(_ANSWERED)[2]
         self._always_prompts = not prompts and not template.has_markers and _ends_with_heading(asked, answered, between)
         self._prompts = prompts or self._always_prompts
         self._heading = answered.partition(_ASKED)[2].partition(_ANSWERED)[0]
-        endings = [answered.partition(_ANSWERED)[2], asked.partition(_ASKED)[2]]
-        if self._always_prompts:
-            shared = endings[0][: _common_length(endings[0], between)]
-            endings = [re.split(rf"(?<=[>\]\s])(?={_TAG})", shared, maxsplit=1)[0], ""]
+
+        # How it closes.
+        after_answer, after_question = answered.partition(_ANSWERED)[2], asked.partition(_ASKED)[2]
+        if self._always_prompts:  # then both end in the next heading, which is no stop token
+            shared = after_answer[: _common_length(after_answer, between)]
+            after_answer, after_question = re.split(rf"(?<=[>\]\s])(?={_TAG})", shared, maxsplit=1)[0], ""
         called = self._sample([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}])
-        odd = [token for token in added_tokens if token.strip() and token in "".join(endings)]
-        tokens = re.compile("|".join([_TAG, *map(re.escape, sorted(odd, key=len, reverse=True))]))
-        found = [tokens.findall(ending) for ending in endings]
-        # A call may have a stop token of its own, but only in a template that closes answers too.
-        after_call = (
-            tokens.findall(called.partition(_ANSWERED)[2])[-1:] if found[0] and not self._always_prompts else []
-        )
-        self.stop_tokens = tuple(dict.fromkeys(filter(None, [*found[0], *found[1], *after_call, eos])))
-        self._closes = bool(found[0])
+        added = [token for token in added_tokens if token.strip() and token in after_answer + after_question]
+        tokens_in = re.compile("|".join([_TAG, *map(re.escape, sorted(added, key=len, reverse=True))])).findall
+        self._closes = bool(tokens_in(after_answer))
+        stops = tokens_in(after_answer) + tokens_in(after_question)
+        if self._closes and not self._always_prompts:  # only then may a call have a stop token of its own
+            stops += tokens_in(called.partition(_ANSWERED)[2])[-1:]
+        self.stop_tokens = tuple(dict.fromkeys(filter(None, [*stops, eos])))
         self._stop = re.compile("|".join(map(re.escape, self.stop_tokens)) or "(?!)")
         self._follows = re.compile(rf"\s*(?:{self._stop.pattern})")
-        self._trailing_space = endings[0][len(endings[0].rstrip()) :]
+        self._trailing_space = after_answer[len(after_answer.rstrip()) :]
 
     def spans(self, chat: Chat, turns: list[int], marked: str, parts: list[Part], budget: Budget) -> list[Span]:
         """Where these messages lie in the text, which is `marked` without its marks."""
         if not self._template.has_markers:
-            return [self._through_stop(marked, self._unmarked(chat, at, marked, parts, budget)) for at in turns]
+            return [self._through_stop(marked, self._unmarked_span(chat, at, marked, parts, budget)) for at in turns]
         text, merged = MARKS.sub("", marked), list[Span]()
-        for start, stop in self._marked(chat, turns, marked, budget):
+        for start, stop in self._marked_spans(chat, turns, marked, budget):
             if merged and not text[merged[-1][1] : start].strip() and not self.is_closed(text, merged[-1]):
                 merged[-1] = merged[-1][0], stop
             elif start < stop:
@@ -82,7 +83,7 @@ class TurnFinder:
     def _past_space(self, text: str, stop: int) -> int:
         return stop + len(self._trailing_space) * text.startswith(self._trailing_space, stop)
 
-    def _marked(self, chat: Chat, turns: list[int], marked: str, budget: Budget) -> list[Span]:
+    def _marked_spans(self, chat: Chat, turns: list[int], marked: str, budget: Budget) -> list[Span]:
         bounds = [mark.start() - len(OPEN) * number for number, mark in enumerate(MARKS.finditer(marked))]
         spans = list(zip(bounds[::2], bounds[1::2]))
         every = [at for at, message in enumerate(chat.messages) if message["role"] == "assistant"]
@@ -97,21 +98,21 @@ class TurnFinder:
         following = dict(itertools.pairwise([*every, len(chat.messages)]))
         return [span for at in turns for span in spans[count_before(at) : count_before(following[at])]]
 
-    def _unmarked(self, chat: Chat, at: int, text: str, parts: list[Part], budget: Budget) -> Span:
+    def _unmarked_span(self, chat: Chat, at: int, text: str, parts: list[Part], budget: Budget) -> Span:
         messages = chat.messages
 
         def render(own: list[Message], prompt: bool = False) -> str:
             return self._template.try_render(chat._replace(messages=own), budget, prompt) or ""
 
-        asking = render(messages[:at], prompt=True) if at and self._prompts else ""
-        through = "" if self._always_prompts else text if at == len(messages) - 1 else render(messages[: at + 1])
-        start = len(asking) if asking and text.startswith(asking) else None
-        stop = len(through) if through and text.startswith(through) else None
-        if start is None or stop is None:
+        up_to_turn = render(messages[:at], prompt=True) if at and self._prompts else ""
+        through_turn = "" if self._always_prompts else text if at == len(messages) - 1 else render(messages[: at + 1])
+        start = len(up_to_turn) if up_to_turn and text.startswith(up_to_turn) else None
+        stop = len(through_turn) if through_turn and text.startswith(through_turn) else None
+        if start is None or stop is None:  # the template writes this turn otherwise once others follow
             content = [{"type": "text", "text": _ANSWERED}] if type(messages[at].get("content")) is list else _ANSWERED
             opening = [*messages[:at], _ANSWER | {"content": content}]
             before, found, after = render([*opening, *messages[at + 1 :]]).partition(_ANSWERED)
-            start = self._start(text, before if found else "", asking) if start is None else start
+            start = self._start(text, before if found else "", up_to_turn) if start is None else start
             if stop is None and found and not (self._always_prompts or messages[at].get("tool_calls")):
                 # What ends the turn is what follows it both at the end of a chat and in the middle of one.
                 rest = after[_common_length(render(opening).partition(_ANSWERED)[2], after) :]
@@ -121,9 +122,9 @@ class TurnFinder:
             raise ChatError(UNCLEAR)
         return start, stop
 
-    def _start(self, text: str, before: str, asking: str) -> int:
+    def _start(self, text: str, before: str, up_to_turn: str) -> int:
         """A heading may end in an empty block of reasoning, which the turn fills or lacks."""
-        for own in filter(None, [before, asking]):
+        for own in filter(None, [before, up_to_turn]):
             common = len(own) if text.startswith(own) else _common_length(own, text)
             if own[common:].strip() in self._heading:
                 return common
@@ -142,8 +143,8 @@ class TurnFinder:
         return end
 
     def _sample(self, messages: list[Message], prompt: bool = False) -> str:
-        """The text of a small chat, in the first spelling that the template keeps."""
-        texts = (self._template.try_render(Chat(own), prompt=prompt) or "" for own in spellings(messages, ()))
+        """The text of a small chat, in the first variant that the template keeps."""
+        texts = (self._template.try_render(Chat(own), prompt=prompt) or "" for own in variants(messages, ()))
         return MARKS.sub("", next((text for text in texts if _ASKED in text), ""))
 
 

@@ -1,6 +1,6 @@
 """Finds what a chat holds and its text lacks.
 
-Two looks are needed. The words are looked for in the text, which shows what a template cuts from them. But a short
+Two checks are needed. The words are looked for in the text, which shows what a template cuts from them. But a short
 message may be found by chance, so the chat is also rendered with a unique placeholder for each of its parts.
 """
 
@@ -64,14 +64,14 @@ def parts_of(chat: Chat) -> list[Part]:
 
 
 def missing_parts(parts: Iterable[Part], text: str) -> list[Part]:
-    doubtful = [part for part in parts if part.words.strip() not in text]
-    squeezed = _NOT_CONTENT.sub("", text) if doubtful else ""
+    unseen = [part for part in parts if part.words.strip() not in text]
+    squeezed = _NOT_CONTENT.sub("", text) if unseen else ""
 
     def is_there(words: str) -> bool:
         forms = words, json.dumps(words, ensure_ascii=False)[1:-1], json.dumps(words)[1:-1]
         return any(_NOT_CONTENT.sub("", form) in squeezed for form in forms)
 
-    return [part for part in doubtful if not is_there(part.words)]
+    return [part for part in unseen if not is_there(part.words)]
 
 
 def faults_in_text(template: ChatTemplate, chat: Chat, parts: list[Part], text: str) -> list[Fault]:

@@ -16,22 +16,22 @@ from headrace_server.ingest.tokenizing.messages import (
 )
 
 
-def spellings(messages: list[Message], bounds: Collection[str]) -> Iterator[list[Message]]:
+def variants(messages: list[Message], bounds: Collection[str]) -> Iterator[list[Message]]:
     """The messages as they are stored come first, with the arguments of their calls as objects.
 
-    `bounds` are the tokens that the template puts around a text. Only the first spelling keeps them in a content.
+    `bounds` are the tokens that the template puts around a text. Only the first variant keeps them in a content.
     """
     seen = [[_with_calls(each, "stored") for each in messages]]
     yield seen[0]
     for content in "text", "parts":
         for calls in "object", "string":
-            spelling = [_with_calls(_with_content(each, content, bounds), calls) for each in messages]
-            if spelling not in seen:
-                seen.append(spelling)
-                yield spelling
+            variant = [_with_calls(_with_content(each, content, bounds), calls) for each in messages]
+            if variant not in seen:
+                seen.append(variant)
+                yield variant
 
 
-def tool_spellings(tools: list[Any] | None) -> list[list[Any] | None]:
+def tool_variants(tools: list[Any] | None) -> list[list[Any] | None]:
     wrapped = tools and [each if "function" in each else {"type": "function", "function": each} for each in tools]
     return [tools] if wrapped == tools else [tools, wrapped]
 
@@ -72,7 +72,7 @@ def _call(call: dict[str, Any], form: str) -> dict[str, Any]:
         arguments = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     elif isinstance(parsed := parse_json(arguments), dict):
         arguments = parsed
-    spelt = function | {"arguments": arguments}
+    rewritten = function | {"arguments": arguments}
     if form == "stored":
-        return spelt if function is call else call | {"function": spelt}
-    return {"type": "function"} | call | {"function": spelt}
+        return rewritten if function is call else call | {"function": rewritten}
+    return {"type": "function"} | call | {"function": rewritten}

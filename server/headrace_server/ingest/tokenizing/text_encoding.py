@@ -1,0 +1,127 @@
+"""Tokenizes a batch of texts, or of pairs such as a prompt and its completion."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from headrace.job.roles import IDS, LABELS, TOKEN_TYPES
+from headrace_server.core.arrays import Array, expand_ranges, offsets_of
+from headrace_server.core.columns import Column
+from headrace_server.ingest.raw_batch import ColumnError, RowError
+from headrace_server.ingest.recipe import TextRecipe
+from headrace_server.ingest.sizes import SIZES
+from headrace_server.ingest.tokenizing.encoder import (
+    TOKENS,
+    Encoded,
+    Encoder,
+    accepted_remark,
+    flattened,
+    labels_for,
+    lengths_of,
+    tokenizer_of,
+    with_accept_hint,
+)
+from headrace_server.ingest.tokenizing.messages import too_long
+
+OPEN_COMPLETION = (
+    "ends in no stop token, so the model would not learn to stop; set `eos: true`, or `eos: false` if that is meant"
+)
+
+
+def encode_texts(encoder: Encoder, fields: list[list[str]], recipe: TextRecipe) -> Encoded:
+    """Takes the texts of one field, or of the two of a pair."""
+    vocabulary = encoder.vocabulary
+    if recipe.prefix:
+        fields = [[recipe.prefix + text for text in fields[0]], *fields[1:]]
+    remarks = _check(fields, recipe)
+
+    # The model will see a prompt and its completion as one text, unless it tells segments apart as BERT does.
+    joins = recipe.label_last and not vocabulary.has_segments
+    is_pair = len(fields) > 1 and not joins
+    inputs: Sequence[Any] = list(zip(*fields)) if is_pair else list(map("".join, zip(*fields)))
+    encodings = encoder.encode(inputs, recipe.special_tokens)
+    truncated = _truncate(encoder, encodings, inputs, recipe, is_pair) if recipe.truncate else {}
+    lengths = lengths_of(encodings)
+    made = {IDS: flattened(encodings, lengths)}
+    if is_pair and vocabulary.has_segments:
+        made[TOKEN_TYPES] = flattened(encodings, lengths, "type_ids")
+    if recipe.label_last:
+        if joins:
+            starts = _prompt_lengths(made[IDS], lengths, encoder.encode(fields[0], recipe.special_tokens))
+        else:
+            starts = np.array([(*encoding.sequence_ids, 1).index(1) for encoding in encodings])  # the end, if empty
+        made[LABELS] = labels_for(made[IDS], offsets_of(lengths)[:-1] + starts, lengths - starts)
+
+    first_release_tokens = len(made[IDS]) + len(lengths) * recipe.eos
+    made, lengths = _without_doubles(made, lengths, *encoder.bounding_tokens)
+    last_ids = np.where(lengths > 0, np.append(-1, made[IDS])[np.cumsum(lengths)], -1)
+    lacks_eos = last_ids != (-2 if vocabulary.eos_id is None else vocabulary.eos_id)
+    if (recipe.eos or recipe.label_last) and (token := vocabulary.special_tokens.get("eos_token")):
+        lacks_eos &= [row in truncated or not text.rstrip().endswith(token) for row, text in enumerate(fields[-1])]
+    if recipe.eos:
+        ends, eos = np.cumsum(lengths)[lacks_eos], vocabulary.eos_id or 0
+        made = {role: np.insert(own, ends, 1 if role == TOKEN_TYPES else eos) for role, own in made.items()}
+        lengths = lengths + lacks_eos
+    elif recipe.label_last and not (recipe.may_stay_open or (recipe.special_tokens and vocabulary.closes)):
+        remarks[OPEN_COMPLETION] = int(lacks_eos.sum())
+    columns = {role: Column(TOKENS, own, lengths) for role, own in made.items()}
+    return Encoded(columns, truncated, remarks, is_corrected=joins or len(made[IDS]) != first_release_tokens)
+
+
+def _check(fields: list[list[str]], recipe: TextRecipe) -> Counter[str]:
+    """Refuses rows that are too long or have no completion. Gives the warning for those that the job accepts."""
+    for texts in fields:
+        if max(map(len, texts)) > SIZES.max_text_characters:
+            long = [row for row, text in enumerate(texts) if len(text) > SIZES.max_text_characters]
+            raise RowError(long, too_long(texts[long[0]]))
+    empty = [row for row, text in enumerate(fields[1]) if not text.strip()] if recipe.label_last else []
+    if empty and "empty_turns" not in recipe.accept:
+        raise RowError(empty, with_accept_hint("empty_turns", "has an empty completion; fill it in, or remove the row"))
+    return Counter({accepted_remark("empty_turns"): len(empty)} if empty else {})
+
+
+def _truncate(
+    encoder: Encoder, encodings: list[Any], inputs: Sequence[Any], recipe: TextRecipe, is_pair: bool
+) -> dict[int, int]:
+    """Encodes the long rows again, cut as `transformers` cuts them: the longer text first, and no special token."""
+    limit = (recipe.truncate or 0) - recipe.eos
+    if limit <= (added := encoder.tokenizer.num_special_tokens_to_add(is_pair)):
+        raise ColumnError(
+            f"has {added + recipe.eos} special tokens, which leave no room in {recipe.truncate}; "
+            "raise `max_length`, or the batch's limit"
+        )
+    if excess := {row: len(encoding) - limit for row, encoding in enumerate(encodings) if len(encoding) > limit}:
+        truncating = tokenizer_of(encoder.cache, encoder.vocabulary.digest, limit)
+        for row, encoding in zip(excess, truncating.encode_batch_fast([inputs[row] for row in excess])):
+            encodings[row] = encoding
+    return excess
+
+
+def _without_doubles(
+    made: dict[str, Array], lengths: Array, first: list[int], last: list[int]
+) -> tuple[dict[str, Array], Array]:
+    """Text that was formatted beforehand has the tokens already that the tokenizer puts around it."""
+    ids, bounds = made[IDS], offsets_of(lengths)
+    rows = np.flatnonzero(lengths > 1)
+    outer = (bounds[rows], 1, first), (bounds[rows + 1] - 1, -1, last)
+    # Of two equal tokens the later one goes, so that both ends of a short row name the same one.
+    doubled = np.unique(
+        np.concatenate([at[np.isin(ids[at], own) & (ids[at] == ids[at + way])] + (way > 0) for at, way, own in outer])
+    )
+    if not len(doubled):
+        return made, lengths
+    removed = np.diff(doubled.searchsorted(bounds))
+    return {name: np.delete(own, doubled) for name, own in made.items()}, lengths - removed
+
+
+def _prompt_lengths(ids: Array, lengths: Array, prompts: list[Any]) -> Array:
+    """How many first tokens each row shares with its prompt. A token that spans the boundary is the completion's."""
+    own = lengths_of(prompts)
+    sizes: Array = np.minimum(own, lengths)
+    within = expand_ranges(np.zeros_like(sizes), sizes)
+    prompted = flattened(prompts, own)[within + np.repeat(offsets_of(own)[:-1], sizes)]
+    differs = prompted != ids[within + np.repeat(offsets_of(lengths)[:-1], sizes)]
+    np.minimum.at(sizes, np.repeat(np.arange(len(sizes)), sizes)[differs], within[differs])
+    return sizes
