@@ -18,7 +18,7 @@ class Histogram:
 @dataclass
 class Snapshot:
     totals: Counter[str] = field(default_factory=Counter)
-    gauges: dict[str, float] = field(default_factory=dict)
+    gauges: Counter[str] = field(default_factory=Counter)
     refusals: Counter[str] = field(default_factory=Counter)
     latencies: dict[str, Histogram] = field(default_factory=dict)
 
@@ -32,7 +32,7 @@ class Counts:
         with self._lock:
             self._now.totals[name] += amount
 
-    def set(self, name: str, value: float) -> None:
+    def set(self, name: str, value: int) -> None:
         with self._lock:
             self._now.gauges[name] = value
 

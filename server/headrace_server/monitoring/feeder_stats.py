@@ -1,4 +1,4 @@
-"""The feeders, and their counts _sum so that no total goes down when one ends."""
+"""The feeders, and their counts summed so that no total goes down when one ends."""
 
 import os
 import threading
@@ -33,8 +33,7 @@ def _sum(snapshots: Iterable[Snapshot]) -> Snapshot:
     for each in snapshots:
         total.totals.update(each.totals)
         total.refusals.update(each.refusals)
-        for name, value in each.gauges.items():
-            total.gauges[name] = total.gauges.get(name, 0) + value
+        total.gauges.update(each.gauges)
         for stage, latency in each.latencies.items():
             before = total.latencies.get(stage) or Histogram()
             buckets = [one + other for one, other in zip(before.buckets, latency.buckets)]
@@ -108,8 +107,8 @@ def _status(name: str, feeder: _Feeder) -> FeederStatus:
         "address": feeder.address,
         "pid": feeder.pid,
         "began": feeder.began,
-        "reads": int(feeder.counts.gauges.get("streams", 0)),
-        "plan_bytes": int(feeder.counts.gauges.get("plan_bytes", 0)),
+        "reads": feeder.counts.gauges["streams"],
+        "plan_bytes": feeder.counts.gauges["plan_bytes"],
         "sent_bytes": sent,
         "bytes_per_second": (sent - before) / (now - then) if now > then else 0.0,
     }

@@ -145,8 +145,8 @@ def _feeding(monitor: Monitor) -> Iterator[Metric]:
     yield _gauge("feeders", "Feeders that listen, besides the server's own process.", [], [([], len(feeders))])
     yield _counter("feeder_restarts", "Feeders that were replaced.", ["reason"], _labelled(feeders.endings()))
     yield _counter("sent_bytes", "Bytes that feeders sent, taken or not.", [], [([], total.totals["sent_bytes"])])
-    yield _gauge("open_reads", "Reads under way.", [], [([], total.gauges.get("streams", 0))])
-    yield _gauge("plan_memory_bytes", "Plans that feeders hold.", [], [([], total.gauges.get("plan_bytes", 0))])
+    yield _gauge("open_reads", "Reads under way.", [], [([], total.gauges["streams"])])
+    yield _gauge("plan_memory_bytes", "Plans that feeders hold.", [], [([], total.gauges["plan_bytes"])])
     refusals = dict.fromkeys(map(_reason, REFUSALS), 0) | {_reason(key): count for key, count in total.refusals.items()}
     yield _counter("refusals", "Calls that were refused.", ["reason"], _labelled(refusals))
     stages = HistogramMetricFamily("headrace_stage_duration_seconds", "Time taken by one stage.", labels=["stage"])

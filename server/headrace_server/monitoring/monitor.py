@@ -19,7 +19,13 @@ from headrace_server.monitoring.cache_size import CacheSize
 from headrace_server.monitoring.feeder_stats import FeederStats
 from headrace_server.monitoring.findings import findings_of
 from headrace_server.monitoring.job_status import JobStatusBuilder
-from headrace_server.monitoring.status import FailedOpening, JobStatus, OpeningStatus, ServerStatus
+from headrace_server.monitoring.status import (
+    FailedOpening,
+    JobStatus,
+    JobStatusWithHistory,
+    OpeningStatus,
+    ServerStatus,
+)
 from headrace_server.monitoring.trainer_stats import TrainerGroup, TrainerStats
 from headrace_server.storage.cache import Cache
 
@@ -80,7 +86,7 @@ class Monitor:
             # The page has charts for a few jobs, those in trouble first, and a line for each of the others.
             for group in sorted(jobs, key=lambda group: not jobs[group]["findings"])[: MAX_HISTORIES * history]:
                 if isinstance(builder := self._builders[group], JobStatusBuilder):
-                    jobs[group]["history"] = list(builder.history)
+                    jobs[group] = JobStatusWithHistory(**jobs[group], history=list(builder.history))
         return list(jobs.values())
 
     def openings(self) -> list[OpeningStatus]:

@@ -55,11 +55,7 @@ class StepInfo(TypedDict):
     balance: float
 
 
-class _WithHistory(TypedDict, total=False):
-    history: list[HistoryPoint]
-
-
-class JobStatus(RunInfo, StepInfo, _WithHistory):
+class JobStatus(RunInfo, StepInfo):
     name: str
     state: str  # running, finished, stopped or lost
     began: float
@@ -81,6 +77,10 @@ class JobStatus(RunInfo, StepInfo, _WithHistory):
     ranks: list[RankStatus]
     sources: list[SourceStatus]
     findings: list[Finding]
+
+
+class JobStatusWithHistory(JobStatus):
+    history: list[HistoryPoint]
 
 
 class OpeningStatus(TypedDict):
