@@ -2,6 +2,7 @@
 
 import collections
 import errno
+import importlib
 import os
 import pathlib
 import subprocess
@@ -98,7 +99,7 @@ def test_damage_to_the_cache_is_noticed_and_repaired(kind, damage, tmp_path):
             write(file, bytes(content if damage == "flip" else content[:40]))
     if kind == "tokenizers":  # it is only read when there is something to tokenize
         os.utime(path, (1, 1))
-        encoder._loaded.clear()
+        importlib.reload(encoder)  # as in a new process, which has loaded none
     assert column("input_ids", path, **source) == [[7]] * 50
 
 

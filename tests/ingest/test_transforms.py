@@ -1,5 +1,6 @@
 """The operator's own code, installed as a real entry point."""
 
+import importlib
 import sys
 import uuid
 
@@ -41,7 +42,6 @@ def install(tmp_path, monkeypatch):
     install("1.0")
     yield install
     sys.modules.pop(module, None)
-    transforms._load.cache_clear()
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_a_new_version_prepares_again_but_not_with_the_old_code(install, words, 
     assert len(prepared_pieces) == 1
     install("1.1")
     assert "still runs as mill 1.0; restart" in refusal(words, transform="spell")
-    transforms._imported.clear()  # as a restart does
+    importlib.reload(transforms)  # as a restart does
     served(words, transform="spell")
     assert len(prepared_pieces) == 2
 

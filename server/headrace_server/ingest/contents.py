@@ -25,7 +25,7 @@ def prepare_contents(cache: Cache, name: str, listing: Listing, runner: TaskRunn
         return found
     files, recipe = listing.files, listing.recipe.for_blocks()
     prepared = _prepare([PieceTask(cache, file, recipe) for file in dict.fromkeys(files)], name, runner)
-    left_out = merge([piece for pieces in prepared.values() for piece in pieces]).left_out
+    left_out = sorted({field for pieces in prepared.values() for piece in pieces for field in piece.left_out})
     dtypes: dict[File, dict[str, str]] = {}
     for _ in "text or numbers", "which numbers":
         again = dtypes_to_unify(prepared, recipe, left_out)

@@ -1,10 +1,10 @@
 """Gives each column one type in the whole source.
 
 JSON and CSV state no types, so each batch shows its own: whole numbers here and fractions there, or a field that is
-absent for a while. Files that showed less than the whole are prepared again with the whole's types.
+absent for a while. Files whose types differ from the source's are prepared again with the source's.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -40,11 +40,8 @@ def dtypes_to_unify(prepared: Prepared, recipe: Recipe, left_out: Sequence[str])
             own = _dtype_of(each.type)
             differs = own in ("string", None) if dtype == ANY_NUMBER else own != dtype
             # A stated type is only ever widened within its kind, as float32 is to float64.
-            if (
-                differs
-                and not each.is_blank
-                and ((own or "")[:3] == dtype[:3] or format_of(each.file, recipe.reading).IS_TEXT)
-            ):
+            is_same_kind = (own or "")[:3] == dtype[:3]
+            if differs and not each.is_blank and (is_same_kind or format_of(each.file, recipe.reading).IS_TEXT):
                 again.setdefault(each.file, {})[name] = dtype
     return again
 
@@ -67,14 +64,10 @@ def common_types(prepared: Prepared, left_out: Sequence[str]) -> dict[str, Colum
             if each.type != first.type and not (each.is_blank and first.type.kind == "list"):
                 where = "further on" if each.file == first.file else f"in {each.file.name}"
                 same_shape = (each.type.kind, each.type.features) == (first.type.kind, first.type.features)
-                fix = (
-                    "give it a `dtype`"
-                    if same_shape or "string" in (each.type.kind, first.type.kind)
-                    else "make them alike"
-                )
+                can_cast = same_shape or "string" in (each.type.kind, first.type.kind)
                 raise DataError(
                     f"column {name!r} holds {first.type} in {first.file.name}, and {each.type} {where}; "
-                    f"{fix}, or leave it out of `columns`"
+                    f"{'give it a `dtype`' if can_cast else 'make them alike'}, or leave it out of `columns`"
                 )
         types[name] = first.type
     return types
@@ -84,11 +77,10 @@ def _columns(prepared: Prepared, left_out: Sequence[str]) -> Mapping[str, list[_
     pieces = ((file, piece) for file, own in prepared.items() for piece in own)
     blocks = [(file, block) for file, piece in pieces for block in piece.blocks if block.broken < block.rows]
     names = dict.fromkeys(name for _, block in blocks for name in block.columns)
-    return {name: list(_seen(name, blocks)) for name in names if name != BROKEN and name not in left_out}
+    return {name: [_seen(name, *each) for each in blocks] for name in names if name != BROKEN and name not in left_out}
 
 
-def _seen(name: str, blocks: Sequence[tuple[File, Block]]) -> Iterator[_Seen]:
-    for file, block in blocks:
-        stored = block.columns.get(name)
-        is_blank = stored is not None and stored.type.kind == "list" and not stored.elements
-        yield _Seen(file, stored.type if stored else None, is_blank)
+def _seen(name: str, file: File, block: Block) -> _Seen:
+    if (stored := block.columns.get(name)) is None:
+        return _Seen(file, None, is_blank=False)
+    return _Seen(file, stored.type, is_blank=stored.type.kind == "list" and not stored.elements)

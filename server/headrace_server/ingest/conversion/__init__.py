@@ -67,9 +67,8 @@ def convert(rows: RawBatch, recipe: Recipe, encoder: Encoder | None) -> Converte
         truncated_tokens=int(truncated.sum()),
         is_corrected=is_corrected,
     )
-    return Converted(
-        {name: columns[name].narrowed() for name in stated | columns if name in columns}, findings, margins
-    )
+    in_order = {name: columns[name].narrowed() for name in stated | columns if name in columns}
+    return Converted(in_order, findings, margins)
 
 
 def _tokenized(rows: RawBatch, column: ColumnRecipe, encoder: Encoder) -> Encoded:
@@ -83,9 +82,8 @@ def _tokenized(rows: RawBatch, column: ColumnRecipe, encoder: Encoder) -> Encode
         [None] * len(rows) if own is None else objects.python_values(own) for own in found
     )
     tools = [own or other for own, other in zip(tools, functions)]
-    return encode_chats(
-        encoder, map(ChatRow, zip(*fields), tools, variables), column.fields, column.chat, rows.are_cells
-    )
+    chats = map(ChatRow, zip(*fields), tools, variables)
+    return encode_chats(encoder, chats, column.fields, column.chat, rows.are_cells)
 
 
 def _obey_masks(name: str, columns: dict[str, Column], rows: RawBatch, recipe: Recipe, remarks: Counter[str]) -> bool:

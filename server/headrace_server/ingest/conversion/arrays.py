@@ -12,6 +12,7 @@ from headrace_server.ingest.raw_batch import ColumnError, RowError
 
 STRINGS = ColumnType("string", "uint8")
 NULL = "is null; fill it in, or remove the row"
+NULL_IN_LIST = "has a null in its list; fill it in, or remove the row"
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -61,14 +62,14 @@ def as_text(array: pa.Array) -> pa.Array:
 def to_column(array: pa.Array, dtype: str | None) -> Column:
     if is_text(array.type) or (array.type == pa.null() and not dtype):
         return _strings(array)
-    refuse(array.is_null() if array.null_count else None, NULL)
+    refuse_nulls(array)
     if not is_list(array.type):
         return as_dtype(Column(ColumnType("scalar", _served(array.type)), to_numpy(array)), dtype)
     values, lengths, features = array.flatten(), to_numpy(pc.list_value_length(array)), 0
-    _refuse_nulls(values, lengths)
+    refuse_nulls(values, lengths)
     if is_list(values.type):
         features, values = _features(values, lengths), values.flatten()
-        _refuse_nulls(values, lengths * np.int64(features))
+        refuse_nulls(values, lengths * np.int64(features))
     return as_dtype(Column(ColumnType("list", _served(values.type), features), to_numpy(values), lengths), dtype)
 
 
@@ -109,16 +110,16 @@ def rows_of(positions: Array, sizes: Array | None) -> Array:
     return positions if sizes is None else np.unique(np.cumsum(sizes).searchsorted(positions, "right"))
 
 
-def refuse(wrong: pa.Array | None, reason: Any, sizes: Array | None = None) -> None:
+def refuse(wrong: pa.Array, reason: Any, sizes: Array | None = None) -> None:
     """The reason may be a function of the first wrong value's position."""
-    if wrong is not None and len(positions := np.flatnonzero(to_numpy(wrong))):
+    if len(positions := np.flatnonzero(to_numpy(wrong))):
         raise RowError(rows_of(positions, sizes), reason(int(positions[0])) if callable(reason) else reason)
 
 
-def _refuse_nulls(values: pa.Array, sizes: Array) -> None:
-    refuse(
-        values.is_null() if values.null_count else None, "has a null in its list; fill it in, or remove the row", sizes
-    )
+def refuse_nulls(values: pa.Array, sizes: Array | None = None) -> None:
+    """`sizes` is given if these are the values of lists."""
+    if values.null_count:
+        refuse(values.is_null(), NULL if sizes is None else NULL_IN_LIST, sizes)
 
 
 def _features(frames: pa.Array, lengths: Array) -> int:

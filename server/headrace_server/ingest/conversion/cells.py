@@ -55,7 +55,7 @@ def parsed(cells: pa.Array, decimal: str, allow_codes: bool = True) -> pa.Array 
     if _count(pc.match_substring_regex(trimmed, _LIST)) > half:
         return _lists(_with_dots(trimmed) if decimal == "," else trimmed)
     if _count(booleans := pc.match_substring_regex(trimmed, _BOOLEAN)) > half:
-        refuse(pc.invert(booleans), lambda at: _why_not_parsed(trimmed[at].as_py(), "true or false"))
+        refuse(pc.invert(booleans), lambda at: _reason(trimmed[at].as_py(), "true or false"))
         return pc.equal(pc.utf8_lower(trimmed), "true")
     if not allow_codes:
         codes = pc.match_substring_regex(trimmed, _CODE)
@@ -71,10 +71,8 @@ def _numbers(cells: pa.Array, decimal: str) -> pa.Array:
     plain = pc.replace_substring_regex(pc.replace_substring(cells, "\u2212", "-"), r"^\+", "")
     if decimal == ",":  # a dot then separates thousands, or is a mistake
         plain = pc.replace_substring(pc.replace_substring(plain, ".", " "), ",", ".")
-    refuse(
-        pc.invert(pc.match_substring_regex(plain, _NUMBER)),
-        lambda at: _why_not_parsed(cells[at].as_py(), "a number", decimal),
-    )
+    is_number = pc.match_substring_regex(plain, _NUMBER)
+    refuse(pc.invert(is_number), lambda at: _reason(cells[at].as_py(), "a number", decimal))
     if _count(pc.match_substring_regex(plain, r"^-?\d+$")) < len(plain):
         either = pc.match_substring_regex(plain, _DOT_OR_THOUSANDS) if decimal == UNSURE else None
         if either is not None and _count(either) == _count(pc.match_substring(plain, ".")) > 0:
@@ -96,7 +94,7 @@ def _numbers(cells: pa.Array, decimal: str) -> pa.Array:
         raise RowError(wrong, f"holds {brief(found[wrong[0]])}, which is no int64; give it `dtype: string`") from None
 
 
-def _why_not_parsed(cell: str, expected: str, decimal: str = ".") -> str:
+def _reason(cell: str, expected: str, decimal: str = ".") -> str:
     if not cell:
         return "is empty; fill it in, or remove the row"
     if decimal != "," and re.fullmatch(r"[-+]?\d+,\d+", cell):
@@ -134,7 +132,7 @@ def _lists(cells: pa.Array) -> pa.Array | None:
             wrong.append(len(found))
         found.append(value)
     if wrong:
-        raise RowError(wrong, _why_not_parsed(spelt[wrong[0]], "a whole list of numbers"))
+        raise RowError(wrong, _reason(spelt[wrong[0]], "a whole list of numbers"))
     return objects.to_arrow(found, as_text=False)[0]
 
 
@@ -147,11 +145,8 @@ def _json(text: str) -> Any:
 
 def class_numbers(array: pa.Array, classes: Mapping[str, int], are_cells: bool) -> pa.Array:
     """Of one class in each row, or of a list of them. Letter case and spaces count only between classes."""
-    if (
-        are_cells
-        and arrays.is_text(array.type)
-        and _count(pc.starts_with(array, '["').fill_null(False)) * 2 > len(array)
-    ):
+    may_be_json = are_cells and arrays.is_text(array.type)
+    if may_be_json and _count(pc.starts_with(array, '["').fill_null(False)) * 2 > len(array):
         lists = [_json(cell or "") for cell in array.to_pylist()]
         array = objects.to_arrow(lists, as_text=True)[0] or array
     if arrays.is_list(array.type):
@@ -173,7 +168,7 @@ def class_numbers(array: pa.Array, classes: Mapping[str, int], are_cells: bool) 
 
 def in_lists(lists: pa.Array, read: Callable[[pa.Array], pa.Array]) -> pa.Array:
     """Reads the values of all lists at once."""
-    refuse(lists.is_null(), arrays.NULL)
+    arrays.refuse_nulls(lists)
     lengths = arrays.to_numpy(pc.list_value_length(lists))
     try:
         return pa.LargeListArray.from_arrays(offsets_of(lengths), read(lists.flatten()))

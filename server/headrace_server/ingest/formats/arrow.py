@@ -79,9 +79,8 @@ class _Reader:
                 if end == stop:
                     return
         if self.has_footer and not self._indexed:
-            concatenation.refuse_joined(
-                self._name, self._stream.read(SIZES.trailer_bytes), concatenation.ARROW_BOUNDARY
-            )
+            trailer = self._stream.read(SIZES.trailer_bytes)
+            concatenation.refuse_joined(self._name, trailer, concatenation.ARROW_BOUNDARY)
         elif not self.has_footer and self._stream.read(64).strip(b"\0"):
             raise DataError(
                 f"{self._name} goes on after its stream ends, as joined files do; keep each in its own file"

@@ -156,9 +156,8 @@ def _faults_of_turns(chat: Chat, weights: dict[int, float], parts: list[Part], n
             faults.append(Fault("turn_weights", reason))
     questions = [at for at, message in enumerate(chat.messages) if message["role"] not in ("system", "assistant")]
     if (questions or needs_question) and filled.isdisjoint(questions):
-        faults.append(
-            Fault("empty_turns", "has a user who says nothing; check the fields of `chat`, or remove the row")
-        )
+        reason = "has a user who says nothing; check the fields of `chat`, or remove the row"
+        faults.append(Fault("empty_turns", reason))
     return faults
 
 

@@ -131,9 +131,8 @@ def _estimated_growth(name: str, arguments: Sequence[Any]) -> int:
         return (value.count("\n" if name == "indent" else "\t") + 1) * max(widest, longest)
     if name in ("format", "format_map"):
         fields = " ".join(map("".join, _FIELDS.findall(value)))
-        return sum(int(width[:18]) for width in re.findall(r"[1-9]\d*", fields)) + widest * len(
-            re.findall("[*{]", fields)
-        )
+        stated = sum(int(width[:18]) for width in re.findall(r"[1-9]\d*", fields))
+        return stated + widest * len(re.findall("[*{]", fields))
     return 0
 
 
