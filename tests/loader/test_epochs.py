@@ -1,6 +1,7 @@
 """A state saved around an epoch that is left early resumes what the unbroken run goes on to, and loses nothing else."""
 
 import contextlib
+import copy
 import itertools
 
 import pytest
@@ -171,3 +172,9 @@ def test_the_rate_after_a_resume_is_that_of_the_unbroken_run(job):
 
     whole = run()
     assert run(whole[0][1]) == whole[1:]
+
+
+def test_a_copy_of_an_unopened_loader_has_its_own_position(loader):
+    with copy.copy(loader) as other:
+        other.seek(3)
+    assert (saved(loader), saved(other)) == (0, 3)

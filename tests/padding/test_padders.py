@@ -8,6 +8,7 @@ import headrace
 from headrace._padding import padder_for
 from headrace._padding.device import DevicePadder
 from headrace._padding.host import HostPadder
+from headrace._transport.tuning import Tuning
 from tests.padding.layouts import Case, assert_same
 from tests.support.data import random_lengths, write_tokens
 
@@ -109,16 +110,15 @@ def test_a_frame_crosses_in_one_copy_and_needs_no_wide_unsigned_kernel():
 
 
 def test_a_loader_serves_the_same_steps_through_the_device_code(tmp_path, monkeypatch):
-    monkeypatch.setattr("headrace_server.feeding.frames.FRAME_STEPS", 3)
-    path = write_tokens(tmp_path / "rows.parquet", random_lengths(300))
-    job = {"sources": path, "loss": "causal", "accumulate": 2, "epochs": 2, "batch": {"max_tokens": 256}}
+    path = write_tokens(tmp_path / "rows.parquet", random_lengths(300, 1000))
+    job = {"sources": path, "loss": "causal", "accumulate": 2, "epochs": 2, "batch": {"max_tokens": 4096}}
     with headrace.Loader(job, device="cpu") as loader:
         expected = [batch for step in loader for batch in step]
     with headrace.Loader(job, device="meta") as loader:
         batch = loader.step(0)[0]
         assert batch["labels"].is_meta and batch.lengths().is_meta and batch.mask().is_meta
     monkeypatch.setattr("headrace._runtime.session.padder_for", lambda _: DevicePadder(CPU))
-    with headrace.Loader(job) as loader:
+    with headrace.Loader(job, _tuning=Tuning(usual_read_bytes=1)) as loader:  # several frames, as small as they come
         assert_same([batch for step in loader for batch in step], expected)
 
 

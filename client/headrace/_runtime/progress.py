@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 from headrace_proto.v1 import headrace_pb2 as pb
@@ -17,8 +18,8 @@ def printable(text: str) -> str:
 
 
 class ProgressBar:
-    def __init__(self, shown: bool) -> None:
-        self._shown = shown
+    def __init__(self, shown: bool, clock: Callable[[], float] = time.monotonic) -> None:
+        self._shown, self._clock = shown, clock
         self._bar: Any = None
         self._stage = ""
         self._next_line: float | None = None
@@ -31,7 +32,7 @@ class ProgressBar:
         if progress is None or not self._shown:
             self._next_line = None
             return
-        now = time.monotonic()
+        now = self._clock()
         self._next_line = self._next_line or now + QUIET_SECONDS
         if now < self._next_line:
             return

@@ -93,7 +93,7 @@ class Session:
         return self.backend.locate(step, self._cancel_token)
 
     def close(self) -> None:
-        if os.getpid() == self.process:  # a forked child must not say goodbye for its parent
+        if os.getpid() == self.process:  # a forked child must not end its parent's session
             self._cancel_token.set()
             for cursor in list(self._cursors):
                 cursor.close()
@@ -118,7 +118,7 @@ class Session:
             trainer=uuid.uuid4().hex,
             alone=alone,
         )
-        common = request, ProgressBar(shown=rank == 0), config.timeout
+        common = request, ProgressBar(shown=rank == 0, clock=config.tuning.clock), config.timeout
         if not config.endpoint:
             local: type[Backend] = pkgutil.resolve_name(LOCAL_BACKEND)
             return local(*common)

@@ -21,7 +21,7 @@ class Tuning:
     call_seconds: float = 12
     retry_seconds: float = 0.5
     last_report_seconds: float = 1
-    clock: Callable[[], float] = time.monotonic  # what `timeout` and the length of a read are measured by
+    clock: Callable[[], float] = time.monotonic  # times the reads, the progress shown and a server's `timeout`
 
     def read_bytes(self, world_size: int) -> int:
         return min(max(WORLD_BYTES // world_size, 2**18), self.usual_read_bytes)
