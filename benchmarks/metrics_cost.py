@@ -27,7 +27,7 @@ from tests.support.servers import Server
 TURNS, TURN_SECONDS = 12, 2
 WITHOUT_MONITOR = """
 from headrace_server.cli.main import main
-from headrace_server.monitoring.cache_size import CacheSize
+from headrace_server.monitoring.monitor import CacheSize
 from headrace_server.monitoring.feeder_stats import FeederStats
 from headrace_server.monitoring.monitor import Monitor
 

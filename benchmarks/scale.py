@@ -21,7 +21,7 @@ from benchmarks.memory import memory_of, own_memory_of, sampling
 from benchmarks.synthetic import write_rows
 from headrace._transport.channels import OPTIONS
 from headrace._transport.tuning import Tuning
-from headrace._wire.encoding import READ_METHOD, WireFrame
+from headrace._wire.frames import READ_METHOD, WireFrame
 from headrace._wire.heap import keep_freed_memory
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_proto.v1 import headrace_pb2_grpc as rpc

@@ -178,9 +178,8 @@ class Step:
         return self._batches[position]
 
     def __repr__(self) -> str:
-        return (
-            f"Step(index={self.index}, epoch={self.epoch}, batches={len(self)}, rows={self.rows}, tokens={self.tokens})"
-        )
+        totals = f"rows={self.rows}, tokens={self.tokens}"
+        return f"Step(index={self.index}, epoch={self.epoch}, batches={len(self)}, {totals})"
 
     def no_sync(self, model: Any) -> Iterator[Batch]:
         """The batches, with gradients averaged over the ranks only in the last one's backward pass.

@@ -81,9 +81,7 @@ class Loader(NotADataset):
 
     def __getstate__(self) -> dict[str, Any]:
         if self._stream.session:
-            raise UsageError(
-                "an open Loader cannot be copied or pickled; save `loader.state_dict()`, and make a new one"
-            )
+            raise UsageError("an open Loader cannot be copied or pickled; make a new one from its `state_dict()`")
         return self.__dict__ | {"_stream": copy.copy(self._stream)}  # so that a shallow copy has its own position
 
     @property

@@ -1,19 +1,20 @@
 """The planner and a feeder in the trainer's own process, with no Ray and no network."""
 
+import contextlib
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from typing import TypeVar
 
-from headrace._transport.backend import Backend, CancelToken
+from headrace._transport.backend import Backend, CancelToken, ShowProgress
 from headrace._transport.retries import RetryDeadline
-from headrace._wire.encoding import WireFrame
+from headrace._wire.frames import WireFrame
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.core.tasks import TaskRunner, Threads, in_background
 from headrace_server.feeding.feeder import Feeder
 from headrace_server.ingest.files import Roots
 from headrace_server.runs.loaded import LoadedRuns
-from headrace_server.runs.opened import OpenedRun
-from headrace_server.runs.opening import Opener
+from headrace_server.runs.opening import OpenedRun, Opener
 from headrace_server.runs.requests import RunSpec, run_spec_of
 from headrace_server.storage.cache import Cache
 
@@ -39,7 +40,7 @@ def open_here(
         return opening.result(), answering.result()
     except BaseException:
         runner.cancelled = True
-        opening.add_done_callback(lambda done: done.exception() or done.result().close())
+        opening.add_done_callback(lambda done: None if done.exception() else done.result().close())
         raise
     finally:
         runner.workers = None  # an endless run plans on without them
@@ -47,27 +48,24 @@ def open_here(
 
 
 class LocalBackend(Backend):
-    def __init__(
-        self, request: pb.OpenRequest, show: Callable[[pb.Progress | None], None], timeout: float | None
-    ) -> None:
+    def __init__(self, request: pb.OpenRequest, show: ShowProgress, timeout: float | None) -> None:
         super().__init__(request, show, timeout)
         runs = LoadedRuns(Cache(), Roots())
         self._feeder, self._opener = Feeder(runs), Opener(runs)
-        self._opened_run: OpenedRun | None = None
+        self._pins = contextlib.ExitStack()  # it holds the open run
 
     def _open(self, cancel_token: CancelToken) -> pb.Opened:
-        deadline = RetryDeadline(None, self.timeout)
+        deadline = RetryDeadline(None, self.timeout, time.monotonic)
 
         def follow(progress: pb.Progress) -> None:
             cancel_token.check()
             deadline.heard(progress)
             self.show(progress)
 
-        opened_run, opened = open_here(
-            self._opener, run_spec_of(self.request), lambda own: own.reply_to(self.request), follow
-        )
-        self._leave()
-        self._opened_run = opened_run
+        spec = run_spec_of(self.request)
+        opened_run, opened = open_here(self._opener, spec, lambda own: own.reply_to(self.request), follow)
+        self._pins.close()
+        self._pins.callback(opened_run.close)
         return opened
 
     def _read(self, request: pb.ReadRequest, cancel_token: CancelToken) -> Iterator[WireFrame]:
@@ -76,11 +74,6 @@ class LocalBackend(Backend):
     def _locate(self, request: pb.LocateRequest, cancel_token: CancelToken) -> pb.Location:
         return self._feeder.locate(request)
 
-    def _leave(self) -> None:
-        if self._opened_run:
-            self._opened_run.close()
-
     def close(self) -> None:
-        self._leave()
-        self._opened_run = None
+        self._pins.close()
         self._feeder.runs.release_idle(0)

@@ -9,7 +9,7 @@ import pytest
 import headrace
 from headrace._transport.backend import Backend
 from headrace._transport.tuning import Tuning
-from headrace._wire.encoding import WireFrame
+from headrace._wire.frames import WireFrame
 from headrace.errors import StaleRunError
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.api.feeder import FeederService, SendLimits

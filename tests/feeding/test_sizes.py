@@ -15,7 +15,6 @@ from headrace_server.core.tasks import TaskRunner
 from headrace_server.feeding import frames
 from headrace_server.feeding.feeder import Feeder
 from headrace_server.ingest.files import Roots
-from headrace_server.runs import limits
 from headrace_server.runs.loaded import LoadedRuns
 from headrace_server.runs.opening import Opener
 from headrace_server.runs.requests import RunSpec
@@ -51,7 +50,7 @@ def mixed(tmp_path, features):
 @pytest.fixture
 def small_limit(monkeypatch):
     """Ten rows of features for each rank."""
-    monkeypatch.setattr(limits, "MAX_FRAME_BYTES", 2 * 10 * ROW_BYTES)
+    monkeypatch.setattr("headrace_server.runs.run.MAX_FRAME_BYTES", 2 * 10 * ROW_BYTES)
 
 
 def run_of(job):

@@ -8,7 +8,7 @@ import pytest
 from pyarrow import fs
 
 from headrace_server.ingest import pieces
-from headrace_server.ingest.sizes import SIZES
+from headrace_server.ingest.files import SIZES
 from headrace_server.storage.cache import Cache
 from tests.support.servers import own_port, wait_until
 

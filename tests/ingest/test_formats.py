@@ -114,7 +114,7 @@ def test_one_huge_row_group_or_batch_is_tokenized_in_many_tasks(writer, tmp_path
 
 
 def test_blocks_are_bounded_though_a_record_batch_is_not(tmp_path, monkeypatch, small_pieces):
-    monkeypatch.setattr("headrace_server.storage.block_writer.BLOCK_BYTES", 5000)
+    monkeypatch.setattr("headrace_server.storage.blocks.BLOCK_BYTES", 5000)
     blocks = contents_of(write_arrow(tmp_path / "a.arrow", ROWS), columns=["input_ids"]).blocks
     assert sum(block.rows for block in blocks) == len(ROWS)
     assert max(block.columns["input_ids"].elements * 2 for block in blocks) <= 5000

@@ -51,11 +51,11 @@ def interrupt(path, after):
     script = f"""
 import os, pathlib
 from headrace.job import Source
-from headrace_server.ingest import contents, files, listing, sizes
+from headrace_server.ingest import contents, files, listing
 from headrace_server.storage.cache import Cache
 from headrace_server.core.tasks import TaskRunner
 
-sizes.SIZES.piece_bytes, sizes.SIZES.batch_bytes = 4000, 700
+files.SIZES.piece_bytes, sizes.SIZES.batch_bytes = 4000, 700
 replace, blocks = pathlib.Path.replace, []
 
 def die(partial, target):

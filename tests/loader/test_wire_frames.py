@@ -2,7 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from headrace._wire.encoding import WireFrame
+from headrace._wire.frames import WireFrame
 from headrace_proto.v1 import headrace_pb2 as pb
 
 

@@ -2,8 +2,7 @@
 
 from headrace_server.core.lru import SizedLruCache
 from headrace_server.core.tasks import TaskRunner
-from headrace_server.runs.record import RunRecord
-from headrace_server.runs.run import Run
+from headrace_server.runs.run import Run, RunRecord
 from headrace_server.storage.cache import Cache
 from tests.monitoring.support import ask
 

@@ -15,7 +15,7 @@ from headrace_server.coordinator.registry import Lease
 from headrace_server.core.counters import Counts
 from headrace_server.core.tasks import TaskRunner
 from headrace_server.monitoring import status
-from headrace_server.monitoring.cache_size import CacheSize
+from headrace_server.monitoring.monitor import CacheSize
 from headrace_server.runs.requests import RunSpec
 from headrace_server.storage.cache import Cache
 from tests.monitoring.simulation import SimulatedServer

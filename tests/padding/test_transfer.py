@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from headrace._padding.transfer import BufferPool, CudaTransfer
+from headrace._padding.device import BufferPool, CudaTransfer
 
 
 class Event:

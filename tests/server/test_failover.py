@@ -1,5 +1,6 @@
 """On a real two-node Ray cluster, with two trainers reading: whatever dies, the batches stay the same."""
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import headrace
+from headrace._transport.tuning import Tuning
 from tests.support.cluster import Cluster
 from tests.support.data import row_ids, write_tokens
 from tests.support.faults import Forwarder, Gate, await_feeders, digest_of, feeders_of, undisturbed, write_heavy_job
@@ -48,10 +50,18 @@ def service(shared_service):
     return shared_service if shared_service.process.poll() is None else shared_service.start()
 
 
-@pytest.fixture(autouse=True)
-def small_reads(monkeypatch):
+@dataclasses.dataclass(frozen=True)
+class FixedReads(Tuning):
     """Reads that grow could fetch the whole run before the fault strikes."""
-    monkeypatch.setattr("headrace._runtime.prefetch.read_bytes", lambda _: 2**22)
+
+    usual_read_bytes: int = 2**22
+
+    def next_read_bytes(self, *_):
+        return self.usual_read_bytes
+
+
+def loader_of(job, tuning=None, **options):
+    return headrace.Loader(job, _tuning=tuning or FixedReads(), **options)
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +81,7 @@ def read_through(fault, job, address):
     meeting = threading.Barrier(2, fault, timeout=120)
 
     def read(rank):
-        with headrace.Loader(job, server=address, rank=rank, world_size=2, timeout=120) as loader:
+        with loader_of(job, server=address, rank=rank, world_size=2, timeout=120) as loader:
             digests = []
             for step in loader:
                 digests.append(digest_of(step))
@@ -167,14 +177,12 @@ for step in loader:
 
 
 def test_a_killed_trainer_resumes_from_its_state_and_a_stalled_rank_holds_up_nobody(service, job, expected):
-    with headrace.Loader(job, server=service.address, rank=0, world_size=2) as stalled:
+    with loader_of(job, server=service.address, rank=0, world_size=2) as stalled:
         steps = iter(stalled)
         first = [digest_of(next(steps))]
         killed = subprocess.run([sys.executable, "-c", KILLED_TRAINER, json.dumps(job), service.address], stdout=-1)
         assert killed.returncode == -9
-        with headrace.Loader(
-            job, server=service.address, rank=1, world_size=2, state=json.loads(killed.stdout)
-        ) as back:
+        with loader_of(job, server=service.address, rank=1, world_size=2, state=json.loads(killed.stdout)) as back:
             assert list(map(digest_of, back)) == expected[1][31:]
         assert first + list(map(digest_of, steps)) == expected[0]
 
@@ -204,14 +212,12 @@ def await_full_buffer(loader):
 
 def set_timeout(loader, seconds):
     """Once the run is under way, as a short one would also cover the opening."""
-    loader._session.backend.timeout = seconds
+    loader._stream.session.backend.timeout = seconds
 
 
-def test_an_outage_that_ends_before_the_prefetched_steps_do_is_no_error(service, job, expected, monkeypatch):
-    monkeypatch.setattr("headrace._runtime.prefetch.next_read_bytes", lambda *_: 2**20)
-    monkeypatch.setattr("headrace._runtime.prefetch.read_bytes", lambda _: 2**20)
-    monkeypatch.setattr("headrace._runtime.prefetch.FEWEST_FRAMES", 10)  # about 150 steps
-    with headrace.Loader(job, server=service.address, rank=0, world_size=2) as loader:
+def test_an_outage_that_ends_before_the_prefetched_steps_do_is_no_error(service, job, expected):
+    tuning = FixedReads(usual_read_bytes=2**20, min_frames=10)  # about 150 steps
+    with loader_of(job, tuning, server=service.address, rank=0, world_size=2) as loader:
         digests = []
         for step in loader:
             digests.append(digest_of(step))
@@ -227,7 +233,7 @@ def test_an_outage_that_ends_before_the_prefetched_steps_do_is_no_error(service,
 
 
 def test_past_the_timeout_the_error_says_what_failed_and_when(service, job):
-    with headrace.Loader(job, server=service.address) as loader:
+    with loader_of(job, server=service.address) as loader:
         steps = iter(loader)
         next(steps)
         await_full_buffer(loader)

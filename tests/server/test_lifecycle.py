@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import headrace
-from headrace_server.api.ports import reserve
+from headrace_server.core.settings import bound
 from tests.support.data import write_tokens
 from tests.support.servers import HEADRACE, Server, end_processes, own_port, survivors, wait_until
 
@@ -85,7 +85,7 @@ def test_idle_connections_cannot_keep_a_probe_out(server):
 
 
 def test_while_ray_starts_the_port_is_held_and_sigint_leaves_no_process(tmp_path):
-    with reserve("127.0.0.1", 0) as held:
+    with bound(socket.socket(), "127.0.0.1", 0, "--port") as held:
         port = held.getsockname()[1]
         command = [*HEADRACE, "serve", "--port", str(port), "--http-port", "0"]
         process = subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from headrace_server.api.ports import reserve
+from headrace_server.core.settings import bound
 
 HEADRACE = [sys.executable, "-m", "headrace_server"]
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -20,7 +21,7 @@ _reserved = []
 
 def own_port():
     """A port to tell a server. The system gives it to nobody else, not even while that server is down."""
-    _reserved.append(held := reserve("127.0.0.1", 0))
+    _reserved.append(held := bound(socket.socket(), "127.0.0.1", 0, "--port"))
     return held.getsockname()[1]
 
 

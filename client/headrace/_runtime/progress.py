@@ -47,9 +47,8 @@ class ProgressBar:
             from rich.markup import escape
             from rich.progress import Progress
 
-            self._bar = Progress(
-                console=Console(stderr=True), transient=True, redirect_stdout=False, redirect_stderr=False
-            )
+            console = Console(stderr=True)
+            self._bar = Progress(console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
             self._bar.add_task(escape(label), total=None)
             self._bar.start()
         self._bar.update(self._bar.task_ids[0], completed=progress.done, total=progress.total or None)

@@ -131,9 +131,7 @@ class StepStream:
         if self.closed:
             raise UsageError("the loader is closed; make a new one, with `state=` to go on where it stopped")
         if self.session and os.getpid() != self.session.process:
-            raise UsageError(
-                "the loader was opened before a fork, and its threads stayed behind; open one in each process"
-            )
+            raise UsageError("the loader was opened before a fork, and lost its threads; open one in each process")
 
     def _start_session(self, state: pb.State | None) -> Session:
         session = Session(self._config, state)  # first, as it may refuse the state

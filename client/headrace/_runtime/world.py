@@ -76,9 +76,7 @@ class WorldConfig:
         group = self.group
         if hasattr(group, "get_group"):  # a DeviceMesh
             if group.ndim != 1:
-                raise UsageError(
-                    "`group` is a mesh of several dimensions; pass the data-parallel one, as in mesh['dp']"
-                )
+                raise UsageError("`group` is a mesh of several dimensions; pass the data-parallel one, as mesh['dp']")
             group = group.get_group()
         if (rank := distributed.get_rank(group)) < 0:
             raise UsageError("this process is not in `group`; pass its own data-parallel group")

@@ -5,11 +5,12 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from headrace._wire.encoding import WireFrame
+from headrace._wire.frames import WireFrame
 from headrace.errors import CacheError, StaleRunError, UsageError
 from headrace_proto.v1 import headrace_pb2 as pb
 
 Result = TypeVar("Result")
+ShowProgress = Callable[[pb.Progress | None], None]  # None ends it
 
 # The client's only link to the server's package. It is imported by name when a loader without a server opens.
 LOCAL_BACKEND = "headrace_server.local:LocalBackend"
@@ -43,9 +44,7 @@ class CancelToken:
 class Backend(abc.ABC):
     """If the other side has lost the run or a block of it, the job is opened again, which rebuilds both."""
 
-    def __init__(
-        self, request: pb.OpenRequest, show: Callable[[pb.Progress | None], None], timeout: float | None
-    ) -> None:
+    def __init__(self, request: pb.OpenRequest, show: ShowProgress, timeout: float | None) -> None:
         self.request, self.show, self.timeout = request, show, timeout
         self.reconnects = 0
         self._opening = threading.Lock()
@@ -103,9 +102,7 @@ class Backend(abc.ABC):
             causes.add(cause)
             cancel_token.check(0.01 * repeats)
             self.open(cancel_token)
-        raise CacheError(
-            f"the cache keeps losing data ({cause}); check its disk, and that all server machines share it"
-        )
+        raise CacheError(f"the cache keeps losing data ({cause}); check its disk, and that all machines share it")
 
     def flush(self) -> None:  # noqa: B027
         """Tells the server at once what the trainer has received."""

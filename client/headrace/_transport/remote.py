@@ -6,16 +6,15 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import grpc
 
-from headrace._transport.backend import Backend, CancelToken
+from headrace._transport.backend import Backend, CancelToken, ShowProgress
 from headrace._transport.channels import Channels, Endpoint, refusal_in
-from headrace._transport.retries import RetryDeadline
-from headrace._transport.routes import FeederRouter
+from headrace._transport.retries import FeederRouter, RetryDeadline
 from headrace._transport.tuning import Tuning
-from headrace._wire.encoding import READ_METHOD, WireFrame
+from headrace._wire.frames import READ_METHOD, WireFrame
 from headrace._wire.heap import keep_freed_memory
 from headrace.errors import HeadraceError, StaleRunError, UnavailableError, VersionError
 from headrace.version import OLDEST_PROTOCOL, VERSION
@@ -33,7 +32,7 @@ class RemoteBackend(Backend):
     def __init__(
         self,
         request: pb.OpenRequest,
-        show: Callable[[pb.Progress | None], None],
+        show: ShowProgress,
         timeout: float | None,
         endpoint: Endpoint,
         report: Callable[[], pb.ReportRequest],
@@ -104,13 +103,10 @@ class RemoteBackend(Backend):
             call.cancel()
 
     def _locate(self, request: pb.LocateRequest, cancel_token: CancelToken) -> pb.Location:
-        def ask(channel: grpc.Channel, seconds: float) -> pb.Location:
-            location: pb.Location = rpc.FeederStub(channel).Locate(
-                request, timeout=seconds, metadata=self._endpoint.metadata
-            )
-            return location
+        def ask(channel: grpc.Channel, seconds: float) -> Any:
+            return rpc.FeederStub(channel).Locate(request, timeout=seconds, metadata=self._endpoint.metadata)
 
-        return self._call_with_failover(ask, cancel_token)[0]
+        return cast(pb.Location, self._call_with_failover(ask, cancel_token)[0])
 
     def _call_with_failover(
         self, ask: Callable[[grpc.Channel, float], Reply], cancel_token: CancelToken
@@ -138,9 +134,7 @@ class RemoteBackend(Backend):
                         raise
             self._mark_failed(feeder)
             if time.monotonic() > warn_at:
-                log.warning(
-                    "headrace: still waiting for data, for up to %.0f s more: %s", deadline.left, deadline.failure
-                )
+                log.warning("headrace: still waiting for data, for up to %.0f s: %s", deadline.left, deadline.failure)
                 warn_at = time.monotonic() + 4 * SILENCE_WARNING_SECONDS
             if feeder is None:
                 deadline.pause(cancel_token)
@@ -158,7 +152,7 @@ class RemoteBackend(Backend):
         deadline.failed(f"{'the feeder at ' if feeder else ''}{address} gave {error.code().name} ({error.details()})")
 
     def _deadline(self, at_first: float | None = None) -> RetryDeadline:
-        return RetryDeadline(self._endpoint.address, self.timeout, at_first, self._tuning.clock)
+        return RetryDeadline(self._endpoint.address, self.timeout, self._tuning.clock, at_first)
 
     def _apply_directions(self, directions: pb.Directions) -> None:
         self._router.feeders = list(directions.feeders)
@@ -191,15 +185,14 @@ class RemoteBackend(Backend):
         reply: pb.ReportReply = self._coordinator.Report(report, timeout=seconds, metadata=self._endpoint.metadata)
         return reply
 
-    def flush(self) -> None:
+    def flush(self, leaving: bool = False) -> None:
         with contextlib.suppress(grpc.RpcError, ValueError):
-            self._report(self._tuning.last_report_seconds)
+            self._report(self._tuning.last_report_seconds, leaving)
 
     def close(self) -> None:
         self._closing.set()
         if self._open_call:
-            with contextlib.suppress(grpc.RpcError, ValueError):
-                self._report(self._tuning.last_report_seconds, leaving=True)
+            self.flush(leaving=True)
         self._channels.close()
         if self._reporter and self._reporter is not threading.current_thread():
             self._reporter.join(self._tuning.last_report_seconds)

@@ -1,8 +1,8 @@
-"""Decides how long to wait between attempts, and when to give up."""
+"""Decides at which feeder to try again, how long to wait before that, and when to give up."""
 
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from headrace._transport.backend import CancelToken
 from headrace.errors import UnavailableError
@@ -12,17 +12,14 @@ DEFAULT_TIMEOUT = 600
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 2.0
 # Not the global generator, whose state a trainer saves and relies on.
 _jitter = random.Random()
+BACKOFF_SECONDS = 30
 
 
 class RetryDeadline:
     """`address` is None in the process. `at_first` holds until the other side is first heard from."""
 
     def __init__(
-        self,
-        address: str | None,
-        timeout: float | None,
-        at_first: float | None = None,
-        clock: Callable[[], float] = time.monotonic,
+        self, address: str | None, timeout: float | None, clock: Callable[[], float], at_first: float | None = None
     ) -> None:
         self._address, self._timeout, self._clock = address, timeout or DEFAULT_TIMEOUT, clock
         self._last: pb.Progress | None = None
@@ -63,3 +60,41 @@ class RetryDeadline:
     def _restart(self, allowed: float) -> None:
         self._allowed, self._since, self._pause = allowed, self._clock(), FIRST_PAUSE
         self._since_text = time.strftime("%H:%M:%S")
+
+
+class FeederRouter:
+    """Chooses the feeder that a rank reads from. None stands for the published address, which serves reads too."""
+
+    def __init__(self, offset: int) -> None:
+        self.feeders: Sequence[str] = ()
+        self.offset = offset  # differs between ranks and between runs, which spreads both
+        self._backoff: dict[str, float] = {}  # feeders that failed, and until when each is passed over
+        self._ever_answered = False
+        self.failures = 0
+
+    def choose(self) -> str | None:
+        now = time.monotonic()
+        self._backoff = {feeder: until for feeder, until in self._backoff.copy().items() if until > now}
+        # Where no feeder has ever answered, a firewall probably hides them all.
+        if self.failures % 2 or (self._backoff and not self._ever_answered) or not (feeders := self.feeders):
+            return None
+        own = feeders[self.offset % len(feeders)]
+        if own not in self._backoff:
+            return own
+        others = [feeder for feeder in feeders if feeder not in self._backoff]
+        if not others:
+            return own if self.failures else None
+        return others[self.offset // len(feeders) % len(others)]
+
+    def answered(self, feeder: str | None) -> None:
+        self._ever_answered |= feeder is not None
+        self.failures = 0
+
+    def failed(self, feeder: str | None) -> None:
+        self.failures += 1
+        if feeder is not None:
+            self._backoff[feeder] = time.monotonic() + BACKOFF_SECONDS * (1 if self._ever_answered else 10)
+
+    def reset(self) -> None:
+        """The fault was not the feeders'."""
+        self._backoff, self.failures = {}, 0

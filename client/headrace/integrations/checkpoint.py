@@ -118,8 +118,6 @@ class Checkpoints:
         states = {name: each.state_dict() for name, each in self._others.items()}
         for name, state in states.items():
             if any(hasattr(leaf, "full_tensor") for leaf in tree_leaves(state)):
-                raise UsageError(
-                    f"`{name}` is sharded, and would be saved from one rank; pass it to your own `dcp.save`"
-                )
+                raise UsageError(f"`{name}` is sharded, and would be saved from one rank; save it with `dcp.save`")
         torch.save(states, buffer := io.BytesIO())
         return buffer.getvalue()

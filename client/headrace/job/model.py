@@ -145,12 +145,17 @@ class Job(Section):
         # Only stated keys: an older server can then read any job that uses nothing new.
         return self.model_dump_json(by_alias=True, exclude_unset=True)
 
+    @property
+    def all_sources(self) -> list[Source]:
+        return [*self.sources.values(), *self.eval.values()]
+
     def loss_of(self, source: Source) -> str:
         return source.loss or self.loss or "rows"
 
     def batch_of(self, source: Source, ramp_value: int | None = None) -> Batching:
         """A training source's settings while the ramp stands at a value."""
-        return self._ramped(ramp_value).overridden_by(source.batch)
+        ramped: dict[str, Any] = {self.ramp.of: ramp_value} if self.ramp and self.ramp.of != "accumulate" else {}
+        return self.batch.model_copy(update=ramped).overridden_by(source.batch)
 
     def smallest_batch_of(self, source: Source) -> Batching:
         return self.batch_of(source, min(self.ramp.extremes) if self.ramp else None)
@@ -159,11 +164,6 @@ class Job(Section):
         """An evaluation set's settings: where the ramp ends, and with nothing dropped."""
         batch = self.batch_of(source, self.ramp.extremes[-1] if self.ramp else None)
         return batch.model_copy(update={"drop_remainder": False})
-
-    def _ramped(self, value: int | None) -> Batching:
-        if self.ramp is None or self.ramp.of == "accumulate":
-            return self.batch
-        return self.batch.model_copy(update={self.ramp.of: value})
 
 
 def _length_errors(job: Job) -> Iterator[str]:

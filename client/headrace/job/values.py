@@ -59,13 +59,7 @@ Names = Annotated[list[Name], BeforeValidator(as_list), Field(min_length=1)]
 class Section(BaseModel):
     """A part of a job. Unknown keys are errors."""
 
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        allow_inf_nan=False,
-        populate_by_name=True,
-        defer_build=True,
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, populate_by_name=True, defer_build=True)
 
     def __init__(self, /, **keys: Any) -> None:
         try:

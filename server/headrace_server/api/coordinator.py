@@ -18,7 +18,7 @@ from headrace_server.coordinator.registry import Registry, RunHandle
 from headrace_server.core.tasks import in_background
 from headrace_server.inspection.queries import Query
 from headrace_server.monitoring.monitor import Monitor
-from headrace_server.runs.opened import OpenedRun
+from headrace_server.runs.opening import OpenedRun
 from headrace_server.runs.requests import check_protocol, run_spec_of
 from headrace_server.storage.cache import Cache
 
@@ -65,7 +65,7 @@ class CoordinatorService(rpc.CoordinatorServicer):
             question = await asyncio.to_thread(Query.read, request)
             with self._streams.held():
                 if question.spec is None:
-                    answer = await asyncio.to_thread(self._monitor.jobs)
+                    answer: Any = await asyncio.to_thread(self._monitor.jobs)
                 else:
                     with self._registry.hold(question.spec) as handle:
                         opened = await self._enter(handle, context, pb.InspectReply)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import grpc
 
-from headrace._wire.encoding import WireFrame
+from headrace._wire.frames import WireFrame
 from headrace._wire.heap import keep_freed_memory
 from headrace._wire.protocol import USUAL_READ_BYTES
 from headrace.errors import LimitError
@@ -79,9 +79,8 @@ class FeederService:
     def handlers(self) -> grpc.GenericRpcHandler:
         """Not the generated ones, as Read sends frames that are serialised already."""
         read: Any = grpc.unary_stream_rpc_method_handler(self.Read, pb.ReadRequest.FromString)
-        locate = grpc.unary_unary_rpc_method_handler(
-            self.Locate, pb.LocateRequest.FromString, pb.Location.SerializeToString
-        )
+        messages = pb.LocateRequest.FromString, pb.Location.SerializeToString
+        locate = grpc.unary_unary_rpc_method_handler(self.Locate, *messages)
         return grpc.method_handlers_generic_handler("headrace.v1.Feeder", {"Read": read, "Locate": locate})
 
     def tidy(self) -> None:

@@ -1,8 +1,8 @@
 """A listening gRPC server, with the token, TLS, health and reflection that every port has."""
 
 import contextlib
-import socket
 from collections.abc import Sequence
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -31,28 +31,8 @@ OPTIONS = {
 }
 
 
-def reserve(host: str, port: int) -> socket.socket:
-    """Holds a port without listening. Ray's processes ask the system for any free port, and might be given this one."""
-    held = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    try:
-        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # an earlier server's connections may linger
-        held.bind((host, port))
-    except OSError as error:
-        held.close()
-        raise UnavailableError(
-            f"cannot listen on {join_address(host, port)} ({error.strerror}); choose another with --port"
-        ) from None
-    return held
-
-
 class Port:
-    def __init__(
-        self,
-        listening: Listening,
-        counts: Counts,
-        feeder: FeederService,
-        coordinator: rpc.CoordinatorServicer | None = None,
-    ) -> None:
+    def __init__(self, listening: Listening, counts: Counts, feeder: FeederService, coordinator: Any = None) -> None:
         self._listening = listening
         # By default gRPC cancels calls at random once 1,000 are waiting, and all ranks start together.
         pending = {"grpc.server.max_pending_requests": listening.max_streams}
@@ -66,9 +46,8 @@ class Port:
             rpc.add_CoordinatorServicer_to_server(coordinator, self._server)
             self._services.append("headrace.v1.Coordinator")
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection(
-            [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
-        )
+        names = [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self._server)
 
     async def start(self, host: str, ports: Sequence[int]) -> int:
         """Listens on the first of these ports that is free. 0 stands for any."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -38,9 +39,7 @@ def _amount(units: dict[str, int], example: str) -> Callable[[click.Context, cli
     return parse
 
 
-_folder = click.option(
-    "--cache", "folder", metavar="DIR", help="The cache. Default: HEADRACE_CACHE, or ~/.cache/headrace."
-)
+_folder = click.option("--cache", "folder", metavar="DIR", help="Default: HEADRACE_CACHE, or ~/.cache/headrace.")
 
 
 @click.group(invoke_without_command=True)
@@ -74,18 +73,12 @@ def cache(context: click.Context, folder: str | None, as_json: bool) -> None:
 @click.option("--dry-run", is_flag=True, help="Say what would go, and remove nothing.")
 @click.pass_obj
 def prune(
-    outer: tuple[str | None, bool],
-    folder: str | None,
-    as_json: bool,
-    older_than: int | None,
-    max_size: int | None,
-    dry_run: bool,
+    outer: Any, folder: str | None, as_json: bool, older_than: int | None, max_size: int | None, dry_run: bool
 ) -> None:
     """Remove all that no live run uses. A job prepares its data again when it next opens."""
     own = Cache(folder or outer[0])
-    pruned = prune_cache(
-        own, older_than, max_size, dry_run, lambda: click.echo("Waiting for jobs that are being opened...", err=True)
-    )
+    waiting = functools.partial(click.echo, "Waiting for jobs that are being opened...", err=True)
+    pruned = prune_cache(own, older_than, max_size, dry_run, waiting)
     if as_json or outer[1]:
         _print_json(own, pruned)
         return

@@ -104,16 +104,9 @@ def _job(job: JobStatus) -> tuple[str, ...]:
 
 
 def _rank(rank: RankStatus) -> tuple[str, ...]:
-    return (
-        str(rank["rank"]),
-        rank["host"],
-        rank["state"],
-        f"{rank['step']:,}",
-        f"{rank['lag_steps']:,}",
-        percent(rank["wait_share"]),
-        short(rank["tokens_per_second"]),
-        f"{rank['reconnects']:,}",
-    )
+    steps = f"{rank['step']:,}", f"{rank['lag_steps']:,}"
+    rates = percent(rank["wait_share"]), short(rank["tokens_per_second"])
+    return str(rank["rank"]), rank["host"], rank["state"], *steps, *rates, f"{rank['reconnects']:,}"
 
 
 def _feeder(feeder: FeederStatus) -> tuple[str, ...]:

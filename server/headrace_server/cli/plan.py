@@ -13,8 +13,7 @@ from rich.text import Text
 from headrace._runtime.progress import printable
 from headrace.errors import UsageError
 from headrace_server.cli import queries
-from headrace_server.cli.contents import LEGEND, has_marks, lines_of
-from headrace_server.cli.printing import console, plain, print_json, table
+from headrace_server.cli.printing import LEGEND, console, has_marks, lines_of, plain, print_json, table
 from headrace_server.core.formatting import counted, percent, short, size
 from headrace_server.inspection.options import DEFAULT_SAMPLES
 from headrace_server.pages import plan_report
@@ -131,11 +130,8 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
     if widths := largest.get("widths"):
         shape = " + ".join(f"{largest['rows']:,} x {width:,} ({name})" for name, width in widths.items())
     where = f"at step {largest['step']:,} on rank {largest['rank']}, from {largest['source']}"
-    yield (
-        "largest batch",
-        f"{shape} = {largest['slots']:,} slots, {where}"
-        + "; later steps were not searched" * (not largest.get("exact", True)),
-    )
+    searched = "" if largest.get("exact", True) else "; later steps were not searched"
+    yield "largest batch", f"{shape} = {largest['slots']:,} slots, {where}{searched}"
     yield "cache", size(plan["cache_bytes"])
 
 
@@ -152,15 +148,8 @@ def _stored(source: Plan) -> tuple[str, ...]:
 
 def _source(source: Plan) -> tuple[str, ...]:
     lengths, useful = source["lengths"], source["useful_compute"]
-    return (
-        source["name"],
-        *_stored(source),
-        f"{lengths['median']:,}",
-        f"{lengths['longest']:,}",
-        f"{source['passes']:,.2f}",
-        percent(source["share"]),
-        "" if useful is None else percent(useful),
-    )
+    figures = f"{lengths['median']:,}", f"{lengths['longest']:,}", f"{source['passes']:,.2f}", percent(source["share"])
+    return source["name"], *_stored(source), *figures, "" if useful is None else percent(useful)
 
 
 def _changed_rows(plan: Plan) -> Iterator[tuple[str, ...]]:
@@ -180,8 +169,6 @@ def _samples(plan: Plan) -> Iterator[RenderableType]:
         for row in rows:
             place = f"row {row['id']}" + f" from {row['offset']}" * bool(row["offset"])
             sizes = f"length {row['length']:,}, {counted(row['targets'], 'target')}"
-            lines += [
-                plain(f"{place}, in {row['file']}: {sizes}", "dim"),
-                *(plain(f"  {own}") for own in lines_of(row)),
-            ]
+            lines.append(plain(f"{place}, in {row['file']}: {sizes}", "dim"))
+            lines += (plain(f"  {own}") for own in lines_of(row))
         yield Text("\n").join(lines)

@@ -1,8 +1,7 @@
 """Puts a question to a server, or answers it in this process, which then needs no part of the `server` extra."""
 
 import json
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
@@ -13,8 +12,6 @@ from headrace.job import Job
 from headrace.job.values import MAX_RANKS
 from headrace.version import PROTOCOL
 from headrace_proto.v1 import headrace_pb2 as pb
-
-Command = TypeVar("Command", bound=Callable[..., Any])
 
 job_argument = click.argument("job_file", metavar="JOB")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

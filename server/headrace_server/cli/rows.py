@@ -9,8 +9,7 @@ from rich.cells import cell_len
 
 from headrace._runtime.progress import printable
 from headrace_server.cli import queries
-from headrace_server.cli.contents import LEGEND, has_marks, lines_of
-from headrace_server.cli.printing import console, print_json
+from headrace_server.cli.printing import LEGEND, console, has_marks, lines_of, print_json
 from headrace_server.core.formatting import counted
 from headrace_server.ingest.formats import FORMATS
 from headrace_server.inspection.options import DEFAULT_CHARS, DEFAULT_ROWS
@@ -20,6 +19,7 @@ WHY_SKIPPED = {
     "no_target": "it has no target",
     "broken": "it cannot be read, and the source has `on_error: skip`",
 }
+NO_LINE_NUMBER = "A row's number in its file is no line number: it counts from 0, without blank lines or a header."
 WITHOUT_LINES = tuple(f".{ending}" for ending, own in FORMATS.items() if not own.IS_TEXT)
 
 Answer = dict[str, Any]
@@ -60,9 +60,8 @@ def rows(
     **options: Any,
 ) -> None:
     """Show which rows a step holds, or which steps hold a row."""
-    answer = queries.ask_about_job(
-        "rows", job_file, server, token_file, ranks, options | {"source": row[0], "row": row[1]}
-    )
+    options["source"], options["row"] = row
+    answer = queries.ask_about_job("rows", job_file, server, token_file, ranks, options)
     if as_json:
         print_json(answer)
         return
@@ -70,10 +69,7 @@ def rows(
     if has_marks(found):
         lines += ["", LEGEND]
     if any(not each["file"].lower().endswith(WITHOUT_LINES) for each in found if "file" in each):
-        lines += [
-            "",
-            "A row's number in its file is no line number: it counts from 0, without blank lines or a header.",
-        ]
+        lines += ["", NO_LINE_NUMBER]
     console().out("\n".join(lines))
 
 

@@ -20,9 +20,7 @@ def attached_ray(address: str) -> Iterator[None]:
         try:  # Ray itself would keep trying for many minutes
             socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
         except (OSError, OverflowError) as error:
-            raise UnavailableError(
-                f"no Ray head answers at {address} ({error}); start it, or check the address"
-            ) from None
+            raise UnavailableError(f"no Ray head answers at {address} ({error}); check the address") from None
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
     import ray
 

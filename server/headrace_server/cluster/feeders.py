@@ -3,28 +3,79 @@
 Ray takes up to a minute to notice a lost node and never notices a frozen actor, so the pool checks each heartbeat.
 """
 
+import asyncio
 import contextlib
 import itertools
 import logging
+import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import ray
 
 from headrace.errors import HeadraceError, UnavailableError
-from headrace_server.cluster.feeder_actor import FeederActor, FeederSettings
-from headrace_server.cluster.nodes import Node, live_nodes, own_node
+from headrace_server.api.feeder import FeederService
+from headrace_server.api.ports import Port
+from headrace_server.cluster.nodes import Node, NodeCheck, live_nodes, own_node
+from headrace_server.core.counters import Counts, Snapshot
 from headrace_server.core.errors import logging_errors
-from headrace_server.core.settings import is_loopback, join_address
+from headrace_server.core.settings import Listening, is_loopback, join_address
+from headrace_server.feeding.feeder import Feeder
+from headrace_server.ingest.files import Roots
 from headrace_server.monitoring.feeder_stats import FeederStats
+from headrace_server.runs.loaded import LoadedRuns
 
+Result = TypeVar("Result")
 log = logging.getLogger("headrace")
 
 MIN_FEEDERS = 2
+
+
+@dataclass(frozen=True)
+class FeederSettings:
+    node_check: NodeCheck
+    listening: Listening
+    ports: Sequence[int]
+    memory_bytes: int
+    roots: Roots
+
+
+class FeederActor:
+    def __init__(self) -> None:
+        self._counts = Counts()
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="headrace-grpc", daemon=True).start()
+
+    def start(self, settings: FeederSettings, host: str) -> tuple[int, int]:
+        """Its port, and its process."""
+        settings.node_check.check()
+        feeder = Feeder(LoadedRuns(settings.node_check.cache, settings.roots, settings.memory_bytes))
+
+        async def listen() -> int:
+            self._service = FeederService(feeder, settings.listening.max_streams, self._counts)
+            self._port = Port(settings.listening, self._counts, self._service)
+            return await self._port.start(host, settings.ports)
+
+        return self._on_loop(listen()), os.getpid()
+
+    def heartbeat(self) -> Snapshot:
+        """It goes through the event loop, so an answer shows that calls are being taken."""
+
+        async def tidy() -> Snapshot:
+            self._service.tidy()
+            return self._counts.snapshot()
+
+        return self._on_loop(tidy())
+
+    def drain(self, seconds: float) -> None:
+        self._on_loop(self._port.drain(seconds))
+
+    def _on_loop(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
 
 class Timing(NamedTuple):
@@ -109,9 +160,8 @@ class FeederPool:
                 self._remove(feeder, "silent", f"it gave no answer for {now - feeder.asked:.0f} s")
             elif not feeder.pending and now - feeder.asked > timing.heartbeat_seconds:
                 feeder.pending, feeder.asked = feeder.actor.heartbeat.remote(), now
-        self.addresses = [
-            each.address for each in self._feeders if each.address and now - each.asked < timing.unlist_seconds
-        ]
+        heard = [each for each in self._feeders if now - each.asked < timing.unlist_seconds]
+        self.addresses = [each.address for each in heard if each.address]
         return len(self._feeders) < before
 
     def _take_answer(self, feeder: _FeederHandle) -> None:

@@ -1,10 +1,11 @@
-"""The cluster's nodes, and the check that each can work for this server."""
+"""The cluster's nodes, the check that each can work for this server, and the tasks that run on them."""
 
 import socket
 import uuid
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -20,6 +21,10 @@ LOST_NODE = (
     ray.exceptions.NodeDiedError,
     ray.exceptions.WorkerCrashedError,
 )
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+RETRIES = 5
 
 
 @dataclass(frozen=True)
@@ -108,10 +113,35 @@ def check_nodes(node_check: NodeCheck) -> list[Node]:
             continue
         except ray.exceptions.RayError as error:
             cause = str(error).strip().splitlines()[-1]
-            fault = UnavailableError(
-                f"the node {checks[check]} cannot run a task ({cause}); install `headrace[server]` there"
-            )
+            fault = UnavailableError(f"{checks[check]} cannot run a task ({cause}); install `headrace[server]` there")
         if fault:
             raise fault
         del checks[check]
     return list(checks.values())
+
+
+class RayWorkers:
+    def __init__(self, node_check: NodeCheck) -> None:
+        self._node_check = node_check
+        self._task: Any = ray.remote(num_cpus=1, max_retries=RETRIES, scheduling_strategy="SPREAD")(run_checked)
+
+    def width(self) -> int:
+        """One more than there are CPUs, so that none idles between tasks and an autoscaler sees demand."""
+        cpus = int(ray.cluster_resources().get("CPU", 0))
+        return cpus and cpus + 1
+
+    def submit(self, function: Callable[[Item], Result], item: Item) -> Future[Result]:
+        self._node_check.renew()
+        result: Future[Result] = Future()
+        reference: Any = self._task.remote(self._node_check, function, item)
+
+        def finish(done: Future[Any], _kept: Any = reference) -> None:
+            outcome = done.exception() or done.result()
+            if isinstance(outcome, ray.exceptions.RayTaskError) or not isinstance(outcome, ray.exceptions.RayError):
+                (result.set_exception if isinstance(outcome, BaseException) else result.set_result)(outcome)  # type: ignore[arg-type]
+                return
+            cause = str(outcome).strip().splitlines()[0]
+            result.set_exception(UnavailableError(f"a task was lost {RETRIES + 1} times ({cause}); check Ray's logs"))
+
+        reference.future().add_done_callback(finish)
+        return result

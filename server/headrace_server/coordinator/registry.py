@@ -19,8 +19,7 @@ from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.core.errors import logging_errors
 from headrace_server.core.tasks import TaskRunner, Workers, in_background
 from headrace_server.planning.schedule import Schedule
-from headrace_server.runs.opened import OpenedRun
-from headrace_server.runs.opening import Opener
+from headrace_server.runs.opening import OpenedRun, Opener
 from headrace_server.runs.requests import RunSpec
 
 log = logging.getLogger("headrace")
@@ -193,7 +192,7 @@ class Registry:
             del self._live[lease.fingerprint]
             log.info("job %r is released", lease.name)
         lease.runner.cancelled = not lease.future.done()  # a run that is open may still plan with it
-        lease.future.add_done_callback(lambda done: done.exception() or done.result().close())
+        lease.future.add_done_callback(lambda done: None if done.exception() else done.result().close())
 
 
 def _plan_ahead(live: Lease, step: int) -> None:

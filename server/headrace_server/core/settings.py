@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from headrace._transport.channels import read_secret, read_token
-from headrace.errors import UsageError
+from headrace.errors import UnavailableError, UsageError
 
 
 @dataclass(frozen=True)
@@ -107,6 +107,17 @@ def is_loopback(host: str) -> bool:
     except (OSError, UnicodeError):
         raise UsageError(f"{host!r} is not a known host; give one of this machine's addresses") from None
     return all(ipaddress.ip_address(address).is_loopback for address in addresses)
+
+
+def bound(held: socket.socket, host: str, port: int, flag: str) -> socket.socket:
+    try:
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # an earlier server's connections may linger
+        held.bind((host, port))
+    except OSError as error:
+        held.close()
+        address = join_address(host, port)
+        raise UnavailableError(f"cannot listen on {address} ({error.strerror}); choose another with {flag}") from None
+    return held
 
 
 def join_address(host: str, port: int) -> str:

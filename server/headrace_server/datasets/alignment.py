@@ -63,9 +63,7 @@ class ColumnAligner:
         for link in self._links(lists):
             if self._stated.get(link.column) is False:
                 if link.is_forced:
-                    raise JobError(
-                        f"column {link.column!r} has `aligned_with: false`, but {link.reason}; remove the key"
-                    )
+                    raise JobError(f"column {link.column!r} has `aligned_with: false`, but {link.reason}; remove it")
             elif self._stated.get(link.column) == link.leader or not self._tokenized_apart(groups, link.pair):
                 groups = _joined(groups, link.pair)
                 links.append(link)
@@ -88,9 +86,8 @@ class ColumnAligner:
                 reason = "`loss: causal` needs a label for each token"
                 yield Link(beside(ids, LABELS), ids, reason, "for pairs, use `loss: tokens`", is_forced=True)
             for name in (beside(ids, role) for role in PER_TOKEN if beside(ids, role) in lists):
-                yield Link(
-                    name, ids, "its name says that it has a value for each token", "give it `aligned_with: false`"
-                )
+                reason = "its name says that it has a value for each token"
+                yield Link(name, ids, reason, "give it `aligned_with: false`")
         if self._source.chunk or self._usage.batch.layout == "packed":
             reason = f"`{'chunk' if self._source.chunk else 'layout: packed'}` needs list columns of equal length"
             for leader, name in itertools.product(_by_rank(lists)[:1], _by_rank(lists)[1:]):
@@ -142,11 +139,8 @@ class ColumnAligner:
                 continue
             remedy = f"give {name!r} `aligned_with: {leader}` if they belong together, or else `aligned_with: false`"
             if odd is None:
-                notes.setdefault(
-                    name,
-                    f"{name!r} is cut and padded with {leader!r} only because their lengths agree in every row; "
-                    f"in `columns`, {remedy}",
-                )
+                guess = f"{name!r} is cut and padded with {leader!r} only because their lengths agree in every row"
+                notes.setdefault(name, f"{guess}; in `columns`, {remedy}")
             elif 2 * odd.rows <= rows:
                 raise DataError(
                     f"{self._describe(contents, (name, leader), odd)}. Their lengths agree in {rows - odd.rows:,} of "

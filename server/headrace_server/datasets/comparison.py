@@ -1,16 +1,15 @@
 """Compares the lengths of list columns row by row, and can mark the rows in which they differ as broken."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from headrace_server.core.arrays import Array, offsets_of
 from headrace_server.core.columns import BROKEN, Column, ColumnType
-from headrace_server.core.keys import key_of
+from headrace_server.core.digests import key_of
 from headrace_server.core.tasks import TaskRunner
-from headrace_server.storage.block_writer import BlockWriter, broken_block
-from headrace_server.storage.blocks import Block, all_present
+from headrace_server.storage.blocks import Block, BlockWriter, all_present, broken_block
 from headrace_server.storage.cache import Cache
 from headrace_server.storage.tables import Table
 
@@ -45,11 +44,7 @@ def compare_lengths(
     parts, firsts = [part for group in done for part in group], offsets_of([block.rows for block in blocks]).tolist()
     differences: list[Difference | None] = []
     for by_block in zip(*(part.differences for part in parts)):
-        found = [
-            Difference(own.rows, first + own.first_row, own.first_lengths)
-            for own, first in zip(by_block, firsts)
-            if own
-        ]
+        found = [replace(own, first_row=first + own.first_row) for own, first in zip(by_block, firsts) if own]
         rows = sum(own.rows for own in found)
         differences.append(Difference(rows, found[0].first_row, found[0].first_lengths) if found else None)
     longest = {column: max(part.longest[column] for part in parts) for column in parts[0].longest}

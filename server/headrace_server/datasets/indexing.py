@@ -9,7 +9,7 @@ from headrace._wire.protocol import IGNORED_LABEL
 from headrace.job.roles import is_ids
 from headrace_server.core.arrays import Array, Ints, expand_ranges, reduce_pieces
 from headrace_server.core.columns import BROKEN, Column, ColumnType
-from headrace_server.core.keys import key_of
+from headrace_server.core.digests import key_of
 from headrace_server.datasets.prepared import Amount
 from headrace_server.datasets.rules import RowRules
 from headrace_server.storage.blocks import Block, all_present, write_block
@@ -20,6 +20,7 @@ INDEX_FIELDS = ("row", "offset", "length", "targets")
 # Raise this when the same block and rules would give another record than before.
 INDEX_VERSION = 2
 
+Counts = dict[str, int]  # of rows, by reason
 Ranges = dict[str, tuple[Ints, Ints]]  # for each list column, the first element of each entry and their count
 
 
@@ -146,7 +147,7 @@ def _tokens(rules: RowRules, ranges: Ranges, entries: int) -> Ints:
     return sum((ranges[name][1] for name in sequences.values()), np.zeros(entries, np.int64))
 
 
-def _targets(table: Table, rules: RowRules, ranges: Ranges, entries: int, counts: dict[str, int]) -> Ints:
+def _targets(table: Table, rules: RowRules, ranges: Ranges, entries: int, counts: Counts) -> Ints:
     targets = np.zeros(entries, np.int64) + (not rules.targets_from)
     for name in rules.targets_from if entries else ():
         starts, sizes = ranges[name]
@@ -190,12 +191,7 @@ def _ends_in_answer(table: Table, rules: RowRules, name: str, starts: Ints, kept
 
 
 def _finish(
-    task: IndexTask,
-    fields: tuple[Array, ...],
-    tokens: Ints,
-    useful: Array,
-    counts: dict[str, int],
-    lost: dict[str, Amount],
+    task: IndexTask, fields: tuple[Array, ...], tokens: Ints, useful: Array, counts: Counts, lost: dict[str, Amount]
 ) -> BlockIndex:
     """Entries that are not useful are skipped, for want of a target."""
     served, untargeted = (Amount(int(tokens[own].sum()), int(fields[-1][own].sum())) for own in (useful, ~useful))

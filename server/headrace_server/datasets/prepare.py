@@ -8,8 +8,7 @@ from headrace.errors import DataError, JobError
 from headrace.job import Source
 from headrace_server.core.arrays import offsets_of
 from headrace_server.core.columns import ColumnType
-from headrace_server.core.digests import Digest
-from headrace_server.core.keys import key_of
+from headrace_server.core.digests import Digest, key_of
 from headrace_server.core.tasks import TaskRunner
 from headrace_server.datasets.alignment import ColumnAligner
 from headrace_server.datasets.comparison import BLOCKS_PER_TASK

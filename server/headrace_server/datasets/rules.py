@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from headrace.errors import JobError
-from headrace.job import Batching, Source
-from headrace.job.roles import LABELS, beside, is_ids, is_labels
+from headrace.job import Batching, Column, Source
+from headrace.job.roles import ATTENTION_MASK, IDS, LABELS, beside, is_ids, is_labels
 from headrace.job.sources import LengthSum
 from headrace_server.core.arrays import Ints
 from headrace_server.core.columns import ColumnType
-from headrace_server.datasets.roles import ids_of, role_of
 
 
 @dataclass(frozen=True)
@@ -207,3 +207,30 @@ def check_alignment(rules: RowRules, batch: Batching) -> None:
                 f"`buckets` fixes every shape, but {name!r} has no bound; "
                 "give that column a `max_length`, or line it up with `aligned_with`"
             )
+
+
+class Role(NamedTuple):
+    has_tokens: bool
+    is_sequence: bool  # tokens that the model takes as an input
+    is_tag: bool  # a class or a task's label, and so no text
+    is_label: bool  # padded with the value that a loss ignores
+    takes_pad_id: bool
+    mask: str  # the name that its attention mask is served under, if it has one
+
+
+def role_of(name: str, source: Source) -> Role:
+    column = (source.columns or {}).get(name) or Column()
+    is_tag = name in source.tasks.values() or bool(column.classes)
+    is_label = is_labels(name) or name.endswith("label") or is_tag
+    return Role(
+        has_tokens=is_ids(name) or column.is_tokenized,
+        is_sequence=is_ids(name) or (column.is_tokenized and not is_labels(name)),
+        is_tag=is_tag,
+        is_label=is_label,
+        takes_pad_id=is_ids(name) or (column.is_tokenized and not is_label),
+        mask=column.mask or (beside(name, ATTENTION_MASK) if is_ids(name) else ""),
+    )
+
+
+def ids_of(labels: str) -> str:
+    return labels.removesuffix(LABELS) + IDS

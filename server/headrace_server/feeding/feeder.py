@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from headrace._wire.encoding import WireFrame
+from headrace._wire.frames import WireFrame
 from headrace.errors import UsageError
 from headrace.job.values import MAX_STEPS
 from headrace_proto.v1 import headrace_pb2 as pb
@@ -29,9 +29,8 @@ class Feeder:
             room = min(max(request.max_bytes, 1), MAX_READ_BYTES)
             size = frame_size(room)
             while first < stop and room > size // 2:
-                wire_frame = build_frame(
-                    split, first, frame_stop(split, first, stop, rank_spec, min(size, room)), rank_spec
-                )
+                until = frame_stop(split, first, stop, rank_spec, min(size, room))
+                wire_frame = build_frame(split, first, until, rank_spec)
                 first += len(wire_frame.frame.steps.batches)
                 room -= wire_frame.size
                 yield wire_frame

@@ -1,20 +1,24 @@
 """Decides how many steps go in a frame, and builds it."""
 
 import numpy as np
+import pyarrow as pa
 
-from headrace._wire.encoding import WireFrame
+from headrace._wire.frames import WireFrame
 from headrace._wire.protocol import USUAL_READ_BYTES
 from headrace_proto.v1 import headrace_pb2 as pb
-from headrace_server.datasets.encoding import encode
+from headrace_server.core.arrays import offsets_of
+from headrace_server.core.columns import NULL_STRING, Column, ColumnType
+from headrace_server.datasets.dataset import Dataset
 from headrace_server.planning.dealing import RankSpec
-from headrace_server.runs.limits import max_step_bytes, too_large
-from headrace_server.runs.run import Split
+from headrace_server.planning.passes import Entries
+from headrace_server.runs.run import Split, max_step_bytes, too_large
 
 # A frame costs about 2 ms whatever its size, so larger is faster. gRPC's default limit on a message is 4 MiB.
 SMALL_FRAME, LARGE_FRAME = 2**17, 15 * 2**18
 # These bound what a frame becomes once it is padded, and how long it takes to deal.
 FRAME_SLOTS = 2**21
 FRAME_STEPS = 1024
+INTEGER = ColumnType("scalar", "int64")
 
 
 def frame_size(read_bytes: int) -> int:
@@ -59,3 +63,19 @@ def build_frame(split: Split, first: int, stop: int, rank_spec: RankSpec) -> Wir
         ),
     )
     return WireFrame(frame, [encode(split.datasets[source], rows) for source, rows in dealt_batches.rows.items()])
+
+
+def encode(dataset: Dataset, rows: Entries) -> pa.RecordBatch:
+    ids, offsets, columns = dataset.take(rows)
+    head = {"headrace:id": Column(INTEGER, ids), "headrace:offset": Column(INTEGER, offsets.astype(np.int32))}
+    return pa.RecordBatch.from_arrays(list(map(_for_wire, (head | columns).values())), [*head, *columns])
+
+
+def _for_wire(column: Column) -> pa.Array:
+    array = column.to_arrow()
+    if column.type.kind != "string" or column.lengths is None:
+        return array
+    present = column.lengths != 1
+    present[~present] = column.values[offsets_of(column.lengths)[:-1][~present]] != NULL_STRING[0]
+    validity = None if present.all() else pa.py_buffer(np.packbits(present, bitorder="little"))
+    return pa.Array.from_buffers(pa.large_string(), len(array), [validity, *array.buffers()[1:]])

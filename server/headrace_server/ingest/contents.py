@@ -4,17 +4,15 @@ import itertools
 from dataclasses import replace
 
 from headrace.errors import DataError
-from headrace_server.core.keys import key_of
+from headrace_server.core.digests import key_of
 from headrace_server.core.tasks import TaskRunner
-from headrace_server.ingest.files import File
-from headrace_server.ingest.findings import merge
+from headrace_server.ingest.files import SIZES, File
 from headrace_server.ingest.formats.base import in_groups
 from headrace_server.ingest.pieces import PieceTask, prepare_piece, split_file
+from headrace_server.ingest.raw_batch import merge
 from headrace_server.ingest.records import Contents, Listing
 from headrace_server.ingest.schema_unification import Prepared, common_types, dtypes_to_unify
-from headrace_server.ingest.sizes import SIZES
-from headrace_server.storage.block_writer import broken_block
-from headrace_server.storage.blocks import all_present
+from headrace_server.storage.blocks import all_present, broken_block
 from headrace_server.storage.cache import Cache
 
 

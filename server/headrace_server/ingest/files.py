@@ -1,4 +1,4 @@
-"""Files, and the data roots under which a job may read them."""
+"""Files, how much of one is read at a time, and the data roots under which a job may read them."""
 
 import contextlib
 import os
@@ -10,6 +10,24 @@ import pyarrow as pa
 
 from headrace.errors import AccessError, DataError, LimitError
 from headrace_server.ingest.stores import Entry, is_url, normalized_url, store_of
+
+
+@dataclass(slots=True)
+class Sizes:
+    """No cache key holds these. Tests lower them, so that a small file takes the paths of a huge one."""
+
+    piece_bytes: int = 32 * 2**20  # one task reads about this much of a file,
+    batch_bytes: int = 2 * 2**20  # and this much at a time
+    # Compressed files are copied into the cache while they wait, so only this much is scanned for each worker.
+    scanned_ahead_bytes: int = 512 * 2**20
+    trailer_bytes: int = 16 * 2**20  # a footer, or the page indexes and Bloom filters before one
+    max_line_bytes: int = 64 * 2**20
+    max_row_bytes: int = 256 * 2**20
+    max_text_characters: int = 2**25  # a tokenizer needs about a hundred bytes for each
+    max_files: int = 1_000_000
+
+
+SIZES = Sizes()
 
 
 class StatusChangedError(DataError):
@@ -38,9 +56,7 @@ class File:
         for file in self, *self.beside:
             now = describe_file(file.name, file.location)
             if (now.size, now.version.partition(" ")[0]) != (file.size, file.version.partition(" ")[0]):
-                raise DataError(
-                    f"{file.name} changed while the job was using it; let the writer finish, and start again"
-                )
+                raise DataError(f"{file.name} changed while the job was using it; start again once it is written")
             if now.version != file.version:
                 raise StatusChangedError(
                     f"{file.name} keeps being replaced, or given other permissions or links, while it is read; "

@@ -1,10 +1,9 @@
 """Resolves a source's settings to its files and its recipe. No row is read yet."""
 
 from headrace.job import Source
-from headrace_server.ingest.aligned import grouped
 from headrace_server.ingest.files import Roots
 from headrace_server.ingest.formats import COMPRESSED, FORMATS, format_of
-from headrace_server.ingest.globs import find_files
+from headrace_server.ingest.globs import find_files, grouped
 from headrace_server.ingest.ignore_rules import notes_on_duplicates, notes_on_ignored
 from headrace_server.ingest.recipe_builder import build_recipe
 from headrace_server.ingest.records import Listing
@@ -15,12 +14,7 @@ from headrace_server.storage.cache import Cache
 
 
 def list_source(
-    source: Source,
-    roots: Roots,
-    cache: Cache,
-    widest: int | None = None,
-    training: bool = True,
-    loss: str | None = None,
+    source: Source, roots: Roots, cache: Cache, widest: int = 0, training: bool = True, loss: str | None = None
 ) -> Listing:
     matches: dict[str, list[str]] = {}
     ignored: set[str] = set()

@@ -11,20 +11,17 @@ import pyarrow as pa
 
 from headrace.errors import DataError, StaleRunError
 from headrace_server.core.arrays import Array
-from headrace_server.core.keys import key_of
+from headrace_server.core.digests import key_of
 from headrace_server.ingest.conversion import Converted, convert
-from headrace_server.ingest.files import File
-from headrace_server.ingest.findings import Findings, merge
+from headrace_server.ingest.files import SIZES, File
 from headrace_server.ingest.formats import format_of
 from headrace_server.ingest.formats.base import Piece
 from headrace_server.ingest.formats.streams import NOT_UTF8, READ_ERRORS
-from headrace_server.ingest.raw_batch import ColumnError, RawBatch, RowError
+from headrace_server.ingest.raw_batch import ColumnError, Findings, RawBatch, RowError, merge
 from headrace_server.ingest.recipe import Recipe
-from headrace_server.ingest.sizes import SIZES
 from headrace_server.ingest.tokenizing import Encoder
 from headrace_server.ingest.transforms import transformed
-from headrace_server.storage.block_writer import BlockWriter
-from headrace_server.storage.blocks import Block, all_present
+from headrace_server.storage.blocks import Block, BlockWriter, all_present
 from headrace_server.storage.cache import Cache
 
 
@@ -167,6 +164,5 @@ def _explained(file: File) -> Iterator[None]:
         if isinstance(error, DataError):
             raise
         names = " or ".join(each.name for each in (file, *file.beside))
-        raise DataError(
-            f"cannot read {names} ({str(error).strip()}); check that it is whole and of that format"
-        ) from None
+        reason = str(error).strip()
+        raise DataError(f"cannot read {names} ({reason}); check that it is whole and of that format") from None

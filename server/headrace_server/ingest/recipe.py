@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from headrace.job.roles import IDS, LABELS, attention_mask_of, beside, is_ids
 from headrace.job.sources import is_system_field
-from headrace_server.core.keys import key_of
+from headrace_server.core.digests import key_of
 
 # Raise this when the same file and settings would give other blocks than before.
 READER_VERSION = 2

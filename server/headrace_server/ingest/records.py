@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from headrace_server.core.columns import ColumnType
 from headrace_server.ingest.files import File
-from headrace_server.ingest.findings import Findings
+from headrace_server.ingest.raw_batch import Findings
 from headrace_server.ingest.recipe import Recipe
 from headrace_server.storage.blocks import Block
 

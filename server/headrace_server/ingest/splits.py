@@ -49,9 +49,7 @@ def notes_on_overlap(files: Sequence[File], evaluation: Mapping[str, Sequence[Fi
         alike = defaultdict(list)
         for file in held_out:
             alike[file.size, file.version].append(file)
-        shared = {
-            file.name for file in files if file.size and _is_among(file, alike.get((file.size, file.version), []))
-        }
+        shared = {file.name for file in files if file.size and _is_among(file, alike[file.size, file.version])}
         if not shared:
             continue
         names = [file.name for file in files]

@@ -86,10 +86,8 @@ class _Disk:
 
     def entries(self, folder: str) -> dict[str, Entry]:
         with os.scandir(folder) as found:
-            return {
-                each.name: Entry(self.resolve(each.path) if each.is_symlink() else each.path, each.is_dir())
-                for each in found
-            }
+            paths = ((each, self.resolve(each.path) if each.is_symlink() else each.path) for each in found)
+            return {each.name: Entry(path, each.is_dir()) for each, path in paths}
 
     def describe(self, location: str) -> tuple[int, str]:
         status = os.stat(location)  # noqa: PTH116

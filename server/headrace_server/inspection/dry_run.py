@@ -19,9 +19,9 @@ from headrace_server.inspection.sampling import amounts_of
 from headrace_server.planning.limits import UNLIMITED, cost_of
 from headrace_server.planning.schedule import Schedule
 from headrace_server.runs.layouts import skipped_rows
-from headrace_server.runs.losses import shares_of
 from headrace_server.runs.run import Run, Split
 from headrace_server.runs.slots import largest_batch
+from headrace_server.runs.warnings import shares_of
 from headrace_server.storage.blocks import bytes_of
 
 SIZE_POINTS, LR_POINTS, MIXTURE_POINTS = 150, 400, 60

@@ -35,13 +35,12 @@ def look_up(run: Run, cache: Cache, options: RowsOptions, budget: Budget = DEFAU
 def sample_rows(run: Run, cache: Cache, count: int) -> list[Answer]:
     """A few rows of each source and evaluation set. Their number bounds the answer."""
     splits = {"": run.train} | run.eval if count else {}
+    text = TextCounter(math.inf)
     return [
         row | {"eval": bool(name)}
         for name, split in splits.items()
         for source in range(len(split.datasets))
-        for row in RowDescriber(split, source, cache, DEFAULT_BUDGET, TextCounter(math.inf)).samples(
-            count, SAMPLE_CHARS
-        )
+        for row in RowDescriber(split, source, cache, DEFAULT_BUDGET, text).samples(count, SAMPLE_CHARS)
     ]
 
 
@@ -91,9 +90,6 @@ def _steps_of_row(split: Split, cache: Cache, source: int, row: int, options: Ro
         {"step": step, "epoch": int(epochs[step]), "batch": batch, "rank": rank, "offset": offsets[entry]}
         for step, batch, rank, entry in found
     ]
-    return {
-        "row": described | whole | {"pieces": len(entries.entries), "skipped": None},
-        "steps": steps,
-        "searched": [first, stop],
-        "next_step": None if stop == schedule.length else stop,
-    }
+    described |= whole | {"pieces": len(entries.entries), "skipped": None}
+    following = None if stop == schedule.length else stop
+    return {"row": described, "steps": steps, "searched": [first, stop], "next_step": following}

@@ -30,9 +30,7 @@ class TextCounter:
     def add(self, characters: int) -> None:
         self._characters += characters
         if self._characters > self._limit:
-            raise LimitError(
-                f"the rows' text is past the limit of {self._limit:,} characters; lower --limit or --chars"
-            )
+            raise LimitError(f"the text is past the limit of {self._limit:,} characters; lower --limit or --chars")
 
 
 class RowDescriber:
@@ -99,9 +97,8 @@ class RowDescriber:
             }
             by_row = {name: _by_row(columns[name]) for name in self._source.rules.groups}
             for number, described in enumerate(into[start:stop]):
-                described["spans"] = list(
-                    self._spans({name: own[number] for name, own in by_row.items()}, decode, chars)
-                )
+                row = {name: own[number] for name, own in by_row.items()}
+                described["spans"] = list(self._spans(row, decode, chars))
                 self._text.add(sum(len(span["text"]) for span in described["spans"]))
                 described["text"] = shown[main][number] if main else None
                 described["columns"] = {name: own[number] for name, own in shown.items() if name != main}

@@ -9,9 +9,8 @@ from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.inspection.dry_run import describe_run
 from headrace_server.inspection.lookup import look_up, sample_rows
 from headrace_server.inspection.options import PlanOptions, RowsOptions
-from headrace_server.runs.limits import check_steps
 from headrace_server.runs.requests import RunSpec, rank_spec_of
-from headrace_server.runs.run import Run
+from headrace_server.runs.run import Run, check_steps
 from headrace_server.runs.warnings import warnings_for
 from headrace_server.storage.cache import Cache
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from headrace._wire.protocol import IGNORED_LABEL
 from headrace_server.core.arrays import Array
-from headrace_server.datasets.roles import ids_of
-from headrace_server.datasets.rules import RowRules
+from headrace_server.datasets.rules import RowRules, ids_of
 
 ELLIPSIS = "…"
 # However many spans a row has, each keeps this many characters, so its beginning and its end can be seen.

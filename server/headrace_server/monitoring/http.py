@@ -14,9 +14,8 @@ from urllib.parse import urlsplit
 
 import uvicorn
 
-from headrace.errors import UnavailableError
 from headrace_server.core.errors import logging_errors
-from headrace_server.core.settings import Token, join_address
+from headrace_server.core.settings import Token, bound, join_address
 from headrace_server.monitoring.metrics import exposition
 from headrace_server.monitoring.monitor import Monitor
 from headrace_server.pages import status_page
@@ -54,15 +53,7 @@ class Listener(socket.socket):
         super().__init__(socket.AF_INET6 if ":" in host else socket.AF_INET)
         self.host, self._max_connections, self._connection_seconds = host, max_connections, connection_seconds
         self._connections: list[socket.socket] = []
-        try:
-            self.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            self.bind((host, port))
-            self.listen()
-        except OSError as error:
-            self.close()
-            raise UnavailableError(
-                f"cannot listen on {join_address(host, port)} ({error.strerror}); choose another with --http-port"
-            ) from None
+        bound(self, host, port, "--http-port").listen()
 
     def accept(self) -> tuple[socket.socket, Any]:
         connection, address = super().accept()

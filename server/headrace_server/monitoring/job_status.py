@@ -4,11 +4,15 @@ import heapq
 import time
 from collections import Counter, deque
 
-from headrace_server.monitoring.plan_progress import PlanProgress
+from headrace_server.inspection.sampling import planned_shares, sampled_rounds
 from headrace_server.monitoring.rates import TrainerRates
-from headrace_server.monitoring.status import HistoryPoint, JobStatus, RankStatus, SourceStatus
-from headrace_server.monitoring.trainer_stats import TrainerGroup
+from headrace_server.monitoring.status import HistoryPoint, JobStatus, RankStatus, RunInfo, SourceStatus, StepInfo
+from headrace_server.monitoring.trainer_stats import TrainerGroup, source_labels
+from headrace_server.planning.timeline import Timeline
+from headrace_server.planning.weighted import shares, stage_unit, weight_stages
+from headrace_server.runs.layouts import skipped_rows
 from headrace_server.runs.run import Run
+from headrace_server.storage.blocks import bytes_of
 
 # A larger world is shown by its worst ranks: half of them by lag, and half by waiting.
 SHOWN_RANKS = 16
@@ -17,6 +21,7 @@ HISTORY_POINTS = 450
 STARVED_SHARE = 0.05
 # A smaller change in what is asked, as between two epochs, does not start the count of what is served anew.
 SAME_SHARE = 0.01
+RECENT_STEPS = 100
 
 
 class JobStatusBuilder:
@@ -42,7 +47,7 @@ class JobStatusBuilder:
             "state": _state(group),
             "began": group.began,
             "ended": group.ended or None,
-            **plan.run_info,
+            **plan.run_info,  # type: ignore[typeddict-item]
             "step": step,
             **plan.at(step),
             "steps_per_second": steps_per_second,
@@ -76,13 +81,9 @@ class JobStatusBuilder:
             self._asked = asked
         served = group.mixture - self._served_before
         total = served.total()
+        given = {name: served[name] / total if total else None for name in asked}
         return [
-            {
-                "name": name,
-                "asked": share,
-                "served": served[name] / total if total else None,
-                "skipped": dict(self._plan.skipped[name]),
-            }
+            {"name": name, "asked": share, "served": given[name], "skipped": dict(self._plan.skipped[name])}
             for name, share in asked.items()
         ]
 
@@ -134,3 +135,69 @@ def _rank(rates: TrainerRates, state: str, now: float) -> RankStatus:
         "reconnects": rates.reconnects,
         "heard_seconds_ago": max(0.0, now - rates.reported_at),
     }
+
+
+class PlanProgress:
+    def __init__(self, run: Run) -> None:
+        self._run, self._schedule, job = run, run.train.schedule, run.job
+        self._labels = list(source_labels(run).values())
+        self._stages = None if self._schedule.mixer.has_epochs else weight_stages(job)
+        self._counted = 0, 0  # a position, and the tokens before it
+        self._asked: tuple[object, dict[str, float]] = None, {}
+        self.skipped: dict[str, Counter[str]] = {label: Counter() for label in self._labels}
+        for number, label in enumerate(self._labels):
+            self.skipped[label].update(skipped_rows(run.train, number))
+        self.run_info: RunInfo = {
+            "fingerprint": run.record.fingerprint,
+            "steps": self._schedule.length,
+            "planned_ranks": run.record.ranks,
+            "mix": job.mix.mode,
+            "mix_unit": job.mix.unit,
+            "cache_bytes": bytes_of(run.record.all_blocks),
+        }
+
+    def at(self, position: int) -> StepInfo:
+        """`position` counts the steps handed out, so the step being trained is the one before it."""
+        timeline, catalog = self._schedule.through(0), self._schedule.catalog
+        step = self._step(timeline, position)
+        first = max(0, step + 1 - RECENT_STEPS)
+        recent, rounds = timeline.steps[first : step + 1], catalog.records(sampled_rounds(timeline, first, step + 1))
+        useful, paid = (float(rounds[name].sum(dtype=float)) for name in ("useful", "paid"))
+        return {
+            "epoch": int(timeline.steps["epoch"][step]),
+            "lr_factor": float(self._schedule.lr_factors(step, step + 1)[0]),
+            "trained_tokens": self._tokens_before(timeline, position),
+            "step_rows": float(recent["rows"].mean()),
+            "step_tokens": float(recent["tokens"].mean()),
+            "useful_compute": min(1.0, useful / max(1, paid)),
+            "balance": int(rounds["slots"].sum()) / max(1, catalog.ranks * int(rounds["largest"].sum())),
+        }
+
+    def asked(self, position: int) -> dict[str, float]:
+        """Each source's share: by the weights in force, or of the epoch under way."""
+        timeline = self._schedule.through(0)
+        step = self._step(timeline, position)
+        if self._stages:
+            by_tokens = stage_unit(self._run.job) == "tokens"
+            weights = self._stages.at(self._tokens_before(timeline, step) if by_tokens else step)
+            if self._asked[0] != weights:
+                self._asked = weights, self._by_label(shares(self._schedule.catalog, weights))
+        elif self._asked[0] != (epoch := int(timeline.steps["epoch"][step])):
+            first, stop = timeline.epoch_bounds[epoch : epoch + 2].tolist()
+            self._asked = epoch, self._by_label(planned_shares(self._schedule, first, stop).tolist())
+        return self._asked[1]
+
+    def _by_label(self, by_source: list[float]) -> dict[str, float]:
+        summed = dict.fromkeys(self._labels, 0.0)
+        for label, share in zip(self._labels, by_source):
+            summed[label] += share
+        return summed
+
+    def _step(self, timeline: Timeline, position: int) -> int:
+        return max(0, min(position, len(timeline.steps)) - 1)
+
+    def _tokens_before(self, timeline: Timeline, position: int) -> int:
+        (counted, tokens), position = self._counted, min(position, len(timeline.steps))
+        between = int(timeline.steps["tokens"][min(counted, position) : max(counted, position)].sum())
+        self._counted = position, tokens + (between if position > counted else -between)
+        return self._counted[1]

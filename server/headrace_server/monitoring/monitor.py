@@ -4,6 +4,8 @@ The registry calls it on the event loop and the feeder pool on its own thread, a
 that grows with the ranks, the run or the cache is done by whoever asks, or on this module's two threads.
 """
 
+import contextlib
+import shutil
 import threading
 import time
 from collections import Counter, deque
@@ -11,29 +13,44 @@ from collections.abc import Callable
 
 from headrace.errors import HeadraceError, UnavailableError
 from headrace.version import VERSION
-from headrace_proto.v1 import headrace_pb2 as pb
-from headrace_server.coordinator.registry import Lease, Trainer
+from headrace_server.coordinator.registry import Lease
 from headrace_server.core.counters import Counts
 from headrace_server.core.errors import logging_errors
-from headrace_server.monitoring.cache_size import CacheSize
 from headrace_server.monitoring.feeder_stats import FeederStats
 from headrace_server.monitoring.findings import findings_of
 from headrace_server.monitoring.job_status import JobStatusBuilder
-from headrace_server.monitoring.status import (
-    FailedOpening,
-    JobStatus,
-    JobStatusWithHistory,
-    OpeningStatus,
-    ServerStatus,
-)
+from headrace_server.monitoring.status import CacheStatus, FailedOpening, JobStatus, OpeningStatus, ServerStatus
 from headrace_server.monitoring.trainer_stats import TrainerGroup, TrainerStats
 from headrace_server.storage.cache import Cache
 
+WALK_INTERVAL_SECONDS = 60
+# A walk is followed by a rest this many times as long.
+REST_PER_WALK = 100
 # Reports slow down as trainers multiply, and so does the verdict that one has fallen silent.
 SILENT_SECONDS, SILENT_SECONDS_PER_TRAINER = 8, 0.006
 MAX_FAILURES, FAILURE_SECONDS, FAILURE_CHARACTERS = 5, 900, 1000
 MAX_HISTORIES = 12
 OUTCOMES = "opened", "failed", "abandoned"
+
+
+class CacheSize:
+    def __init__(self, cache: Cache, clock: Callable[[], float]) -> None:
+        self._cache, self._clock = cache, clock
+        self._not_before = self._due = 0.0
+        self.status: CacheStatus = {"folder": str(cache.root)}  # replaced whole, as other threads read it
+
+    def expect_change(self) -> None:
+        self._due = 0
+
+    def measure(self) -> None:
+        """To be called now and then, on a thread that nothing waits for."""
+        with contextlib.suppress(OSError):
+            disk = shutil.disk_usage(self._cache.root)
+            self.status = self.status | {"disk_bytes": disk.total, "free_bytes": disk.free}
+        if (start := self._clock()) >= max(self._not_before, self._due):
+            self._due = start + WALK_INTERVAL_SECONDS
+            self.status = self.status | {"bytes": self._cache.size()}
+            self._not_before = start + (self._clock() - start) * REST_PER_WALK
 
 
 class Monitor:
@@ -43,6 +60,8 @@ class Monitor:
         """With no `sample_seconds` it starts no thread, and samples only when it is told to."""
         self.counts = Counts()  # of the server's own process
         self.trainers, self.feeders = TrainerStats(clock), FeederStats(self.counts, clock)
+        self.trainer_joined, self.trainer_left = self.trainers.join, self.trainers.leave
+        self.trainer_reported = self.trainers.report
         self.cache = CacheSize(cache, clock)
         self.outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
         self._clock, self._began = clock, time.time()
@@ -86,7 +105,7 @@ class Monitor:
             # The page has charts for a few jobs, those in trouble first, and a line for each of the others.
             for group in sorted(jobs, key=lambda group: not jobs[group]["findings"])[: MAX_HISTORIES * history]:
                 if isinstance(builder := self._builders[group], JobStatusBuilder):
-                    jobs[group] = JobStatusWithHistory(**jobs[group], history=list(builder.history))
+                    jobs[group]["history"] = list(builder.history)
         return list(jobs.values())
 
     def openings(self) -> list[OpeningStatus]:
@@ -118,15 +137,6 @@ class Monitor:
             self.outcomes["failed"] += 1
             text = str(error) if isinstance(error, HeadraceError) else "the server failed; see its log"
             self._failures.appendleft({"name": opening.name, "time": time.time(), "error": text[:FAILURE_CHARACTERS]})
-
-    def trainer_joined(self, trainer: Trainer) -> None:
-        self.trainers.join(trainer)
-
-    def trainer_reported(self, trainer: Trainer, report: pb.ReportRequest) -> None:
-        self.trainers.report(trainer, report)
-
-    def trainer_left(self, trainer: Trainer) -> None:
-        self.trainers.leave(trainer)
 
     def _job_status(self, group: TrainerGroup, record: bool) -> JobStatus:
         if group not in self._builders:

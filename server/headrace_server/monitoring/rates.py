@@ -11,13 +11,14 @@ for a long time, or in many of its reports. One that is slow within a step canno
 import bisect
 import math
 from collections.abc import Container
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from headrace_proto.v1 import headrace_pb2 as pb
 
 BY_SOURCE = "tokens", "rows", "batches", "dummies", "slots"
 SECONDS = "wait_seconds", "active_seconds", "pad_seconds"
 TOTALS = *BY_SOURCE, *SECONDS, "received_bytes", "reconnects"
+Totals = dict[str, float]
 MAX_SECONDS = 1e9
 # Recent figures are moving averages, in which the past decays by a factor of e in this time.
 DECAY_SECONDS = 10
@@ -40,9 +41,7 @@ class ReportedTotals:
         self._counting = from_zero
         self._highest: dict[object, float] = {}
 
-    def increase(
-        self, report: pb.ReportRequest, known: Container[tuple[str, str]]
-    ) -> tuple[dict[str, float], dict[str, dict[str, int]]]:
+    def increase(self, report: pb.ReportRequest, known: Container[Any]) -> tuple[Totals, dict[str, dict[str, int]]]:
         """What is new in a report, in all and by training source. `known` has the job's (eval, source) pairs."""
         totals, by_source = zero_totals(), dict[str, dict[str, int]]()
         for name in SECONDS:
@@ -67,7 +66,7 @@ class ReportedTotals:
         return self._highest[key] - before
 
 
-def zero_totals() -> dict[str, float]:
+def zero_totals() -> Totals:
     return dict.fromkeys(TOTALS, 0)
 
 
@@ -116,9 +115,7 @@ class TrainerRates(NamedTuple):
     steps: float = 0
     tokens: float = 0
 
-    def updated(
-        self, increase: dict[str, float], step: int, lag: StepLag, blocked: float, now: float
-    ) -> "TrainerRates":
+    def updated(self, increase: Totals, step: int, lag: StepLag, blocked: float, now: float) -> "TrainerRates":
         elapsed = now - self.reported_at
         kept = math.exp(-elapsed / DECAY_SECONDS)
         return TrainerRates(

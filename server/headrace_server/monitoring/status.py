@@ -3,7 +3,7 @@
 The keys are public, and docs/monitoring.md explains them. Times are seconds since 1970, and a share is from 0 to 1.
 """
 
-from typing import TypedDict
+from typing_extensions import NotRequired, TypedDict
 
 HistoryPoint = tuple[float, float, float, float]  # the time, tokens a second, and the mean and worst wait share
 
@@ -77,10 +77,7 @@ class JobStatus(RunInfo, StepInfo):
     ranks: list[RankStatus]
     sources: list[SourceStatus]
     findings: list[Finding]
-
-
-class JobStatusWithHistory(JobStatus):
-    history: list[HistoryPoint]
+    history: NotRequired[list[HistoryPoint]]
 
 
 class OpeningStatus(TypedDict):

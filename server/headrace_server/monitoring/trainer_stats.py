@@ -14,7 +14,6 @@ from urllib.parse import unquote
 from headrace.job.values import MAX_STEPS
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.coordinator.registry import Trainer
-from headrace_server.monitoring.plan_progress import source_labels
 from headrace_server.monitoring.rates import ReportedTotals, StepTimes, TrainerRates, seconds_or_zero, zero_totals
 from headrace_server.runs.run import Run
 
@@ -22,6 +21,12 @@ from headrace_server.runs.run import Run
 ENDED_SECONDS, MAX_ENDED = 900, 256
 # A trainer that left without closing may come back, and must not be counted again.
 LOST_SECONDS, MAX_LOST = 3600, 2**16
+# A job may have a thousand sources. Those after the first few are shown as one.
+NAMED_SOURCES, OTHERS = 64, "(others)"
+
+
+def source_labels(run: Run) -> dict[str, str]:
+    return {name: name if number < NAMED_SOURCES else OTHERS for number, name in enumerate(run.job.sources)}
 
 
 @dataclass

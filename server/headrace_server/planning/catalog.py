@@ -44,7 +44,7 @@ class RowSize(NamedTuple):
 class IndexedSource(NamedTuple):
     """All that the planner knows of a source."""
 
-    index: Index
+    index: Index  # type: ignore[assignment]
     shards: Sequence[Shard]
     key: Hashable  # sources with equal keys share the windows that are kept in memory
     row_size: RowSize = RowSize()

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.job import Job
 from headrace_server.core.arrays import Array, Floats, Ints, expand_ranges, reduce_pieces
 from headrace_server.planning.passes import Entries
 from headrace_server.planning.redealing import redeal
 from headrace_server.planning.rounds import Rounds
 from headrace_server.planning.schedule import Schedule
-from headrace_server.planning.weights import batch_weights
 
 # Gives what is kept under a key, or else makes it. The last argument gives its size in bytes.
 Memoize = Callable[[Hashable, Callable[[], Any], Callable[[Any], int]], Any]
@@ -174,3 +174,28 @@ def _in_batch_order(pieces: list[tuple[Ints, Entries]], sizes: Ints) -> Entries:
     if (batches[1:] > batches[:-1]).all():
         return rows
     return rows.at(np.argsort(np.repeat(batches, sizes[batches]), kind="stable"))
+
+
+def normalization(job: Job) -> str:
+    # Targets of different losses are different things, and cannot be added up.
+    losses = {job.loss_of(source) for source in job.sources.values()}
+    return job.normalize or ("source" if len(losses) > 1 else "step")
+
+
+def batch_weights(schedule: Schedule, first: int, counts: Ints, sources: Ints, targets: Ints) -> Floats:
+    """Each batch's share of its step's loss, for steps from `first` on with `counts` batches each."""
+    job, stop = schedule.job, first + len(counts)
+    timeline = schedule.through(stop)
+    steps, step_of_batch = timeline.steps[first:stop], np.repeat(np.arange(len(counts)), counts)
+    kind = normalization(job)
+    if kind == "source":
+        references = timeline.rounds_of(first, stop)
+        cells = np.repeat(np.arange(len(steps)), steps["rounds"]), schedule.catalog.sources(references)
+        by_source = np.zeros((len(steps), len(job.sources)), np.int64)
+        np.add.at(by_source, cells, schedule.catalog.records(references, "targets"))
+        divisors = by_source[step_of_batch, sources]
+    else:
+        divisors = steps["targets" if kind == "step" else "mean_targets"][step_of_batch]
+    loss_weights = np.array([source.loss_weight for source in job.sources.values()], np.float64)
+    weights: Floats = loss_weights[sources] * targets / np.where(divisors > 0, divisors, 1)
+    return weights

@@ -12,7 +12,7 @@ from headrace_server.core.arrays import Array, Ints
 from headrace_server.planning.catalog import REFERENCE, PassCatalog, references_to
 from headrace_server.planning.ramps import accumulation
 from headrace_server.planning.randomness import Key, permutation
-from headrace_server.planning.steps import Clock, StepChunk, group_into_steps
+from headrace_server.planning.timeline import Clock, StepChunk, group_into_steps
 
 
 @dataclass

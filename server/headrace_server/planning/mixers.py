@@ -6,7 +6,7 @@ from typing import Protocol
 from headrace_server.core.arrays import Array
 from headrace_server.planning.catalog import PassCatalog
 from headrace_server.planning.epochs import EpochMixer, at_random, by_turns, equal_quotas, in_sequence, own_quotas
-from headrace_server.planning.steps import StepChunk
+from headrace_server.planning.timeline import StepChunk
 from headrace_server.planning.weighted import WeightedMixer
 
 

@@ -14,9 +14,8 @@ def pack(lengths: Array, limits: Limits, multiple: int) -> tuple[Ints, Ints]:
     """Packs rows, given longest first, into few batches whose number is a multiple. Returns their order and sizes."""
     widths = limits.widths(lengths).astype(np.int64)
     capacity, most_rows = limits.capacity, limits.max_rows or UNLIMITED
-    fewest = max(
-        -(-int(widths.sum()) // capacity), -(-len(widths) // most_rows), int(np.count_nonzero(2 * widths > capacity))
-    )
+    long_rows = int(np.count_nonzero(2 * widths > capacity))
+    fewest = max(-(-int(widths.sum()) // capacity), -(-len(widths) // most_rows), long_rows)
     failed = -(-fewest // multiple) - 1
     groups = failed + 1
     while True:

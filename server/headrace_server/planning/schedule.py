@@ -12,8 +12,7 @@ from headrace_server.planning.catalog import PassCatalog
 from headrace_server.planning.learning_rate import lr_factors, ramp_scale
 from headrace_server.planning.mixers import Mixer
 from headrace_server.planning.ramps import ramp_value
-from headrace_server.planning.steps import Clock, StepChunk
-from headrace_server.planning.timeline import STEP, Timeline, TimelineBuilder
+from headrace_server.planning.timeline import STEP, Clock, StepChunk, Timeline, TimelineBuilder
 
 MAX_ROUNDS = 200_000_000
 

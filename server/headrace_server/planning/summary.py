@@ -44,12 +44,8 @@ Summarizer = Callable[[Sequence[Pass]], list[PassSummary]]
 def summarize_pass(plan: Pass, index: Index) -> PassSummary:
     """Summarizes a whole pass on this thread. The server spreads the same three calls over its workers."""
     windows = range(plan.windows)
-    bucket_counts = (
-        np.stack([count_buckets(plan, index, window) for window in windows]) if needs_bucket_counts(plan) else None
-    )
-    return join_windows(
-        plan, [summarize_window(plan, index, window, bucket_counts) for window in windows], bucket_counts
-    )
+    counts = np.stack([count_buckets(plan, index, window) for window in windows]) if needs_bucket_counts(plan) else None
+    return join_windows(plan, [summarize_window(plan, index, window, counts) for window in windows], counts)
 
 
 def summarize_window(plan: Pass, index: Index, window: int, bucket_counts: Ints | None) -> Array:

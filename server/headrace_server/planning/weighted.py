@@ -14,7 +14,7 @@ from headrace.job import Job
 from headrace_server.core.arrays import Array, Floats, Ints, offsets_of
 from headrace_server.planning.catalog import REFERENCE, PassCatalog, references_to
 from headrace_server.planning.ramps import Stages, accumulation
-from headrace_server.planning.steps import Clock, StepChunk, group_into_steps
+from headrace_server.planning.timeline import Clock, StepChunk, group_into_steps
 
 # How many rounds are mixed at a time, which never changes the order.
 FIRST_LOOKAHEAD, LONGEST_LOOKAHEAD = 64, 2**18

@@ -23,7 +23,9 @@ def cut_window(plan: Pass, index: Index, window: int, bucket_counts: Ints | None
         return arrange(plan, repeated(rows, positions), key)
     if plan.drop_remainder and window == plan.windows - 1:
         rows = _drop_remainder(plan, rows, key)
-    return arrange(plan, rows, key) if len(rows.entries) else _nothing(plan, rows)
+    if not len(rows.entries):
+        return Rounds.of(rows, np.zeros(0, np.int64), np.zeros((0, plan.ranks), np.int64), plan.limits)
+    return arrange(plan, rows, key)
 
 
 def needs_bucket_counts(plan: Pass) -> bool:
@@ -65,7 +67,3 @@ def _drop_remainder(plan: Pass, rows: Entries, key: Key) -> Entries:
     if len(arrange(plan, one_more, key).grid) > rounds:
         return rows
     return without(bisect.bisect(range(count), False, key=lambda n: len(arrange(plan, without(n), key).grid) < rounds))
-
-
-def _nothing(plan: Pass, rows: Entries) -> Rounds:
-    return Rounds.of(rows, np.zeros(0, np.int64), np.zeros((0, plan.ranks), np.int64), plan.limits)

@@ -4,25 +4,30 @@ Settings at their default are left out, so a key that a later release adds does 
 """
 
 import json
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel, Field, ValidationError
 
 from headrace.errors import StateError, VersionError
 from headrace.job import Job, Source
+from headrace.job.sources import Column, Fault
 from headrace.job.values import MAX_EPOCHS, MAX_RANKS, Section
 from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.datasets.prepared import PreparedSource
+from headrace_server.ingest.formats import delimited, format_of
 from headrace_server.planning import ORDER_VERSION, ORDERS
+from headrace_server.planning.dealing import normalization
 from headrace_server.planning.mixers import MIXERS
 from headrace_server.planning.ramps import NEVER, Stages, ramp_stages
-from headrace_server.planning.steps import Clock
+from headrace_server.planning.timeline import Clock
 from headrace_server.planning.weighted import stage_unit
-from headrace_server.planning.weights import normalization
-from headrace_server.runs.corrections import accepts_faults, may_read_otherwise
 from headrace_server.runs.run import Run
 
 STATE_VERSION = 1
 SOURCE_KEYS = {"length", "max_length", "too_long", "chunk", "rotate", "rounds", "loss_weight"}
+# The first reader checked no chat, so its runs have been training on rows that are now broken.
+FIRST_CHECKING_READER = 2
+FAULTS = list(get_args(Fault))
 
 
 class StoredStages(BaseModel):
@@ -189,3 +194,34 @@ def _past(identity: Identity, sources: dict[str, SourceIdentity], clock: Clock |
 
 def _show(value: Any) -> str:
     return "unset" if value is None else value if isinstance(value, str) else json.dumps(value)
+
+
+def accepting_faults(job: Job) -> Job:
+    """The job with every fault of its chats accepted, which keeps the rows that such a run had."""
+    if not any(map(_checked_columns, job.all_sources)) or accepts_faults(job):
+        return job
+
+    def accepting(source: Source) -> Source:
+        own = {name: column.model_copy(update={"accept": FAULTS}) for name, column in _checked_columns(source).items()}
+        return source.model_copy(update={"columns": (source.columns or {}) | own}) if own else source
+
+    sections = {"sources": job.sources, "eval": job.eval}
+    changed = {key: {name: accepting(each) for name, each in own.items()} for key, own in sections.items() if own}
+    return job.model_copy(update=changed)
+
+
+def accepts_faults(job: Job) -> bool:
+    columns = [own for source in job.all_sources for own in _checked_columns(source).values()]
+    return bool(columns) and all(column.accept == FAULTS for column in columns)
+
+
+def may_read_otherwise(source: PreparedSource) -> bool:
+    """Whether the first reader may have made other rows of the same files. Its digests cannot tell."""
+    recipe = source.listing.recipe
+    formats = {format_of(file, recipe.reading) for file in source.listing.files}
+    skips_otherwise = recipe.skip_broken and ("broken" in source.counts or any(each.IS_TEXT for each in formats))
+    return source.contents.is_corrected or delimited in formats or skips_otherwise
+
+
+def _checked_columns(source: Source) -> dict[str, Column]:
+    return {name: column for name, column in (source.columns or {}).items() if column.makes_labels}

@@ -9,15 +9,8 @@ from headrace.job.roles import IDS
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.core.errors import about
 from headrace_server.datasets.prepared import PreparedSource
-from headrace_server.datasets.roles import Role
-from headrace_server.datasets.rules import pads_left
+from headrace_server.datasets.rules import Role, pads_left
 from headrace_server.runs.run import Split
-
-KINDS = {
-    "scalar": pb.ColumnLayout.KIND_SCALAR,
-    "list": pb.ColumnLayout.KIND_LIST,
-    "string": pb.ColumnLayout.KIND_STRING,
-}
 
 
 def describe_split(split: Split) -> pb.Split:
@@ -25,9 +18,8 @@ def describe_split(split: Split) -> pb.Split:
     for number, (name, source) in enumerate(split.job.sources.items()):
         prepared, batch = split.datasets[number].source, split.job.smallest_batch_of(source)
         with about("source", name):
-            columns = [
-                _describe_column(*own, source, prepared, bool(batch.buckets)) for own in split.roles[number].items()
-            ]
+            roles = split.roles[number].items()
+            columns = [_describe_column(*own, source, prepared, bool(batch.buckets)) for own in roles]
             _check_names(columns)
         measured = prepared.rules.measured
         layouts.append(
@@ -55,7 +47,8 @@ def skipped_rows(split: Split, source: int) -> dict[str, int]:
 def _describe_column(name: str, role: Role, source: Source, prepared: PreparedSource, fixed: bool) -> pb.ColumnLayout:
     stated, own, rules = source.columns or {}, prepared.types[name], prepared.rules
     column = stated.get(name) or Column()
-    layout = pb.ColumnLayout(name=name, kind=KINDS[own.kind], dtype=own.dtype, features=own.features)
+    kind = pb.ColumnLayout.Kind.Value(f"KIND_{own.kind.upper()}")
+    layout = pb.ColumnLayout(name=name, kind=kind, dtype=own.dtype, features=own.features)
     if own.kind != "list" and (keys := column.stated("side", "mask")):
         raise JobError(f"column {name!r} holds {own}, not lists, so `{keys[0]}` has no meaning; remove it")
     if own.kind == "string":

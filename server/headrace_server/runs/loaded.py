@@ -9,9 +9,8 @@ from headrace_server.core.lru import SizedLruCache
 from headrace_server.core.tasks import TaskRunner
 from headrace_server.ingest.files import Roots
 from headrace_server.ingest.listing import check_access
-from headrace_server.runs.record import RunRecord
 from headrace_server.runs.requests import checked_fingerprint
-from headrace_server.runs.run import Run
+from headrace_server.runs.run import Run, RunRecord
 from headrace_server.storage.cache import Cache
 
 DEFAULT_MEMORY = 256 * 2**20
@@ -38,9 +37,8 @@ class LoadedRuns:
     def using(self, fingerprint: str) -> Iterator[Run]:
         checked_fingerprint(fingerprint)
         try:
-            yield self._opened.get(fingerprint) or self._loaded.get(
-                fingerprint, lambda: self._load(fingerprint), Run.size
-            )
+            run = self._opened.get(fingerprint)
+            yield run or self._loaded.get(fingerprint, lambda: self._load(fingerprint), Run.size)
         except StaleRunError:
             self._loaded.forget(fingerprint)  # the rebuilt run may have other blocks
             raise

@@ -1,37 +1,80 @@
 """Opens a job. `Opener.open` is the whole way, for the server and for a loader in the process alike."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import IO
 
 from headrace.errors import DataError, StateError
-from headrace.job import Job
+from headrace.job import Job, Source
+from headrace.version import PROTOCOL
+from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.core.digests import key_of
 from headrace_server.core.errors import about
-from headrace_server.core.keys import key_of
 from headrace_server.core.tasks import TaskRunner
 from headrace_server.datasets.prepare import prepare_source
 from headrace_server.datasets.rules import SourceUsage
 from headrace_server.ingest.contents import prepare_contents
 from headrace_server.ingest.listing import check_access, list_source
 from headrace_server.ingest.records import Listing
-from headrace_server.runs.limits import max_step_bytes
+from headrace_server.runs.identity import check_resume, identity_of, read_state, state_of
+from headrace_server.runs.layouts import describe_split
 from headrace_server.runs.loaded import LoadedRuns
-from headrace_server.runs.opened import OpenedRun
-from headrace_server.runs.record import RunRecord
 from headrace_server.runs.repair import Repair
 from headrace_server.runs.requests import RunSpec, checked_fingerprint
-from headrace_server.runs.run import Run
-from headrace_server.storage.blocks import Block, all_present
+from headrace_server.runs.run import Run, RunRecord, Sources, check_steps, max_step_bytes
+from headrace_server.runs.warnings import OLDER_FILES, warnings_for
+from headrace_server.storage.blocks import all_present
 from headrace_server.storage.cache import OPENING
 
+Listings = list[Listing]  # in the order of `_uses_of`
 
-class Listings(NamedTuple):
-    sources: dict[str, Listing]
-    eval: dict[str, Listing]
 
-    @classmethod
-    def of(cls, record: RunRecord) -> "Listings":
-        return cls(*({name: source.listing for name, source in own.items()} for own in (record.sources, record.eval)))
+class OpenedRun:
+    """What is the same for every rank is worked out once. No prune takes the run's blocks until it is closed."""
+
+    def __init__(self, run: Run, pin: IO[bytes], files_changed: bool) -> None:
+        self.run, self._pin, self._files_changed = run, pin, files_changed
+        self._identity = identity_of(run)
+        self._reply = pb.Opened(
+            fingerprint=run.record.fingerprint,
+            state=state_of(self._identity),
+            train=describe_split(run.train),
+            eval={name: describe_split(split) for name, split in run.eval.items()},
+            warnings=warnings_for(run),
+        )
+
+    def with_pin(self, pin: IO[bytes], files_changed: bool) -> "OpenedRun":
+        """The same run, to be closed on its own."""
+        other = copy.copy(self)
+        other._pin, other._files_changed = pin, files_changed
+        return other
+
+    def reply_to(self, request: pb.OpenRequest) -> pb.Opened:
+        """Refuses a world or a saved state that does not fit this run."""
+        check_steps(self.run, request.seat.world_size)
+        reply = pb.Opened(protocol=min(PROTOCOL, request.protocol))
+        if request.HasField("state"):
+            reply.warnings.extend(check_resume(self.run, self._identity, read_state(request.state), request.state.step))
+        reply.MergeFrom(self._reply)
+        if self._files_changed:
+            reply.warnings.append(OLDER_FILES)
+        return reply
+
+    def close(self) -> None:
+        self._pin.close()
+
+
+def _listings_of(record: RunRecord) -> Listings:
+    return [source.listing for source in record.all_sources]
+
+
+def _uses_of(job: Job) -> Iterator[tuple[str, str, Source, SourceUsage]]:
+    """Each source and then each evaluation set, as what messages call it, its name, its settings and its usage."""
+    for name, source in job.sources.items():
+        yield "source", name, source, SourceUsage(source.loss or job.loss, job.smallest_batch_of(source), True)
+    for name, source in job.eval.items():
+        yield "evaluation set", name, source, SourceUsage(source.loss or job.loss, job.eval_batch_of(source), False)
 
 
 class Opener:
@@ -43,7 +86,7 @@ class Opener:
         """`live` is the run that the job's other ranks have open in this process."""
         cache, job_key = self._cache, self.job_key(spec)
         if live and self._is_whole(record := live.run.record):
-            files_changed = not spec.fingerprint and self._list(spec.job) != Listings.of(record)
+            files_changed = not spec.fingerprint and self._list(spec.job) != _listings_of(record)
             return live.with_pin(cache.pin(job_key, record.fingerprint), files_changed)
         repair = Repair(cache, runner, job_key, self._damaged_jobs)
         while True:
@@ -74,26 +117,25 @@ class Opener:
 
                 # 5. Describe the run for its trainers.
                 self._runs.add(run)
-                opened = OpenedRun(run, pin, not spec.fingerprint and listings != Listings.of(record))
+                opened = OpenedRun(run, pin, not spec.fingerprint and listings != _listings_of(record))
                 on_failure.pop_all()
                 return opened
 
     def job_key(self, spec: RunSpec) -> str:
         """Ranks may start in different folders, which matters only if the job has a path that could be relative."""
-        sources = [*spec.job.sources.values(), *spec.job.eval.values()]
+        sources = spec.job.all_sources
         paths = [path for each in sources for path in (*each.path, each.tokenizer, each.chat_template) if path]
         relative = any(not path.startswith("/") and "://" not in path for path in paths)
         return key_of(spec.job.to_json(), spec.ranks, relative and str(self._roots.base))
 
     def _list(self, job: Job) -> Listings | DataError:
         """A missing file is an error only if it is needed, and a pinned run needs none."""
-        listings = Listings({}, {})
+        listings = []
         try:
-            for own, sources, training in (listings.sources, job.sources, True), (listings.eval, job.eval, False):
-                for name, source in sources.items():
-                    widest = (job.smallest_batch_of(source) if training else job.eval_batch_of(source)).widest_row
-                    with about("source" if training else "evaluation set", name):
-                        own[name] = list_source(source, self._roots, self._cache, widest, training, job.loss)
+            for kind, name, source, usage in _uses_of(job):
+                widest = usage.batch.widest_row or 0
+                with about(kind, name):
+                    listings.append(list_source(source, self._roots, self._cache, widest, usage.training, job.loss))
         except DataError as error:
             return error
         return listings
@@ -110,7 +152,7 @@ class Opener:
             return record
         repair.check(record.all_blocks)
         try:
-            rebuilt = self._prepare(spec, Listings.of(record), runner, repair)
+            rebuilt = self._prepare(spec, _listings_of(record), runner, repair)
         except DataError:  # the files moved or were written again, perhaps with the same content
             return None
         return rebuilt if rebuilt.fingerprint == record.fingerprint else None
@@ -118,21 +160,14 @@ class Opener:
     def _prepare(self, spec: RunSpec, listings: Listings | DataError, runner: TaskRunner, repair: Repair) -> RunRecord:
         if isinstance(listings, DataError):
             raise listings
-        job, sources, evals = spec.job, {}, {}
-        with repair.checking_on_loss(self._blocks_of(listings, runner)):
-            for name, source in job.sources.items():
-                usage = SourceUsage(source.loss or job.loss, job.smallest_batch_of(source), training=True)
-                with about("source", name):
-                    sources[name] = prepare_source(self._cache, name, source, usage, listings.sources[name], runner)
-            for name, source in job.eval.items():
-                usage = SourceUsage(source.loss or job.loss, job.eval_batch_of(source), training=False)
-                with about("evaluation set", name):
-                    evals[name] = prepare_source(self._cache, name, source, usage, listings.eval[name], runner)
-        return RunRecord.of(job.to_json(), spec.ranks, sources, evals, spec.order)
-
-    def _blocks_of(self, listings: Listings, runner: TaskRunner) -> Iterator[Block]:
-        for name, listing in (*listings.sources.items(), *listings.eval.items()):
-            yield from prepare_contents(self._cache, name, listing, runner).blocks
+        uses, sources, evals = list(_uses_of(spec.job)), Sources(), Sources()
+        contents = (prepare_contents(self._cache, use[1], listing, runner) for use, listing in zip(uses, listings))
+        with repair.checking_on_loss(block for own in contents for block in own.blocks):
+            for (kind, name, source, usage), listing in zip(uses, listings):
+                with about(kind, name):
+                    prepared = prepare_source(self._cache, name, source, usage, listing, runner)
+                (sources if usage.training else evals)[name] = prepared
+        return RunRecord.of(spec.job.to_json(), spec.ranks, sources, evals, spec.order)
 
     def _is_whole(self, record: RunRecord) -> bool:
         """Whether a feeder would find all of this run in the cache."""

@@ -5,6 +5,7 @@ the files that they name, and whatever is missing is made again, so a prune may 
 """
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +17,7 @@ from headrace_server.datasets.indexing import BlockIndex
 from headrace_server.ingest.pieces import PreparedPiece
 from headrace_server.ingest.recipe import Vocabulary
 from headrace_server.ingest.records import Contents
-from headrace_server.runs.record import RunRecord
+from headrace_server.runs.run import RunRecord
 from headrace_server.storage.blocks import Block
 from headrace_server.storage.cache import OPENING, Cache
 
@@ -67,6 +68,7 @@ class _Inventory:
     def size_of(self, kind: str, keys: Iterable[str]) -> int:
         return sum(self.files[kind][key].size for key in keys if key in self.files[kind])
 
+    @functools.cached_property
     def data_sets(self) -> list[DataSet]:
         served = [source.contents for run in self.live_runs for source in run.all_sources]
         found = [
@@ -87,7 +89,7 @@ class _Inventory:
 def holdings(cache: Cache) -> Holdings:
     with cache.explained():
         inventory = _Inventory(cache)
-    return Holdings(sum(inventory.size_of(kind, own) for kind, own in inventory.files.items()), inventory.data_sets())
+    return Holdings(sum(inventory.size_of(kind, own) for kind, own in inventory.files.items()), inventory.data_sets)
 
 
 def prune(
@@ -108,22 +110,19 @@ def prune(
                 f"the record of the live run {min(unknown)} cannot be read, so its blocks are unknown; "
                 "prune with the version that serves it, or when it has ended"
             )
-        data_sets = inventory.data_sets()
         without_age = math.inf if max_bytes is None else -math.inf
         since = without_age if older_than is None else time.time() - older_than
-        kept = _to_keep(inventory, data_sets, since, max_bytes)
+        kept = _to_keep(inventory, since, max_bytes)
         doomed = {kind: own.keys() - kept[kind] for kind, own in inventory.files.items()}
         freed = sum(inventory.size_of(kind, keys) for kind, keys in doomed.items()) + cache.remove_leftovers(dry_run)
         for kind in () if dry_run else KINDS:
             for key in doomed[kind]:
                 cache.remove(kind, key)
     left = sum(inventory.size_of(kind, keys) for kind, keys in kept.items())
-    return Pruned(freed, left, [each for each in data_sets if each.key in doomed["contents"]])
+    return Pruned(freed, left, [each for each in inventory.data_sets if each.key in doomed["contents"]])
 
 
-def _to_keep(
-    inventory: _Inventory, data_sets: list[DataSet], since: float, max_bytes: int | None
-) -> dict[str, set[str]]:
+def _to_keep(inventory: _Inventory, since: float, max_bytes: int | None) -> dict[str, set[str]]:
     def recent(kind: str) -> set[str]:
         return {key for key, stored in inventory.files[kind].items() if stored.changed >= since}
 
@@ -131,7 +130,7 @@ def _to_keep(
     blocks = _names(block for run in inventory.live_runs for block in run.all_blocks)
     tokenizers = {source.contents.tokenizer for run in inventory.live_runs for source in run.all_sources}
     contents, size = set(), inventory.size_of("blocks", blocks)
-    for each in data_sets:
+    for each in inventory.data_sets:
         own = inventory.contents[each.key]
         new = _names(own.blocks) - blocks
         indexes = (s.entries for run in inventory.runs.values() for s in run.all_sources if s.contents == own)

@@ -10,8 +10,7 @@ from headrace.version import OLDEST_PROTOCOL, PROTOCOL, VERSION
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.planning import ORDER_VERSION
 from headrace_server.planning.dealing import RankSpec
-from headrace_server.runs.corrections import FIRST_CHECKING_READER, accepting_faults
-from headrace_server.runs.identity import read_state
+from headrace_server.runs.identity import FIRST_CHECKING_READER, accepting_faults, read_state
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,51 @@
-"""A run, planned and ready to be dealt."""
+"""A run: its record, which is all that a feeder needs, and the plan that is made from that."""
 
-from headrace.errors import UsageError
+from dataclasses import dataclass
+
+from headrace._wire.protocol import MAX_FRAME_BYTES
+from headrace.errors import LimitError, UsageError
 from headrace.job import Job
+from headrace_server.core.digests import key_of
 from headrace_server.core.lru import SizedLruCache
 from headrace_server.core.tasks import TaskRunner
 from headrace_server.datasets.dataset import open_dataset
-from headrace_server.datasets.roles import role_of
+from headrace_server.datasets.prepared import PreparedSource
+from headrace_server.datasets.rules import role_of
 from headrace_server.planning import ORDERS
 from headrace_server.planning.catalog import IndexedSource
 from headrace_server.planning.dealing import OBJECT_BYTES
 from headrace_server.planning.schedule import eval_job
-from headrace_server.runs.record import RunRecord, Sources
 from headrace_server.runs.summaries import CachedSummarizer
+from headrace_server.storage.blocks import Block
 from headrace_server.storage.cache import Cache
+
+Sources = dict[str, PreparedSource]
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    fingerprint: str
+    job: str  # as JSON
+    ranks: int
+    sources: Sources
+    eval: Sources
+    order: int = 1  # a key of ORDERS; the first release's records lack it
+
+    @classmethod
+    def of(cls, job: str, ranks: int, sources: Sources, evals: Sources, order: int) -> "RunRecord":
+        content = [
+            (source.data_digest, source.index_digest, source.types, source.listing.recipe.pad_id)
+            for source in (*sources.values(), *evals.values())
+        ]
+        return cls(key_of(order, job, ranks, content), job, ranks, sources, evals, order)
+
+    @property
+    def all_sources(self) -> list[PreparedSource]:
+        return [*self.sources.values(), *self.eval.values()]
+
+    @property
+    def all_blocks(self) -> list[Block]:
+        return [block for source in self.all_sources for block in source.all_blocks]
 
 
 class Split:
@@ -51,9 +84,8 @@ class Run:
         self.record, self.order = record, record.order
         self.job = job = Job.from_json(record.job)
         self.train = Split(cache, job, record, record.sources, windows, runner)
-        self.eval = {
-            name: Split(cache, eval_job(job, name), record, record.eval, windows, runner) for name in record.eval
-        }
+        evals = {name: eval_job(job, name) for name in record.eval}
+        self.eval = {name: Split(cache, own, record, record.eval, windows, runner) for name, own in evals.items()}
 
     def split(self, eval_name: str) -> Split:
         if eval_name and eval_name not in self.eval:
@@ -62,3 +94,27 @@ class Run:
 
     def size(self) -> int:
         return sum(split.size() for split in (self.train, *self.eval.values()))
+
+
+def max_step_bytes(world_size: int) -> float:
+    """Half of what a message holds, as a step's rows may be larger than the mean, and ranks get unequal parts."""
+    return MAX_FRAME_BYTES / 2 * world_size
+
+
+def check_steps(run: Run, world_size: int) -> None:
+    """Refuses before step 0 a run that would come to a step too large to send."""
+    limit = max_step_bytes(world_size)
+    for name, split in [("", run.train), *run.eval.items()]:
+        if (largest := split.largest_step(limit)) > limit:
+            sizes, where = split.schedule.through(1).steps["bytes"], f" of evaluation set {name!r}" * bool(name)
+            step = int((sizes > limit).argmax())
+            if sizes[step] > limit:
+                raise too_large(f"step {step:,}{where} holds", sizes[step], world_size)
+            raise too_large("a later step of this endless run can hold", largest, world_size)
+
+
+def too_large(what: str, size: float, world_size: int) -> LimitError:
+    return LimitError(
+        f"{what} about {size / world_size / 2**20:,.0f} MiB for each rank in a world of {world_size:,}, past the limit "
+        f"of {max_step_bytes(1) / 2**20:,.0f} MiB; use more ranks, smaller batches or a lower `accumulate`"
+    )

@@ -70,9 +70,8 @@ def _shapes(cut: Rounds, rules: RowRules, lengths: dict[str, Array]) -> tuple[In
     if limits.packed:
         return np.ones_like(cut.sizes), {name: limits.slots(own, cut.sizes) for name, own in lengths.items()}
     if cut.buckets is None:
-        return cut.sizes, {
-            name: limits.widths(reduce_pieces(np.maximum, own, cut.sizes)) for name, own in lengths.items()
-        }
+        longest = {name: reduce_pieces(np.maximum, own, cut.sizes) for name, own in lengths.items()}
+        return cut.sizes, {name: limits.widths(own) for name, own in longest.items()}
     bounds, rows = np.array(limits.buckets)[cut.buckets].T
     return rows, {
         name: bounds.clip(None if rules.lines_up(name) else limit, limit) if (limit := rules.limit_of(name)) else bounds

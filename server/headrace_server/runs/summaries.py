@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from headrace_server.core.arrays import Array
-from headrace_server.core.keys import key_of
+from headrace_server.core.digests import key_of
 from headrace_server.core.tasks import TaskRunner
 from headrace_server.datasets.dataset import Dataset
 from headrace_server.planning.passes import Index, Pass
@@ -22,11 +22,9 @@ SMALLEST_SPREAD_ROWS = 2**19
 TASK_ROWS = 2**22
 
 
-def _for_windows(
-    function: Callable[..., Array], plan: Pass, open_index: Callable[[], Index], windows: range
-) -> list[Array]:
-    index = open_index()
-    return [function(plan, index, window) for window in windows]
+def _for_windows(work: Callable[..., Array], plan: Pass, opener: Callable[[], Index], windows: range) -> list[Array]:
+    index = opener()
+    return [work(plan, index, window) for window in windows]
 
 
 class CachedSummarizer:

@@ -1,10 +1,16 @@
 """Warnings about a run that works, but probably not as its author hopes."""
 
+import itertools
 from collections.abc import Iterator
 
+import numpy as np
+
+from headrace_server.core.arrays import expand_ranges
+from headrace_server.core.formatting import counted
+from headrace_server.datasets.prepared import Amount, PreparedSource
 from headrace_server.ingest.splits import notes_on_overlap
-from headrace_server.planning.warnings import plan_warnings
-from headrace_server.runs.losses import warnings_of_losses
+from headrace_server.planning.dealing import normalization
+from headrace_server.planning.schedule import Schedule
 from headrace_server.runs.run import Run, Split
 from headrace_server.runs.slots import largest_batch
 
@@ -14,6 +20,17 @@ OLDER_FILES = (
 )
 # What follows these words in a warning may quote a row, so the report of a plan leaves it out.
 QUOTE = " The first: "
+# A source that loses more than this share of its tokens or of its targets draws a warning.
+WARNING_SHARE = 0.05
+CAUSES = {
+    "too_long": "`too_long: skip` leaves out {}",
+    "truncated": "`too_long: truncate` cuts {}",
+    "no_target": "it skips {} for want of a target",
+}
+RAISE_LIMIT = "raise `max_length` and the batch's limit"
+SAMPLED_STEPS = 4096
+# Steps differ widely if the top tenth hold this many times the targets of the bottom tenth.
+WIDE_SPREAD = 2
 
 
 def warnings_for(run: Run) -> list[str]:
@@ -38,10 +55,10 @@ def _about_slots(split: Split, number: int, name: str) -> Iterator[str]:
         return
     names, limit = list(largest.widths), largest.max_tokens
     searched = "" if largest.is_exact and schedule.length else " early in the run"
-    counted = "a row's tokens but not each column's padding" if rules.summed else "one sequence of a row"
+    what = "a row's tokens but not each column's padding" if rules.summed else "one sequence of a row"
     first = "" if set(names) <= set(rules.measured) else "remove `length`, and then "
     yield (
-        f"`max_tokens: {limit}` does not bound a whole batch, as it counts {counted}: the largest{searched} holds "
+        f"`max_tokens: {limit}` does not bound a whole batch, as it counts {what}: the largest{searched} holds "
         f"{largest.slots:,} slots in {' and '.join(map(repr, names))}. If that is too many, {first}divide `max_tokens` "
         f"by {len(names)}: with {limit // len(names)}, no batch holds more than {limit:,}. "
         "Or limit batches by `max_rows` and `max_length` alone"
@@ -83,3 +100,76 @@ def _about_sources(run: Run) -> Iterator[str]:
                         "value, which a regression loss does not ignore; "
                         "leave them out with `batch.mask(column)`, or set `drop_remainder`"
                     )
+
+
+def shares_of(amount: Amount, source: PreparedSource) -> tuple[float, float]:
+    """Of the source's tokens, and of its targets."""
+    whole = source.whole
+    return amount.tokens / max(1, whole.tokens), amount.targets / max(1, whole.targets)
+
+
+def warnings_of_losses(source: PreparedSource) -> Iterator[str]:
+    counts, rules = source.counts, source.rules
+    lost = {reason: amount for reason, amount in source.lost.items() if reason in CAUSES}
+    total = sum(lost.values(), Amount())
+    if max(shares := shares_of(total, source)) > WARNING_SHARE:
+        parts = [
+            f"{share:.1%} of its {unit} ({amount:,} of {whole:,})"
+            for unit, share, amount, whole in [
+                ("tokens", shares[0], total.tokens, source.whole.tokens),
+                ("targets" if rules.targets_from else "rows", shares[1], total.targets, source.whole.targets),
+            ]
+            if amount
+        ]
+        causes = [CAUSES[reason].format(counted(counts[reason], "row")) for reason in lost]
+        can_split = not rules.summed and len(set(rules.groups.values())) == 1 and rules.targets_from
+        remedy = RAISE_LIMIT + ", or serve long rows in pieces with `too_long: split`" * bool(can_split)
+        yield (
+            f"{' and '.join(parts)} are never served, as {', and '.join(causes)}; "
+            f"{remedy if lost.keys() - {'no_target'} else 'check the labels'}"
+        )
+    if count := counts.get("one_sided"):
+        yield (
+            f"a pair needs a target in each of {rules.sides}, and those that lack one are skipped ({count:,}); "
+            + (f"if truncation cut their answers off, {RAISE_LIMIT}" if "truncated" in counts else "check the labels")
+        )
+    if count := counts.get("no_stop"):
+        yield (
+            f"truncation ends {counted(count, 'row')} within a trained answer and cuts its stop token off, so the "
+            f"model does not learn to stop there; {RAISE_LIMIT}, or set `too_long: skip`"
+        )
+
+
+def plan_warnings(schedule: Schedule) -> list[str]:
+    lr, found = schedule.job.lr, list(itertools.islice(_uneven_targets(schedule), 1))
+    ignored = lr.schedule == "constant" and bool(lr.warmup_steps or lr.warmup_ratio)
+    return found + ["lr: `constant` ignores the warm-up; use `schedule: constant_with_warmup`"] * ignored
+
+
+def _uneven_targets(schedule: Schedule) -> Iterator[str]:
+    """Each step's loss is a mean, so a token in a step of short rows counts for more than one among long rows."""
+    job, catalog, timeline = schedule.job, schedule.catalog, schedule.through(1)
+    if normalization(job) == "mean":
+        return
+    first_epoch = int(timeline.epoch_bounds[1])
+    sampled = np.arange(0, first_epoch, -(-first_epoch // SAMPLED_STEPS))
+    sizes = timeline.steps["rounds"][sampled]
+    references = timeline.references[expand_ranges(timeline.bounds[sampled], sizes)]
+    records, sources = catalog.records(references), catalog.sources(references)
+    steps = np.repeat(np.arange(len(sampled)), sizes)
+    for source in np.unique(sources).tolist():
+        name, limits = catalog.names[source], catalog.plan(source, 0, 0).limits
+        own = sources == source
+        full = own & (records["rows"] == catalog.ranks * limits.full_rows)
+        if limits.packed or job.loss_of(job.sources[name]) == "rows" or 2 * full.sum() <= own.sum():
+            continue
+        rounds = np.bincount(steps[full])
+        per_round = np.bincount(steps[full], records["targets"][full])[rounds > 0] / rounds[rounds > 0]
+        # Rounded inwards, so that one odd step among a few is no cause to warn.
+        few, many = np.percentile(per_round, 10, method="higher"), np.percentile(per_round, 90, method="lower")
+        if many >= WIDE_SPREAD * few > 0:
+            yield (
+                f"source {name!r}: with a fixed row count, some steps hold {many / few:.1f} times the targets of "
+                f"others, and `normalize: {normalization(job)}` weighs every step alike, which overweights short rows; "
+                "set `normalize: mean`, or limit batches by `max_tokens`"
+            )

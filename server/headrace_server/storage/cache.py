@@ -6,7 +6,9 @@ A process that may only read it saves no records, as they can be worked out agai
 
 import contextlib
 import errno
+import fcntl
 import functools
+import io
 import os
 import time
 import uuid
@@ -19,7 +21,6 @@ from pydantic import TypeAdapter, ValidationError
 
 from headrace.errors import CacheError
 from headrace_server.core.tasks import TaskRunner
-from headrace_server.storage.locks import lock_as_reader, lock_file
 
 CACHE_VERSION = "v1"
 SEAL_BYTES = 32
@@ -161,6 +162,9 @@ class Cache:
         """All of one kind, by key."""
         return _statuses((self.folder / kind).glob("??/*"))
 
+    def size(self) -> int:
+        return sum(own.size for kind in self.folder.glob("*") for own in self.files(kind.name).values())
+
     def remove_leftovers(self, dry_run: bool) -> int:
         """Removes what dead processes left behind, and gives its size."""
         partial = _statuses((self.folder / "partial").glob("*"))
@@ -209,3 +213,45 @@ def _statuses(paths: Iterable[Path]) -> dict[str, FileStatus]:
             status = os.lstat(path)
             found[path.name] = FileStatus(status.st_size, status.st_mtime)
     return found
+
+
+def lock_file(path: Path, shared: bool, wait: bool, touch: bool) -> IO[bytes]:
+    """Locks until the result is closed. Without `wait`, it raises BlockingIOError."""
+    while True:
+        with contextlib.ExitStack() as on_failure:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = on_failure.enter_context(_LockFile(path, "wb+" if touch else "ab+"))
+            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+            # A prune may have removed the file meanwhile, and nobody would see a lock on that.
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                    on_failure.pop_all()
+                    return file
+
+
+def lock_as_reader(path: Path, wait: bool) -> IO[bytes]:
+    """A reader cannot make a lock's file, and NFS gives it only shared locks. Those still keep writers out."""
+    try:
+        with contextlib.ExitStack() as on_failure:
+            file = on_failure.enter_context(_LockFile(path, "rb"))
+            fcntl.flock(file, fcntl.LOCK_SH | (0 if wait else fcntl.LOCK_NB))
+            on_failure.pop_all()
+            return file
+    except BlockingIOError:
+        raise
+    except OSError:
+        return io.BytesIO()
+
+
+class _LockFile(io.FileIO):
+    """A forked child shares the lock, and would keep it after its owner closed the file. So the owner unlocks."""
+
+    def __init__(self, path: Path, mode: str) -> None:
+        self._owner = os.getpid()
+        super().__init__(path, mode)
+
+    def close(self) -> None:
+        if not self.closed and self._owner == os.getpid():
+            with contextlib.suppress(OSError):
+                fcntl.flock(self, fcntl.LOCK_UN)
+        super().close()

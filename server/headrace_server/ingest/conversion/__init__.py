@@ -11,8 +11,7 @@ from headrace.job.roles import IDS, LABELS, beside, is_ids
 from headrace_server.core.columns import Column
 from headrace_server.ingest.conversion import arrays, masks, objects
 from headrace_server.ingest.conversion.untokenized import read_column
-from headrace_server.ingest.findings import Findings
-from headrace_server.ingest.raw_batch import ColumnError, RawBatch, RowError, Values, listed
+from headrace_server.ingest.raw_batch import ColumnError, Findings, RawBatch, RowError, Values, listed
 from headrace_server.ingest.recipe import TEMPLATE_VARIABLES, TOOLS, ColumnRecipe, Recipe
 from headrace_server.ingest.tokenizing import ChatRow, Encoded, Encoder, encode_chats, encode_texts
 

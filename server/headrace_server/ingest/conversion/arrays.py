@@ -16,9 +16,8 @@ NULL_IN_LIST = "has a null in its list; fill it in, or remove the row"
 
 
 def is_list(kind: pa.DataType) -> bool:
-    return isinstance(
-        kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
-    )
+    views = pa.ListViewType | pa.LargeListViewType
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType | views)
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -30,9 +29,7 @@ def can_serve(kind: pa.DataType) -> bool:
         return True
     for _ in range(2):
         kind = kind.value_type if is_list(kind) else kind
-    return any(
-        test(kind) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_null)
-    )
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind in (pa.bool_(), pa.null())
 
 
 def unwrapped(array: pa.Array) -> pa.Array:

@@ -31,10 +31,8 @@ def to_arrow(values: list[Any], as_text: bool) -> tuple[pa.Array | None, bool]:
     wrong = [at for at, shape in enumerate(shapes) if shape and (shape != usual or "mixed" in shape or _HUGE in shape)]
     # An empty list fits any list.
     wrong = [at for at in wrong if values[at] != [] or not usual.startswith("a list")] or list(range(len(values)))
-    others = "" if shapes[wrong[0]] == usual else f" where most rows hold {usual}"
-    raise RowError(
-        wrong, f"holds {shapes[wrong[0]]}, {brief(values[wrong[0]])},{others}; correct it".replace(",;", ";")
-    )
+    others = "" if shapes[wrong[0]] == usual else f", where most rows hold {usual}"
+    raise RowError(wrong, f"holds {shapes[wrong[0]]}, {brief(values[wrong[0]])}{others}; correct it")
 
 
 def _shape(value: Any, depth: int = 0) -> str | None:

@@ -8,9 +8,9 @@ import pyarrow as pa
 from headrace.job.roles import IDS, LABELS, is_ids, is_labels
 from headrace_server.core.columns import Column
 from headrace_server.ingest.conversion import arrays, cells, objects
+from headrace_server.ingest.files import SIZES
 from headrace_server.ingest.raw_batch import ColumnError, RawBatch, RowError, Values, listed
 from headrace_server.ingest.recipe import ANY_NUMBER, ColumnRecipe, Recipe
-from headrace_server.ingest.sizes import SIZES
 
 NUMERIC = (LABELS, IDS)
 

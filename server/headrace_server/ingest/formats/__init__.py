@@ -28,8 +28,7 @@ def format_of(file: File, reading: Reading) -> Format:
         return stated
     *_, inner, ending = ["", "", *file.name.rpartition("/")[2].lower().split(".")[1:]]
     if not (found := FORMATS.get(inner if ending in COMPRESSED else ending)):
-        raise DataError(
-            f"{file.name} has no known ending ({', '.join(FORMATS)}); set `format`, or leave it out with a glob"
-        )
+        known = ", ".join(FORMATS)
+        raise DataError(f"{file.name} has no known ending ({known}); set `format`, or leave it out with a glob")
     tabular = reading.delimiter or reading.column_names or reading.quotes is not None or reading.header
     return delimited if found is text and tabular else found

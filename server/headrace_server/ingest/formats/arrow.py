@@ -7,14 +7,12 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from headrace.errors import DataError
-from headrace_server.ingest.files import File
-from headrace_server.ingest.formats import concatenation
-from headrace_server.ingest.formats.base import Piece, Split, check_fields
-from headrace_server.ingest.formats.batches import StoredBatch, copied_pieces, numbered, split_at_batches
+from headrace_server.ingest.files import SIZES, File
+from headrace_server.ingest.formats import base, concatenation
+from headrace_server.ingest.formats.base import Piece, Split, StoredBatch
 from headrace_server.ingest.formats.streams import decompressed, is_compressed
 from headrace_server.ingest.raw_batch import RawBatch, paths_in
 from headrace_server.ingest.recipe import Recipe
-from headrace_server.ingest.sizes import SIZES
 from headrace_server.ingest.stores import is_url
 
 IS_TEXT = False
@@ -28,17 +26,17 @@ def split(file: File, recipe: Recipe) -> Split:
                 StoredBatch(batch.num_rows, batch.get_total_buffer_size(), end, map(_validated, [batch]))
                 for batch, end in reader.batches()
             )
-            yield from split_at_batches(units, recipe)
+            yield from base.split_at_batches(units, recipe)
         else:
-            yield from copied_pieces((_validated(batch) for batch, _ in reader.batches()), 0)
+            yield from base.copied_pieces((_validated(batch) for batch, _ in reader.batches()), 0)
 
 
 def read(file: File, piece: Piece, recipe: Recipe, copy: bytes | None) -> Iterator[RawBatch]:
     if copy is not None:
-        yield from numbered(pa.ipc.open_stream(copy), piece.before)
+        yield from base.numbered(pa.ipc.open_stream(copy), piece.before)
         return
     with _opened(file, recipe, check_concatenation=piece.stop is None) as reader:
-        yield from numbered((_validated(batch) for batch, _ in reader.batches(piece)), piece.before)
+        yield from base.numbered((_validated(batch) for batch, _ in reader.batches(piece)), piece.before)
 
 
 class _Reader:
@@ -59,7 +57,7 @@ class _Reader:
         unchecked = True
         for batch, end in self._batches(piece):
             if unchecked and batch.num_rows:  # an empty shard may have any columns, or none
-                check_fields(self._name, self._fields, list(paths_in(self._reader.schema)))
+                base.check_fields(self._name, self._fields, list(paths_in(self._reader.schema)))
                 unchecked = False
             yield batch.select(self._columns), end
 
@@ -82,9 +80,7 @@ class _Reader:
             trailer = self._stream.read(SIZES.trailer_bytes)
             concatenation.refuse_joined(self._name, trailer, concatenation.ARROW_BOUNDARY)
         elif not self.has_footer and self._stream.read(64).strip(b"\0"):
-            raise DataError(
-                f"{self._name} goes on after its stream ends, as joined files do; keep each in its own file"
-            )
+            raise DataError(f"{self._name} goes on after its stream ends, as joined files do; keep each apart")
 
 
 def _validated(batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from headrace_server.ingest.sizes import SIZES
+from headrace_server.ingest.files import SIZES
 
 _DATA = re.compile(r"\[?[-+]?[\d.,]+\]?|\[.*\]")
 
@@ -39,10 +39,6 @@ def without_lines(text: str, count: int) -> str:
 
 def is_blank(cells: Sequence[str]) -> bool:
     return not any(map(str.strip, cells))
-
-
-def is_spaced(cells: Sequence[str]) -> bool:
-    return len(cells) > 1 and [cell[:1] == " " for cell in cells] == [False] + [True] * (len(cells) - 1)
 
 
 def looks_like_data(cell: str) -> bool:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from headrace.errors import DataError
-from headrace_server.ingest.sizes import SIZES
+from headrace_server.ingest.files import SIZES
 
 PARQUET_BOUNDARY, ARROW_BOUNDARY = b"PAR1PAR1", b"ARROW1ARROW1\0\0"
 # In Arrow's File.fbs: the Footer's field for its record batches, and a Block's offset and two lengths.

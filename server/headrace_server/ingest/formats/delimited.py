@@ -11,12 +11,11 @@ import numpy as np
 
 from headrace.errors import DataError
 from headrace_server.ingest.files import File
-from headrace_server.ingest.findings import Findings
 from headrace_server.ingest.formats.base import BATCH_ROWS, Dialect, Piece, Split, check_fields
 from headrace_server.ingest.formats.cells import CsvError, folded, is_blank, looks_like_data, reader_of, without_lines
 from headrace_server.ingest.formats.dialects import dialect_of
 from headrace_server.ingest.formats.streams import NOT_UTF8, Chunk, Cutter, TextFile, after_last_line
-from headrace_server.ingest.raw_batch import RawBatch, brief
+from headrace_server.ingest.raw_batch import Findings, RawBatch, brief
 from headrace_server.ingest.recipe import Recipe
 
 IS_TEXT = True
@@ -44,7 +43,7 @@ def read(file: File, piece: Piece, recipe: Recipe, copy: bytes | None) -> Iterat
         return
     wanted = _wanted(file, dialect, recipe)
     is_stated = recipe.reading.header is not None  # then every row below the header is data
-    header = dialect.header if len(dialect.names) > 1 and not is_stated else None
+    header = dialect.header if len(dialect.names) > 1 and not is_stated else []
     records: list[Record] = []
     repeats: list[int] = []
     for chunk in text.chunks(piece, copy, _cutter(dialect)):
@@ -85,7 +84,7 @@ def _may_be_total(last: Record, text: TextFile, dialect: Dialect, recipe: Recipe
     totals = {at: total for at, cell in enumerate(cells) if (total := _number(cell, decimal))}
     sums, terms = dict.fromkeys(totals, 0.0), dict.fromkeys(totals, 0)
     for chunk in text.chunks(cut=_cutter(dialect)):
-        for above, row in _records(text.file, chunk, dialect, None, []):
+        for above, row in _records(text.file, chunk, dialect, [], []):
             for at in totals if above < line and not isinstance(row, str) else ():
                 if at < len(row) and (value := _number(row[at], decimal)):
                     sums[at] += value
@@ -131,9 +130,7 @@ def _cutter(dialect: Dialect) -> Cutter:
     return after_last_record
 
 
-def _records(
-    file: File, chunk: Chunk, dialect: Dialect, header: list[str] | None, repeats: list[int]
-) -> Iterator[Record]:
+def _records(file: File, chunk: Chunk, dialect: Dialect, header: list[str], repeats: list[int]) -> Iterator[Record]:
     """The lines of rows that equal `header` go to `repeats`."""
     before = max(chunk.before, dialect.header_lines)
     text = without_lines(chunk.data.decode(errors="surrogateescape"), before - chunk.before)

@@ -6,21 +6,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from headrace.errors import DataError
+from headrace_server.ingest.files import SIZES
 from headrace_server.ingest.formats.base import Dialect
-from headrace_server.ingest.formats.cells import (
-    CsvError,
-    folded,
-    is_blank,
-    is_spaced,
-    looks_like_data,
-    reader_of,
-    without_lines,
-)
-from headrace_server.ingest.formats.headers import MOST_TITLE_ROWS, Header, Row, header_among, header_with
+from headrace_server.ingest.formats.cells import CsvError, folded, is_blank, looks_like_data, reader_of, without_lines
+from headrace_server.ingest.formats.headers import MOST_TITLE_ROWS, Header, Row, header_among, header_with, is_spaced
 from headrace_server.ingest.formats.streams import NOT_UTF8, TextFile
 from headrace_server.ingest.raw_batch import brief
 from headrace_server.ingest.recipe import Recipe
-from headrace_server.ingest.sizes import SIZES
 
 DELIMITERS = ",\t;|"
 SAMPLE_ROWS = 200
@@ -29,7 +21,7 @@ _DECIMAL_COMMA = re.compile(r"\s*-?[\d.]+,(\d\d?|\d{4,})\s*")
 _QUOTED_CELL = re.compile(rb'"[^"]*(?:""[^"]*)*"(?=[\t\r\n]|\Z)')
 _OPEN_CELL = re.compile(rb'"[^"]*(?:""[^"]*)*\Z')
 _REST_OF_CELL = re.compile(rb"[^\t\n]*")
-_STATE_QUOTES = "set `quotes: true` or `quotes: false`"
+_SET_QUOTES = "set `quotes: true` or `quotes: false`"
 
 
 class _Guess(NamedTuple):
@@ -165,7 +157,7 @@ def _rows(head: _Head, delimiter: str, quotes: bool, spaced: bool) -> Iterator[R
 def _tabs_have_quotes(text: TextFile, header_line: int) -> bool:
     """Spreadsheets and pandas quote cells between tabs, and most corpora do not. All cells must agree on which."""
     seen: dict[str, str] = {}  # the first cell of each kind
-    chunks = text.chunks()
+    name, chunks = text.file.name, text.chunks()
     for data, before in chunks:
         at = 0
         while (at := data.find(b'"', at)) >= 0 and not {"text", "enclosed"} <= seen.keys():
@@ -188,13 +180,9 @@ def _tabs_have_quotes(text: TextFile, header_line: int) -> bool:
                 seen[kind] = f"line {line}: the quotes of {brief(cell[0].decode(errors='replace'))}"
             at = cell.end()
         if {"text", "enclosed"} <= seen.keys():
-            raise DataError(
-                f"{text.file.name}, {seen['enclosed']} enclose the cell, but {seen['text']} are text; {_STATE_QUOTES}"
-            )
+            raise DataError(f"{name}, {seen['enclosed']} enclose the cell, but {seen['text']} are text; {_SET_QUOTES}")
     if seen.keys() == {"either"}:
-        raise DataError(
-            f"{text.file.name}, {seen['either']} may enclose the cell or belong to its text; {_STATE_QUOTES}"
-        )
+        raise DataError(f"{name}, {seen['either']} may enclose the cell or belong to its text; {_SET_QUOTES}")
     return "enclosed" in seen
 
 

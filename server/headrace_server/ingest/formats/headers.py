@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from headrace_server.ingest.formats.cells import folded, is_spaced, looks_like_data
+from headrace_server.ingest.formats.cells import folded, looks_like_data
 
 MOST_TITLE_ROWS = 30
 # Further down, a row that reads like a header is more likely data.
@@ -75,6 +75,10 @@ def header_among(rows: list[Row], is_named_delimiter: bool) -> Header:
         return Header(number, number - 1)
     alternative = _header_below(rows[number:])
     return Header(number, number + alternative if alternative else None)
+
+
+def is_spaced(cells: list[str]) -> bool:
+    return len(cells) > 1 and [cell[:1] == " " for cell in cells] == [False] + [True] * (len(cells) - 1)
 
 
 def _has_gap_below(rows: list[Row], number: int) -> bool:

@@ -13,14 +13,12 @@ import numpy as np
 from pydantic_core import from_json
 
 from headrace.errors import DataError
-from headrace_server.ingest.files import File
+from headrace_server.ingest.files import SIZES, File
 from headrace_server.ingest.formats.base import BATCH_ROWS, Piece, Split, in_groups
-from headrace_server.ingest.formats.json_arrays import Elements
-from headrace_server.ingest.formats.json_values import marked_in, with_marks
+from headrace_server.ingest.formats.json_arrays import Elements, marked_in, with_marks
 from headrace_server.ingest.formats.streams import NOT_UTF8, TextFile, lines_of
 from headrace_server.ingest.raw_batch import RawBatch, brief, listed
 from headrace_server.ingest.recipe import Recipe
-from headrace_server.ingest.sizes import SIZES
 
 IS_TEXT = True
 MAX_FIELDS = 1_000
@@ -67,9 +65,8 @@ def _rows(file: File, recipe: Recipe, lines: Sequence[bytes], places: Any, unit:
             parsed = from_json(line, cache_strings="keys")
         except ValueError as error:
             if _OPENS_AN_ARRAY.fullmatch(line):  # skipping it would lose every element that a comma follows
-                raise DataError(
-                    f"{file.name}, line {places[len(objects)]}: an array begins here; remove the text above it"
-                ) from None
+                where = f"{file.name}, line {places[len(objects)]}"
+                raise DataError(f"{where}: an array begins here; remove the text above it") from None
             if (parsed := _marked_object(line)) is None:
                 unread[len(objects)], parsed = _why_not_json(line, error), {}
             else:
@@ -92,9 +89,8 @@ def _rows(file: File, recipe: Recipe, lines: Sequence[bytes], places: Any, unit:
         wanted = recipe.fields + recipe.optional
         names = list({name.rsplit(".", dots)[0]: 0 for name in wanted for dots in range(name.count(".") + 1)})
         names = [name for name in names if "." not in name or any(name in each for each in objects)]
-    rows = RawBatch(
-        {name: [each.get(name) for each in objects] for name in names}, np.asarray(places), unit, False, unread
-    )
+    fields = {name: [each.get(name) for each in objects] for name in names}
+    rows = RawBatch(fields, np.asarray(places), unit, unread=unread)
     for name in recipe.fields or ():
         values = rows.get(name) or []
         if None in values and not recipe.may_lack(name):

@@ -6,13 +6,11 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from headrace_server.ingest.files import File
-from headrace_server.ingest.formats import concatenation
-from headrace_server.ingest.formats.base import BATCH_ROWS, Piece, Split, check_fields, check_is_data
-from headrace_server.ingest.formats.batches import StoredBatch, numbered, split_at_batches
+from headrace_server.ingest.files import SIZES, File
+from headrace_server.ingest.formats import base, concatenation
+from headrace_server.ingest.formats.base import Piece, Split, StoredBatch
 from headrace_server.ingest.raw_batch import RawBatch, paths_in
 from headrace_server.ingest.recipe import Recipe
-from headrace_server.ingest.sizes import SIZES
 from headrace_server.ingest.stores import READ_AHEAD_BYTES, is_url
 
 IS_TEXT = False
@@ -21,18 +19,17 @@ IS_TEXT = False
 def split(file: File, recipe: Recipe) -> Split:
     with _opened(file, recipe, check_concatenation=True) as reader:
         groups = range(reader.parquet.num_row_groups)
-        yield from split_at_batches(
-            (StoredBatch(*reader.measure(at), at + 1, reader.batches(at)) for at in groups), recipe
-        )
+        units = (StoredBatch(*reader.measure(at), at + 1, reader.batches(at)) for at in groups)
+        yield from base.split_at_batches(units, recipe)
 
 
 def read(file: File, piece: Piece, recipe: Recipe, copy: bytes | None) -> Iterator[RawBatch]:
     if copy is not None:
-        yield from numbered(pa.ipc.open_stream(copy), piece.before)
+        yield from base.numbered(pa.ipc.open_stream(copy), piece.before)
         return
     with _opened(file, recipe, check_concatenation=piece.stop is None) as reader:
         numbers = range(reader.parquet.num_row_groups)[piece.start : piece.stop]
-        yield from numbered((batch for number in numbers for batch in reader.batches(number)), piece.before)
+        yield from base.numbered((batch for number in numbers for batch in reader.batches(number)), piece.before)
 
 
 class _Reader:
@@ -40,7 +37,7 @@ class _Reader:
         self.parquet = parquet
         found = list(paths_in(parquet.schema_arrow))
         if parquet.metadata.num_rows:  # an empty shard may have any columns, or none
-            check_fields(file.name, recipe.fields, found)
+            base.check_fields(file.name, recipe.fields, found)
         self._fields = recipe.fields and recipe.fields + [name for name in recipe.optional if name in found]
         wanted = tuple(f"{name}." for name in self._fields or ()) or ""
         self._leaves = [at for at, leaf in enumerate(parquet.schema) if f"{leaf.path}.".startswith(wanted)]
@@ -55,7 +52,7 @@ class _Reader:
         rows, size = self.measure(number)
         if not rows:
             return
-        batch_rows = max(1, min(BATCH_ROWS, SIZES.batch_bytes * rows // max(1, size)))
+        batch_rows = max(1, min(base.BATCH_ROWS, SIZES.batch_bytes * rows // max(1, size)))
         yield from self.parquet.iter_batches(batch_rows, [number], self._fields, use_threads=False)
 
 
@@ -63,7 +60,7 @@ class _Reader:
 def _opened(file: File, recipe: Recipe, check_concatenation: bool) -> Iterator[_Reader]:
     """Only one task checks for concatenated files: the one that splits this file, or reads all of it."""
     with file.open() as stream:
-        check_is_data(file.name, stream.read_at(min(32, file.size), 0))
+        base.check_is_data(file.name, stream.read_at(min(32, file.size), 0))
         buffer = READ_AHEAD_BYTES if is_url(file.location) else 2**20
         parquet = pq.ParquetFile(stream, buffer_size=buffer, pre_buffer=False, page_checksum_verification=True)
         if check_concatenation:

@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from headrace.errors import DataError, LimitError
-from headrace_server.ingest.files import File
+from headrace_server.ingest.files import SIZES, File
 from headrace_server.ingest.formats.base import Dialect, Piece, Split, check_is_data, in_groups
 from headrace_server.ingest.recipe import Reading
-from headrace_server.ingest.sizes import SIZES
 from headrace_server.ingest.stores import READ_AHEAD_BYTES, is_url
 
 _CODECS: dict[bytes, Callable[[Any], Any]] = {

@@ -7,13 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import DataError
-from headrace_server.ingest.files import File
-from headrace_server.ingest.formats.base import BATCH_ROWS, Piece, Split, check_fields, in_groups
-from headrace_server.ingest.formats.batches import copied_pieces
+from headrace_server.ingest.files import SIZES, File
+from headrace_server.ingest.formats.base import BATCH_ROWS, Piece, Split, check_fields, copied_pieces, in_groups
 from headrace_server.ingest.formats.streams import NOT_UTF8, TextFile, lines_of
 from headrace_server.ingest.raw_batch import RawBatch
 from headrace_server.ingest.recipe import Recipe
-from headrace_server.ingest.sizes import SIZES
 
 IS_TEXT = True
 FIELD = "text"

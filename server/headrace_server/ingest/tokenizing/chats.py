@@ -4,9 +4,9 @@ import functools
 from collections.abc import Collection
 from typing import NamedTuple
 
+from headrace_server.ingest.files import SIZES
 from headrace_server.ingest.raw_batch import brief
 from headrace_server.ingest.recipe import ChatRecipe
-from headrace_server.ingest.sizes import SIZES
 from headrace_server.ingest.tokenizing import completeness
 from headrace_server.ingest.tokenizing.completeness import Fault, Part, lost_part, missing_parts, parts_of
 from headrace_server.ingest.tokenizing.messages import ROLES, Chat, ChatError, function_of, too_long, weight_of
@@ -47,9 +47,8 @@ class ChatRenderer:
     def __init__(self, template: ChatTemplate, added_tokens: Collection[str] = ()) -> None:
         self._template, self._eos = template, template.special_tokens.get("eos_token", "")
         self._turns = TurnFinder(template, added_tokens, self._eos)
-        self._bounding_tokens = tuple(
-            filter(None, [template.special_tokens.get("bos_token"), *self._turns.stop_tokens])
-        )
+        bos = template.special_tokens.get("bos_token")
+        self._bounding_tokens = tuple(filter(None, [bos, *self._turns.stop_tokens]))
         self._unknown_stops = tuple(token for token in self._turns.stop_tokens if token not in added_tokens)
 
     def render(self, given: Chat, recipe: ChatRecipe) -> Rendered:

@@ -23,17 +23,8 @@ from headrace_server.ingest.tokenizing.templates import ChatTemplate
 
 # White space, and the switches that some templates take out of a prompt.
 _NOT_CONTENT = re.compile(r"\s+|/(no_?)?think\b")
-_SUBJECTS = {
-    "lost_messages": "message",
-    "lost_reasoning": "reasoning",
-    "lost_tool_calls": "tool call",
-    "lost_tools": "tool",
-}
-_OTHER_KEYS = dict.fromkeys(REASONING_KEYS, "lost_reasoning") | {
-    "function_calls": "lost_tool_calls",
-    "functions": "lost_tools",
-    "tools": "lost_tools",
-}
+_TOOL_KEYS = {"function_calls": "lost_tool_calls", "functions": "lost_tools", "tools": "lost_tools"}
+_OTHER_KEYS = dict.fromkeys(REASONING_KEYS, "lost_reasoning") | _TOOL_KEYS
 
 
 class Fault(NamedTuple):
@@ -57,9 +48,8 @@ def parts_of(chat: Chat) -> list[Part]:
         if len(message) == 2 and type(content) is str and "</think>" not in content:
             parts.append(Part("lost_messages", at, content))
         else:
-            parts += (
-                Part(kind, at, own) for kind, own in _words_in(message) if at == final or kind != "lost_reasoning"
-            )
+            words = _words_in(message)
+            parts += (Part(kind, at, own) for kind, own in words if at == final or kind != "lost_reasoning")
     return [part for part in parts if part.words and not part.words.isspace()]
 
 
@@ -87,8 +77,9 @@ def faults_in_text(template: ChatTemplate, chat: Chat, parts: list[Part], text: 
 
 def lost_part(chat: Chat, part: Part, how: str) -> Fault:
     owner = f" of message {part.message} ({chat.messages[part.message]['role']})" if part.message >= 0 else ""
-    subject = "text" if part.kind == "lost_messages" else _SUBJECTS[part.kind]
-    remedy = f"name a `chat_template` that writes every {_SUBJECTS[part.kind]}, or correct the row"
+    noun = part.kind.removeprefix("lost_").removesuffix("s").replace("_", " ")
+    subject = "text" if noun == "message" else noun
+    remedy = f"name a `chat_template` that writes every {noun}, or correct the row"
     return Fault(part.kind, f"loses the {subject} {brief(part.words)}{owner}, {how}; {remedy}")
 
 

@@ -5,6 +5,7 @@ import itertools
 import threading
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,11 +19,9 @@ from headrace_server.ingest.recipe import Vocabulary
 from headrace_server.ingest.tokenizing.loading import load_tokenizer
 from headrace_server.storage.cache import Cache
 
-MOST_LOADED = 4
 TOKENS = ColumnType("list", "int64")
 
 _loading = threading.Lock()
-_loaded: dict[tuple[str, int | None], Any] = {}  # the least recently used first
 
 
 class Encoded(NamedTuple):
@@ -33,19 +32,19 @@ class Encoded(NamedTuple):
 
 
 def tokenizer_of(cache: Cache, digest: str, truncate: int | None = None) -> Any:
-    """Loading takes up to seconds, so a process keeps a few."""
-    with _loading:
-        if (tokenizer := _loaded.pop((digest, truncate), None)) is None:
-            if (content := cache.load_bytes("tokenizers", digest)) is None:
-                cache.remove("tokenizers", digest)
-                raise StaleRunError("the cache lost its copy of the tokenizer; open the job again")
-            tokenizer = load_tokenizer(content)
-            if truncate:
-                tokenizer.enable_truncation(truncate)
-        _loaded[digest, truncate] = tokenizer
-        if len(_loaded) > MOST_LOADED:
-            del _loaded[next(iter(_loaded))]
-        return tokenizer
+    with _loading:  # it takes up to seconds, so threads wait for one of them
+        return _loaded(cache.root, digest, truncate)
+
+
+@functools.lru_cache(4)
+def _loaded(root: Path, digest: str, truncate: int | None) -> Any:
+    if (content := Cache(root).load_bytes("tokenizers", digest)) is None:
+        Cache(root).remove("tokenizers", digest)
+        raise StaleRunError("the cache lost its copy of the tokenizer; open the job again")
+    tokenizer = load_tokenizer(content)
+    if truncate:
+        tokenizer.enable_truncation(truncate)
+    return tokenizer
 
 
 class Encoder:

@@ -15,7 +15,7 @@ import xxhash
 
 from headrace.errors import DataError, JobError
 from headrace.job import Source
-from headrace_server.core.keys import key_of
+from headrace_server.core.digests import key_of
 from headrace_server.ingest.files import File, Roots
 from headrace_server.ingest.recipe import Vocabulary
 from headrace_server.storage.cache import Cache
@@ -25,13 +25,8 @@ VOCABULARY_VERSION = 1
 MAX_TOKENIZER_BYTES = 256 * 2**20
 MAX_TEMPLATE_BYTES = 2**20
 
-TOKENIZER, SETTINGS, TOKENS, TEMPLATE, MODEL = FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "config.json",
-)
+FILES = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "config.json"
+TOKENIZER, SETTINGS, TOKENS, TEMPLATE, MODEL = FILES
 # For tokenizers whose files leave these to a class in `transformers`.
 USUAL_TOKENS = {"pad_token": ("<pad>", "[PAD]"), "eos_token": ("</s>", "<eos>", "<|endoftext|>"), "bos_token": ("<s>",)}
 
@@ -42,9 +37,7 @@ def needs(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise JobError(
-            f"a `tokenizer` needs {module} where the data is read; install Headrace's `text` extra"
-        ) from None
+        raise JobError(f"a `tokenizer` needs {module} where data is read; install Headrace's `text` extra") from None
 
 
 def load_tokenizer(content: bytes) -> Any:
@@ -142,9 +135,8 @@ def _load_vocabulary(name: str, files: Mapping[str, bytes], cache: Cache) -> Voc
         raise DataError(f"cannot load the tokenizer {name} ({error}); save it again with `save_pretrained`") from None
     content = tokenizer.to_str().encode()
     cache.save_bytes("tokenizers", digest := xxhash.xxh3_128_hexdigest(content), content)
-    pad_id, eos_id = (
-        tokenizer.token_to_id(special[key]) if key in special else None for key in ("pad_token", "eos_token")
-    )
+    ids = {key: tokenizer.token_to_id(token) for key, token in special.items()}
+    pad_id, eos_id = ids.get("pad_token"), ids.get("eos_token")
     closes = single.special_tokens_mask[-1:] == [1]
     takes_segments = "token_type_ids" in (settings.get("model_input_names") or ["token_type_ids"])
     return Vocabulary(

@@ -9,9 +9,9 @@ import numpy as np
 from headrace.job.roles import IDS, LABELS, TOKEN_TYPES
 from headrace_server.core.arrays import Array, expand_ranges, offsets_of
 from headrace_server.core.columns import Column
+from headrace_server.ingest.files import SIZES
 from headrace_server.ingest.raw_batch import ColumnError, RowError
 from headrace_server.ingest.recipe import TextRecipe
-from headrace_server.ingest.sizes import SIZES
 from headrace_server.ingest.tokenizing.encoder import (
     TOKENS,
     Encoded,
