@@ -9,6 +9,16 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1"
 for name in [name for name in os.environ if name.startswith("HEADRACE_") or name in ("RANK", "WORLD_SIZE")]:
     del os.environ[name]
 
+SLOW_FOLDERS = {"deploy", "integrations", "server"}  # all their tests start processes or import a training framework
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        address = getattr(item, "callspec", None) and item.callspec.params.get("address")
+        if item.path.parent.name in SLOW_FOLDERS or "server" in item.fixturenames or address == "server":
+            item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture(autouse=True)
 def cache_folder(tmp_path_factory, monkeypatch):

@@ -69,6 +69,7 @@ def most_slots(batches):
 
 @pytest.mark.parametrize("length", [None, {"sum": SIDES}, SIDES[0]])
 @pytest.mark.parametrize("keys", [{"epochs": 3}, {"steps": 2}])
+@pytest.mark.slow
 def test_the_true_size_of_the_largest_batch_is_told_with_a_remedy_that_holds(tmp_path, source, length, keys):
     job = {
         "sources": {"a": source | {"length": length}},

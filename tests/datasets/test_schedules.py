@@ -31,6 +31,7 @@ def test_sources_keep_their_own_columns_limits_and_loss(tasks):
         assert (reviews.targets, reviews.weight, text.weight) == (2, 1, 1)
 
 
+@pytest.mark.slow
 def test_all_rules_at_once_resume_at_any_step_on_another_world_size(tasks, address):
     tasks["text"]["batch"] = {"layout": "packed"}
     job = {"sources": tasks, "epochs": 3, "curriculum": 1, "accumulate": 2, "mix": {"fillup": True}}
@@ -64,6 +65,7 @@ def test_weights_change_for_the_future_at_a_resume_and_no_row_repeats(tmp_path):
 
 
 @pytest.mark.parametrize("normalize", ["step", "source", "mean"])
+@pytest.mark.slow
 def test_weighted_losses_add_up_to_what_normalize_defines(tmp_path, normalize):
     sources = {name: write_tokens(tmp_path / f"{name}.parquet", random_lengths(9, seed=ord(name))) for name in "ab"}
     job = {"sources": sources, "mix": "together", "batch": {"max_tokens": 100}, "loss": "causal"}
@@ -111,6 +113,7 @@ def test_an_epoch_left_early_is_followed_by_the_next_with_its_own_size_and_order
     assert row_ids(firsts[0][1]) != row_ids(firsts[1][1])
 
 
+@pytest.mark.slow
 def test_shards_rotate_only_when_asked_and_an_endless_run_goes_round(tmp_path):
     # fairseq takes any path with a colon for a list of shards.
     paths = [write_tokens(tmp_path / f"part:{part}.parquet", [5] * 2, 2 * part) for part in range(2)]

@@ -60,6 +60,7 @@ def run_of(job):
 
 
 @pytest.mark.parametrize("length", [{"steps": 55}, {"epochs": "endless"}])
+@pytest.mark.slow
 def test_a_rare_source_of_large_rows_does_not_count_for_the_others(mixed, length):
     with headrace.Loader(mixed | length) as loader:
         assert [batch.source for batch in loader.step(51)] == ["text"] * 8
@@ -84,6 +85,7 @@ def growing(features, **job):
     return {"sources": features, "batch": {"max_rows": 4}, "ramp": ramp, "ranks": 1, **job}
 
 
+@pytest.mark.slow
 def test_a_late_step_is_refused_at_opening_for_the_real_world_size(features, small_limit):
     job = growing(features, steps=5010)
     with pytest.raises(headrace.LimitError, match="step 5,000 holds about 2 MiB for each rank in a world of 1"):
@@ -101,6 +103,7 @@ def test_a_late_step_is_refused_at_opening_for_the_real_world_size(features, sma
         {"batch": {}, "ramp": {"of": "max_rows", "unit": "epochs", "stages": {0: 4, 900: 16}}},
     ],
 )
+@pytest.mark.slow
 def test_an_endless_run_is_refused_by_the_largest_step_that_it_can_come_to(features, small_limit, change):
     job = growing(features, epochs="endless") | change
     with pytest.raises(headrace.LimitError, match="a later step of this endless run can hold about 2 MiB"):

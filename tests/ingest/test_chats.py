@@ -127,6 +127,7 @@ def chats(tmp_path_factory):
 
 
 @pytest.mark.parametrize("train_on", ["assistant", "last"])
+@pytest.mark.slow
 def test_a_real_template_without_markers_gets_the_right_labels(train_on, chats):
     rows = served(chats, tokenizer=SMOL, columns={"input_ids": {"chat": "messages", "train_on": train_on}})
     assert [row["input_ids"] for row in rows] == reference(SMOL).apply_chat_template(CHATS)["input_ids"]
@@ -135,6 +136,7 @@ def test_a_real_template_without_markers_gets_the_right_labels(train_on, chats):
 
 @pytest.mark.parametrize("has_markers", [True, False], ids=["markers", "no markers"])
 @pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.slow
 def test_every_style_of_template_gets_the_right_labels(name, has_markers, chats, tmp_path):
     template = marked(TEMPLATES[name])
     file = write(tmp_path / "chat.jinja", template if has_markers else marked(TEMPLATES[name], "", ""))
@@ -310,6 +312,7 @@ def test_a_template_with_no_headings_is_not_taken_for_one_that_always_adds_them(
         "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(22) }}",
     ],
 )
+@pytest.mark.slow
 def test_a_template_is_stopped_before_it_takes_much_memory_or_time(template):
     tracemalloc.start()
     try:

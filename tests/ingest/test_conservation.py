@@ -47,6 +47,7 @@ def one(folder, row, column=CHAT, template=PLAIN):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_content_reaches_a_template_in_a_form_that_it_reads(content, template, tmp_path):
     chat = [ASK, say("assistant", content)]
     assert one(tmp_path, chat, template=template) == ("(user)Rye?<end>(assistant)Sold out.<end>", "Sold out.<end>")
@@ -362,6 +363,7 @@ SHIPPED = [
 
 
 @pytest.mark.parametrize("name", [*OWN, *SHIPPED])
+@pytest.mark.slow
 def test_a_random_chat_is_conserved_or_refused(name, tmp_path):
     chance, numbers = random.Random(name), iter(range(10**6))
     chats = [random_chat(chance, lambda: f"w{next(numbers)}x") for _ in range(80)]

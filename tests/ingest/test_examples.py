@@ -27,7 +27,7 @@ from tests.ingest.support import (
 from tests.ingest.test_chats import expected_row, random_chats, smol_with_markers, turns
 from tests.support.servers import Server
 
-pytestmark = pytest.mark.usefixtures("known_tokenizers")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("known_tokenizers")]
 
 JOBS = Path(__file__).parents[2] / "examples" / "jobs"
 

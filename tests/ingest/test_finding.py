@@ -117,6 +117,7 @@ def test_a_saved_data_set_must_be_one_whole_split(tmp_path):
     assert column("n", tmp_path / "train") == [1]
 
 
+@pytest.mark.slow
 def test_folders_and_globs_mean_the_same_in_s3(put):
     for name in DATA + CLUTTER:
         put(f"globs/data/{name}", b"x")

@@ -92,6 +92,7 @@ def run_of(path):
 
 @pytest.mark.parametrize("cut", [False, True], ids=["whole", "in pieces"])
 @pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.slow
 def test_every_format_gives_the_same_batches_and_state(name, cut, tmp_path, tmp_path_factory, request):
     expected = run_of(write_parquet(tmp_path_factory.mktemp("plain") / "a.parquet", ROWS))
     if cut:
@@ -105,6 +106,7 @@ def test_every_format_gives_the_same_batches_and_state(name, cut, tmp_path, tmp_
 
 
 @pytest.mark.parametrize("writer", [write_parquet, write_arrow])
+@pytest.mark.slow
 def test_one_huge_row_group_or_batch_is_tokenized_in_many_tasks(writer, tmp_path, small_pieces, prepared_pieces):
     texts = sentences(600)
     path = writer(tmp_path / f"a.{writer.__name__[6:]}", {"text": texts})

@@ -69,6 +69,7 @@ contents.prepare_contents(Cache(), "data", listed, TaskRunner())
     assert subprocess.run([sys.executable, "-c", script]).returncode == 9
 
 
+@pytest.mark.slow
 def test_an_interrupted_preparation_goes_on_where_it_stopped(large, prepared_pieces, monkeypatch):
     interrupt(large, after=4)
     monkeypatch.setattr(contents, "split_file", None)  # the scan is not repeated either
@@ -76,6 +77,7 @@ def test_an_interrupted_preparation_goes_on_where_it_stopped(large, prepared_pie
     assert len(prepared_pieces) == len(contents_of(large).blocks) - 4
 
 
+@pytest.mark.slow
 def test_a_damaged_copy_of_a_compressed_piece_is_made_again(tmp_path, small_pieces):
     interrupt(path := compressed(write_jsonl(tmp_path / "a.jsonl", ROWS), "gzip", "gz"), after=4)
     write(next((Cache().folder / "spools").glob("*/*")), "damaged")
@@ -104,6 +106,7 @@ def test_damage_to_the_cache_is_noticed_and_repaired(kind, damage, tmp_path):
 
 
 @pytest.mark.parametrize("writes", [0, 1, 6, 17])
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_cache_valid(large, writes, monkeypatch):
     real_open, left = pathlib.Path.open, iter(range(writes))
 
@@ -142,6 +145,7 @@ def test_many_large_files_are_prepared_a_few_at_a_time(tmp_path, small_pieces, s
     assert not waiting
 
 
+@pytest.mark.slow
 def test_tokenized_parquet_is_prepared_without_pandas(tmp_path):
     path = write_parquet(
         tmp_path / "a.parquet", [{"input_ids": [1, 2], "s": s, "b": True, "f": 0.5} for s in ("a", None)]

@@ -9,6 +9,8 @@ import headrace
 from headrace_server.ingest.tokenizing.templates import FIXED_DATE
 from tests.ingest.chat_support import byte_tokenizer, call, say, serve
 
+pytestmark = pytest.mark.slow
+
 FOLDER = resources.files("trl") / "chat_templates"
 TEMPLATES = {path.name.removesuffix(".jinja"): path for path in FOLDER.iterdir() if path.name.endswith(".jinja")}
 SCHEMA = {"type": "object", "properties": {"at": {"type": "string", "description": "Where"}}, "required": ["at"]}

@@ -17,6 +17,7 @@ PAIRS = [{"text": "good", "label": "pos"}, {"text": "bad", "label": "neg"}, {"te
 @pytest.mark.parametrize("delimiter", ",;\t")
 @pytest.mark.parametrize("names", [["text", "label"], ["review", "mood"], ["review"]])
 @pytest.mark.parametrize("levels", [[None], [None] * 2, [None] * 3, ["i"], ["i", "j", "k"], [None, "j"]])
+@pytest.mark.slow
 def test_the_index_columns_of_pandas_do_not_hide_the_header(levels, names, delimiter, tmp_path):
     rows = [dict(zip(names, pair.values())) for pair in PAIRS]
     index = pd.MultiIndex.from_arrays([list("xyz")] * len(levels), names=levels)

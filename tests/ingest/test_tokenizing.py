@@ -56,6 +56,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", [GPT2, BERT, T5, ROBERTA, SMOL])
+@pytest.mark.slow
 def test_texts_pairs_and_padding_equal_transformers(name, texts):
     tokenizer = reference(name)
     columns = {
@@ -111,6 +112,7 @@ def test_where_transformers_rebuilds_a_tokenizer_the_file_counts_and_a_saved_cop
 
 
 @pytest.mark.parametrize("name", [GPT2, T5, SMOL])
+@pytest.mark.slow
 def test_a_prompt_and_its_completion_get_the_ids_of_the_joined_text_and_trl_s_labels(name, tmp_path):
     from trl.data_utils import common_prefix_length
 

@@ -84,6 +84,7 @@ def test_a_name_stays_as_typed(load, name):
     ],
     ids=lambda _: "",
 )
+@pytest.mark.slow
 def test_an_unclear_file_is_refused_with_its_path_and_the_cause(load, content, reason):
     with pytest.raises(JobError, match=f"job.yaml: .*{reason}"):
         load(content)

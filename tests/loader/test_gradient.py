@@ -1,11 +1,14 @@
 """Two real gloo processes give the gradient of one big batch."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import headrace
 from tests.support.data import random_lengths, tokens_of, write_tokens
+
+pytestmark = pytest.mark.slow
 
 VOCABULARY = 50
 

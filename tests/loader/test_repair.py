@@ -73,6 +73,7 @@ def test_data_that_changed_after_the_cache_lost_it_stops_the_run(tmp_path, cache
             loader.step(1)
 
 
+@pytest.mark.slow
 def test_a_slow_first_run_shows_its_progress(tmp_path, monkeypatch, capsys):
     def slowly(*arguments, prepare=opening.prepare_source):
         arguments[-1].announce("preparing train", 1, 4)
@@ -86,6 +87,7 @@ def test_a_slow_first_run_shows_its_progress(tmp_path, monkeypatch, capsys):
     assert "headrace: preparing train (1 of 4)" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_frozen_holder_of_the_cache_runs_into_the_timeout(tmp_path, request, address, cache_folder):
     cache = Cache(request.getfixturevalue("server").cache if address else cache_folder)
     job = {"sources": write_tokens(tmp_path / "rows.parquet", [5]), "batch": {"max_rows": 1}}
@@ -93,6 +95,7 @@ def test_a_frozen_holder_of_the_cache_runs_into_the_timeout(tmp_path, request, a
         len(headrace.Loader(job, server=address, timeout=4))
 
 
+@pytest.mark.slow
 def test_a_rank_waits_past_its_timeout_for_another_that_is_still_preparing(tmp_path, monkeypatch):
     def slowly(*arguments, prepare=opening.prepare_source):
         for _ in range(30):

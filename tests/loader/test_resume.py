@@ -30,6 +30,7 @@ def state_at(job, step, address=None, world=2):
 
 
 @pytest.mark.parametrize("world", [1, 2, 3])
+@pytest.mark.slow
 def test_resuming_at_every_step_gives_the_same_rows_on_any_world_size(job, address, world):
     whole = rows_by_step(job, address, 2)
     for step in range(len(whole) + 1):

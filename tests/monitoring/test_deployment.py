@@ -28,6 +28,7 @@ def named_in(path):
 
 @needs("promtool")
 @pytest.mark.parametrize("arguments", ["check rules --lint-fatal alerts.yml", "test rules alerts.test.yml"])
+@pytest.mark.slow
 def test_promtool_passes_the_rules(arguments):
     result = subprocess.run(["promtool", *arguments.split()], cwd=ALERTS.parent, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

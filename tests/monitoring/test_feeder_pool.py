@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 from headrace_server.cluster.private import private_ray
 from headrace_server.core.counters import Counts
@@ -13,6 +14,8 @@ from headrace_server.monitoring.feeder_stats import FeederStats
 from headrace_server.storage.cache import Cache
 from tests.monitoring.support import ROOT
 from tests.support.servers import wait_until
+
+pytestmark = pytest.mark.slow
 
 
 def freeze_a_feeder():

@@ -19,7 +19,10 @@ from tests.support.servers import Server, own_port
 
 expect = pytest.importorskip("playwright.sync_api").expect
 expect.set_options(timeout=60_000)
-pytestmark = pytest.mark.skipif(not find_chromium(), reason="chromium is not installed; Debian has it")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not find_chromium(), reason="chromium is not installed; Debian has it"),
+]
 
 
 @pytest.fixture(scope="module")

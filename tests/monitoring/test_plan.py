@@ -43,6 +43,7 @@ def sources(tmp_path):
 
 
 @pytest.mark.parametrize("keys", JOBS.values(), ids=JOBS)
+@pytest.mark.slow
 def test_the_plan_equals_what_loaders_serve(tmp_path, sources, keys):
     job = {"sources": sources} | keys
     run = run_of(saved(tmp_path, job), "--ranks", 3)
@@ -148,6 +149,7 @@ def test_proposed_buckets_can_be_pasted_into_the_job_and_do_as_promised(tmp_path
     assert plan["useful_compute"] == pytest.approx(promised, abs=0.01) and plan["largest_batch"]["slots"] <= 512
 
 
+@pytest.mark.slow
 def test_a_server_gives_the_same_answers(tmp_path, sources, server):
     path = saved(tmp_path, {"sources": sources} | JOBS["tokens"])
     for question in ("plan", "--buckets", 3), ("rows", "--step", 4), ("rows", "--row", "code:7"):
@@ -189,6 +191,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_it_needs_no_extra_and_prints_nothing_but_json(tmp_path, sources):
     job = {"sources": sources} | JOBS["ramp"]
 

@@ -20,6 +20,8 @@ from tests.monitoring.support import DASHBOARD, HOSTILE, ROOT, Training, ask, ne
 from tests.support.data import random_lengths, write_tokens
 from tests.support.servers import Server, wait_until
 
+pytestmark = pytest.mark.slow
+
 COUNTERS = {f"{name}_served_total": name for name in ("tokens", "rows", "batches", "dummies", "slots")} | {
     "served_bytes_total": "bytes",
     "reconnects_total": "reconnects",

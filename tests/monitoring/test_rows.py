@@ -59,6 +59,7 @@ def places_in(by_rank):
 
 
 @pytest.mark.parametrize(("source", "keys"), JOBS.values(), ids=JOBS)
+@pytest.mark.slow
 def test_steps_and_rows_are_those_that_loaders_serve(tmp_path, files, monkeypatch, source, keys):
     monkeypatch.setitem(ORDERS, 1, functools.partial(ORDERS[1], smallest_window=1))
     tiny = write_tokens(tmp_path / "tiny.parquet", [3] * 14 + [2])

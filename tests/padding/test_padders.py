@@ -32,6 +32,7 @@ def tensors_of(batches):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("make", PADDERS)
+@pytest.mark.slow
 def test_random_frames_equal_a_plain_reference(make):
     padder = make()
     for seed in range(0, 600, 2):

@@ -92,6 +92,7 @@ def test_a_small_job_row_by_row():
 
 
 @pytest.mark.parametrize("name", JOBS)
+@pytest.mark.slow
 def test_every_step_holds_the_rows_it_always_has(name):
     assert order_of(name) == GOLDEN[name]
 

@@ -153,6 +153,7 @@ def check_coverage(plan):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_a_random_job_keeps_every_promise_on_any_world_size(seed):
     plan, rng = plan_of(seed), random.Random(seed)
     planned = plan.steps()
@@ -170,6 +171,7 @@ def test_a_random_job_keeps_every_promise_on_any_world_size(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS[::5])
+@pytest.mark.slow
 def test_a_step_is_the_same_whichever_steps_are_dealt_with_it(seed):
     plan = plan_of(seed)
     stop = min(len(plan), 15)
@@ -180,6 +182,7 @@ def test_a_step_is_the_same_whichever_steps_are_dealt_with_it(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS[1::5])
+@pytest.mark.slow
 def test_the_order_does_not_depend_on_the_length_of_the_run(seed):
     plan, (lengths, job) = plan_of(seed), random_job(seed)
     job["batch"]["drop_remainder"] = plan.job.batch.drop_remainder
@@ -192,6 +195,7 @@ def test_the_order_does_not_depend_on_the_length_of_the_run(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS[2::5])
+@pytest.mark.slow
 def test_an_infeed_batch_joins_the_batches_of_its_devices(seed):
     plan = plan_of(seed)
     stop = min(len(plan), 10)

@@ -21,6 +21,7 @@ BATCHES = [
 
 @pytest.mark.parametrize("batch", BATCHES, ids=str)
 @pytest.mark.parametrize(("rows", "ranks"), [(1, 1), (4, 3), (37, 37), (150, 75)])
+@pytest.mark.slow
 def test_a_summary_from_counts_equals_one_from_rows(batch, rows, ranks):
     catalog = Planned(skewed(rows), ranks=ranks, batch=batch, steps=3, **WEIGHTED).catalog
     for number in range(len(catalog.passes)):

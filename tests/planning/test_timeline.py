@@ -13,6 +13,7 @@ MIXES = [{"mode": "shuffled"}, {"mode": "weighted"}]
 
 
 @pytest.mark.parametrize("mix", MIXES)
+@pytest.mark.slow
 def test_growing_keeps_earlier_timelines_and_gives_the_steps_of_a_finite_run(mix):
     schedule = Planned(LENGTHS, epochs="endless", mix=mix, **KEYS).schedule
     early = schedule.through(10)
@@ -29,6 +30,7 @@ def test_growing_keeps_earlier_timelines_and_gives_the_steps_of_a_finite_run(mix
         assert timeline.epoch_bounds.tolist() == [0, *np.cumsum(np.bincount(timeline.steps["epoch"]))]
 
 
+@pytest.mark.slow
 def test_an_endless_run_copies_its_past_only_when_it_has_doubled():
     schedule = Planned([5] * 2000, batch={"max_rows": 1}, epochs="endless").schedule
     timelines = [schedule.through(stop) for stop in range(40_000, 160_000, 4000)]

@@ -29,6 +29,7 @@ def cut(lengths, **batch):
 
 
 @vectors("batch_size_schedule")
+@pytest.mark.slow
 def test_batch_sizes_ramp_as_in_pytext(given, expected):
     keys = {"start": "start_batch_size", "end": "end_batch_size", "period": "epoch_period", "every": "step_size"}
     ramp = {
@@ -46,6 +47,7 @@ def test_pools_are_sorted_as_in_pytext(given, expected):
 
 
 @vectors("token_batches")
+@pytest.mark.slow
 def test_token_batches_are_cut_as_in_fairseq(given, expected):
     batch = {"max_tokens": given["max_tokens"], "max_rows": given["max_sentences"], "rows_multiple": given["multiple"]}
     if given["max_tokens"] is None and given["max_sentences"] is None:
@@ -86,6 +88,7 @@ def test_batch_sizes_scale_as_in_lingvo(given, expected):
 
 
 @vectors("task_order")
+@pytest.mark.slow
 def test_sources_take_turns_as_in_emmental(given, expected):
     # A departure: Emmental passes over an empty source in silence and Headrace refuses one, so it is left out here.
     counts = {str(task): count for task, count in enumerate(given["batch_counts"]) if count}

@@ -24,6 +24,7 @@ def importers(folder, prefix):
     return {path.parts[0] for path, name in imports_in(folder) if name.partition(".")[0].startswith(prefix)}
 
 
+@pytest.mark.slow
 def test_only_the_cluster_knows_ray_and_only_the_api_knows_grpc():
     assert importers(SERVER, "ray") == {"cluster"} and importers(CLIENT, "ray") == set()
     assert importers(SERVER, "grpc") == {"api"}
@@ -47,6 +48,7 @@ def test_the_planner_imports_nothing_that_does_io_or_tells_the_time():
 
 
 @pytest.mark.parametrize("module", ["headrace", "headrace_server.local", "headrace_server.service"])
+@pytest.mark.slow
 def test_importing_brings_in_neither_torch_nor_ray(module):
     program = f"import sys, {module}; print(sorted({{'torch', 'ray', 'pandas'}} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

@@ -221,6 +221,7 @@ def caches(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", [make.__name__ for make in JOBS])
+@pytest.mark.slow
 def test_a_job_has_the_keys_it_always_has(name, caches, monkeypatch):
     cache, pinned = caches[name], PINNED["jobs"][name]
     monkeypatch.chdir(cache.parent)

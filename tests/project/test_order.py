@@ -136,6 +136,7 @@ def data(tmp_path_factory):
 
 @pytest.mark.filterwarnings("ignore::headrace.HeadraceWarning")
 @pytest.mark.parametrize("name", JOBS)
+@pytest.mark.slow
 def test_each_rank_gets_the_batches_it_always_has(name, data, monkeypatch):
     monkeypatch.chdir(data)
     assert digests_of(name) == json.loads(Path(__file__).with_name("order.json").read_text())[name]

@@ -106,6 +106,7 @@ def test_a_job_opened_on_the_cache_finds_its_run_and_keeps_its_blocks(release, m
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_a_cache_serves_its_run_and_needs_no_file_again(release):
     state, order, run, blocks = stored("state.json"), stored("order.json"), stored_run(), blocks_in_cache()
     batches = [batch for step in steps_after(state, 0, RANKS) for batch in step]
@@ -137,6 +138,7 @@ def test_a_cache_serves_its_run_and_needs_no_file_again(release):
         assert source["served"]["tokens"] == source["shards"][0]["tokens"]  # which the first release's records lack
 
 
+@pytest.mark.slow
 @pytest.mark.slow
 def test_a_cache_is_listed_and_pruned(release):
     blocks = blocks_in_cache()

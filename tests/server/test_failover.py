@@ -207,7 +207,7 @@ def test_a_killed_worker_node_and_a_restart_while_ray_still_lists_it(service, cl
 
 
 def await_full_buffer(loader):
-    wait_until(lambda: not loader._cursor._frames._has_room(), what="a full buffer")
+    wait_until(lambda: not loader._stream._cursor._frames._has_room(), what="a full buffer")
 
 
 def set_timeout(loader, seconds):

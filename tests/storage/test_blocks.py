@@ -29,6 +29,7 @@ def read(table, rows):
 
 
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.slow
 def test_any_rows_are_read_back_from_blocks_of_different_widths(seed):
     chance = np.random.default_rng(seed)
     ranges = [(0, 200), (-100, 2**15), (0, 2**16), (-(2**62), 2**62), (0, 1)]

@@ -41,6 +41,7 @@ def attempts(monkeypatch):
 
 
 @pytest.mark.parametrize("change", [{}, {"loss": "causal"}], ids=["same index", "new index"])
+@pytest.mark.slow
 def test_one_open_repairs_every_damaged_block(tmp_path, request, address, cache_folder, attempts, change):
     cache = request.getfixturevalue("server").cache if address else cache_folder
     others, job = blocks_in(cache), many_files(tmp_path / "data", 160)
@@ -55,6 +56,7 @@ def test_one_open_repairs_every_damaged_block(tmp_path, request, address, cache_
     assert served == sound and len(attempts) <= 5 and reopened <= 8
 
 
+@pytest.mark.slow
 def test_one_loop_repairs_every_damaged_block_and_prepares_each_once(tmp_path, cache_folder, attempts, monkeypatch):
     job, prepared = many_files(tmp_path / "data", 160), []
     with headrace.Loader(job) as loader:

@@ -60,6 +60,7 @@ def test_the_listing_names_each_data_set_with_its_size(three, cache_folder, monk
     assert all(path in run("--cache", cache_folder) for path in three)
 
 
+@pytest.mark.slow
 def test_a_prune_leaves_nothing_when_nothing_runs(three, tmp_path):
     served(write(tmp_path / "a.txt", "some text"), tokenizer=GPT2, columns={"input_ids": {"text": "text"}})
     before, size = files_in(Cache()), holdings(Cache()).bytes

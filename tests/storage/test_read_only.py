@@ -12,6 +12,8 @@ from headrace_server.storage.cache import Cache
 from tests.support.data import random_lengths, row_ids, write_tokens
 from tests.support.servers import HEADRACE, Server
 
+pytestmark = pytest.mark.slow
+
 READER = """
 import sys, headrace
 with headrace.Loader(sys.argv[1], device="cpu") as loader:

@@ -47,9 +47,9 @@ class JobStatusBuilder:
             "state": _state(group),
             "began": group.began,
             "ended": group.ended or None,
-            **plan.run_info,  # type: ignore[typeddict-item]
+            **plan.run_info,
             "step": step,
-            **plan.at(step),
+            **plan.at(step),  # type: ignore[typeddict-item]
             "steps_per_second": steps_per_second,
             "tokens_per_second": sum(rates.per_second(rates.tokens) for rates in reporting),
             "seconds_left": behind / steps_per_second if foreseeable else None,
