@@ -65,6 +65,8 @@ class Batch(MutableMapping[str, Any]):
         rest = self.split, self.tokens, self.targets, self.weight, self.is_dummy
         return Batch(dict(self._inputs), self._rows, self._number, *rest)
 
+    copy = __copy__
+
     def __repr__(self) -> str:
         shapes = ", ".join(f"{name}={list(value.shape)}" for name, value in self.items() if hasattr(value, "shape"))
         return f"Batch(source={self.source!r}, {shapes}, weight={self.weight:.4g}{', dummy' * self.is_dummy})"
@@ -93,15 +95,18 @@ class Batch(MutableMapping[str, Any]):
         """The string columns, with a value for each of `row_ids`."""
         return {name: array[self._own].to_pylist() for name, array in self._rows.strings.items()}
 
-    def lengths(self, column: str | None = None) -> torch.Tensor:
-        """A list column's length in each row, without padding. The default is the column that rows are measured by."""
+    def lengths(self, column: str | None = None, *, device: torch.device | str | None = None) -> torch.Tensor:
+        """A list column's length in each row, without padding. The default is the column that rows are measured by.
+
+        The host has these numbers, so `device="cpu"`, which `pack_padded_sequence` needs, never waits for a GPU.
+        """
         import torch
 
         own = self._rows.numbers[self._list_column(column).name].lengths
         assert own is not None
         lengths = np.zeros(max(self._rows.sizes[self._number], self._rows.shape_rows[self._number]), np.int64)
         lengths[: self._rows.sizes[self._number]] = own[self._rows.of_batch(self._number)]
-        return torch.from_numpy(lengths).to(self._device, non_blocking=True)
+        return torch.from_numpy(lengths).to(self._device if device is None else device, non_blocking=True)
 
     def mask(self, column: str | None = None) -> torch.Tensor:
         """True where a column holds a value, and False where it holds padding or a row that fills a fixed shape."""

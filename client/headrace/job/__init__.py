@@ -1,8 +1,9 @@
 """The job's schema."""
 
 from headrace.job.batching import Batching, Bucket, Ramp
+from headrace.job.columns import Column
 from headrace.job.model import Job, JobLike
 from headrace.job.schedules import LearningRate, Mix
-from headrace.job.sources import Column, Source
+from headrace.job.sources import Source
 
 __all__ = ["Batching", "Bucket", "Column", "Job", "JobLike", "LearningRate", "Mix", "Ramp", "Source"]

@@ -19,7 +19,7 @@ from headrace.errors import JobError
 from headrace.job.batching import Batching, Ramp
 from headrace.job.reading import explain, read_yaml
 from headrace.job.schedules import LearningRate, Mix
-from headrace.job.sources import Loss, Source
+from headrace.job.sources import Loss, MaskShare, Source
 from headrace.job.values import (
     MAX_ACCUMULATE,
     MAX_EPOCHS,
@@ -59,8 +59,12 @@ class Job(Section):
     curriculum: Position = Field(0, description="This many first epochs run from short rows to long.")
     loss: Loss | None = Field(
         None,
-        description="What a target is: the next token (`causal`), a label (`tokens`), or a row. "
+        description="What a target is: the next token (`causal`), a label (`tokens`), a hidden token (`masked`), "
+        "or a row. "
         "Default: `rows`, unless there are lists of labels.",
+    )
+    mask_share: MaskShare = Field(
+        0.15, description="With `loss: masked`, the share of a row's tokens that are targets."
     )
     normalize: Annotated[Literal["step", "source", "mean"], AnyCase] | None = Field(
         None, description="What `batch.weight` divides by. Default: `step`, or `source` where losses differ."
@@ -152,6 +156,9 @@ class Job(Section):
     def loss_of(self, source: Source) -> str:
         return source.loss or self.loss or "rows"
 
+    def mask_share_of(self, source: Source) -> float | None:
+        return (source.mask_share or self.mask_share) if self.loss_of(source) == "masked" else None
+
     def batch_of(self, source: Source, ramp_value: int | None = None) -> Batching:
         """A training source's settings while the ramp stands at a value."""
         ramped: dict[str, Any] = {self.ramp.of: ramp_value} if self.ramp and self.ramp.of != "accumulate" else {}
@@ -228,6 +235,10 @@ def _weighted_errors(job: Job) -> Iterator[str]:
 
 
 def _source_errors(job: Job) -> Iterator[str]:
+    sources = [*job.sources.values(), *job.eval.values()]
+    unmasked = [source for source in sources if job.loss_of(source) != "masked"]
+    if any(source.mask_share for source in unmasked) or (job.stated("mask_share") and unmasked == sources):
+        yield "`mask_share` has a meaning only with `loss: masked`; set that, or remove it"
     for name, source in job.sources.items():
         yield from _batch_errors(job, f"sources.{name}", source, job.smallest_batch_of(source))
     for name, source in job.eval.items():

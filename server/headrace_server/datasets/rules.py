@@ -21,6 +21,7 @@ class SourceUsage:
     loss: str | None
     batch: Batching  # the smallest
     training: bool
+    mask_share: float | None = None
 
 
 @dataclass(frozen=True)

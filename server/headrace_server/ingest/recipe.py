@@ -7,8 +7,8 @@ import functools
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
+from headrace.job.columns import is_system_field
 from headrace.job.roles import IDS, LABELS, attention_mask_of, beside, is_ids
-from headrace.job.sources import is_system_field
 from headrace_server.core.digests import key_of
 
 # Raise this when the same file and settings would give other blocks than before.

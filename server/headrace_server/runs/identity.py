@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from headrace.errors import StateError, VersionError
 from headrace.job import Job, Source
-from headrace.job.sources import Column, Fault
+from headrace.job.columns import Column, Fault
 from headrace.job.values import MAX_EPOCHS, MAX_RANKS, Section
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.datasets.prepared import PreparedSource
@@ -102,6 +102,8 @@ def _source_settings(job: Job, source: Source) -> dict[str, Any]:
     for name, column in (source.columns or {}).items():
         if column.max_length:
             settings[f"columns.{name}.max_length"] = column.max_length
+    if share := job.mask_share_of(source):
+        settings["mask_share"] = share
     return settings | {"loss": job.loss_of(source)} | _flat("batch", job.batch_of(source))
 
 

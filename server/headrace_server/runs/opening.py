@@ -71,10 +71,10 @@ def _listings_of(record: RunRecord) -> Listings:
 
 def _uses_of(job: Job) -> Iterator[tuple[str, str, Source, SourceUsage]]:
     """Each source and then each evaluation set, as what messages call it, its name, its settings and its usage."""
-    for name, source in job.sources.items():
-        yield "source", name, source, SourceUsage(source.loss or job.loss, job.smallest_batch_of(source), True)
-    for name, source in job.eval.items():
-        yield "evaluation set", name, source, SourceUsage(source.loss or job.loss, job.eval_batch_of(source), False)
+    for kind, sources, training in ("source", job.sources, True), ("evaluation set", job.eval, False):
+        for name, source in sources.items():
+            batch = job.smallest_batch_of(source) if training else job.eval_batch_of(source)
+            yield kind, name, source, SourceUsage(source.loss or job.loss, batch, training, job.mask_share_of(source))
 
 
 class Opener:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
-from headrace.job.sources import is_system_field
+from headrace.job.columns import is_system_field
 from headrace_server.ingest.files import SIZES
 from headrace_server.ingest.raw_batch import brief
 
