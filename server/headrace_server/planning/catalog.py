@@ -16,8 +16,8 @@ from headrace_server.planning.rounds import Rounds
 from headrace_server.planning.summary import ROUND, PassSummary, Summarizer
 from headrace_server.planning.windows import cut_window
 
-# Which round of which pass.
-REFERENCE = np.dtype([("pass", "<i4"), ("round", "<i4")])
+# Which round of which pass, and how many passes over the same rows came before. Passes may share an order.
+REFERENCE = np.dtype([("pass", "<i4"), ("round", "<i4"), ("earlier", "<i4")])
 
 # A weighted source reuses its orders after this many passes, so a tiny one need not be planned a million times.
 WEIGHTED_PASSES = 128
@@ -152,8 +152,8 @@ class PassCatalog:
         return np.array([self.passes[number].source for number in numbers.tolist()], np.int64)[inverse]
 
 
-def references_to(number: int, start: int, stop: int) -> Array:
+def references_to(number: int, earlier: int, start: int, stop: int) -> Array:
     references = np.empty(stop - start, REFERENCE)
-    references["pass"] = number
+    references["pass"], references["earlier"] = number, earlier
     references["round"] = np.arange(start, stop)
     return references

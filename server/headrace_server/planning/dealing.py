@@ -44,6 +44,10 @@ class RankBatches:
     shapes: Ints  # [batches, 2]: the bound and the rows of a fixed shape, or zeros
     weights: Floats
     rows: dict[int, Entries]  # by source, in the order of its batches
+    # `passes(source)` gives, for each of `rows[source]`, how many passes over those rows came before its own: 0 in the
+    # first, then 1, and so on. It is the same on any world size, and is worked out only when called. The copies with
+    # which a tiny weighted source fills one round are one pass.
+    passes: Callable[[int], Ints]
 
 
 class _BatchGroup(NamedTuple):
@@ -53,6 +57,8 @@ class _BatchGroup(NamedTuple):
     source: int
     rounds: Rounds
     positions: Ints  # in those rounds
+    passes: Array  # the earlier passes of each batch, or of each row of the rounds if they are recut
+    is_recut: bool = False
 
 
 class Dealer:
@@ -71,20 +77,32 @@ class Dealer:
         total = int(counts.sum())
         sources, sizes, tokens, targets, slots = np.zeros((5, total), np.int64)
         dummies, shapes = np.zeros(total, bool), np.zeros((total, 2), np.int64)
-        pieces: dict[int, list[tuple[Ints, Entries]]] = {}
+        pieces: dict[int, list[tuple[_BatchGroup, Array]]] = {}
+        taken: dict[int, list[Entries]] = {}
         for group in groups:
             at = group.batches
-            rows, sizes[at], dummies[at], shapes[at] = _take(group.rounds, group.positions, rank_spec)
+            places, sizes[at], dummies[at], shapes[at] = _take(group.rounds, group.positions, rank_spec)
+            rows = group.rounds.rows.at(places)
             sources[at] = group.source
             tokens[at] = reduce_pieces(np.add, rows.lengths, sizes[at])
             targets[at] = reduce_pieces(np.add, rows.targets, sizes[at])
             fixed = group.rounds.buckets is not None
             slots[at] = shapes[at].prod(axis=1) if fixed else group.rounds.limits.slots(rows.lengths, sizes[at])
-            pieces.setdefault(group.source, []).append((at, rows))
+            pieces.setdefault(group.source, []).append((group, places))
+            taken.setdefault(group.source, []).append(rows)
         tokens[dummies] = targets[dummies] = 0
         weights = batch_weights(self.schedule, first, counts, sources, targets) * rank_spec.world_size
-        by_source = {source: _in_batch_order(pieces[source], sizes) for source in sorted(pieces)}
-        return RankBatches(counts, sources, sizes, dummies, tokens, targets, slots, shapes, weights, by_source)
+        orders = {source: _batch_order([own.batches for own, _ in pieces[source]], sizes) for source in sorted(pieces)}
+        by_source = {source: Entries.joined(taken[source]).at(order) for source, order in orders.items()}
+
+        def passes(source: int) -> Ints:
+            parts = [
+                own.passes[places] if own.is_recut else np.repeat(own.passes, sizes[own.batches])
+                for own, places in pieces[source]
+            ]
+            return np.concatenate(parts, dtype=np.int64)[orders[source]]
+
+        return RankBatches(counts, sources, sizes, dummies, tokens, targets, slots, shapes, weights, by_source, passes)
 
     def rounds_of(self, step: int) -> list[tuple[int, Rounds, int]]:
         """A step's planned rounds, each as its source, its window and its position there."""
@@ -103,7 +121,8 @@ class Dealer:
         for window in dict.fromkeys(windows.tolist()):
             number, batches = window >> 32, np.flatnonzero(windows == window)
             rounds = self._window(number, window & 0xFFFFFFFF)
-            yield _BatchGroup(batches, catalog.passes[number].source, rounds, records["position"][batches])
+            source, earlier = catalog.passes[number].source, references["earlier"][batches]
+            yield _BatchGroup(batches, source, rounds, records["position"][batches], earlier)
 
     def _window(self, number: int, window: int) -> Rounds:
         catalog = self.schedule.catalog
@@ -116,27 +135,32 @@ class Dealer:
         counts, groups, dealt = [], [], 0
         for step in range(first, stop):
             before = dealt
-            for source, rounds in self._recut_step(step, rank_spec).items():
+            for source, (rounds, passes) in self._recut_step(step, rank_spec).items():
                 positions = np.arange(len(rounds.grid))
-                groups.append(_BatchGroup(dealt + positions, source, rounds, positions))
+                groups.append(_BatchGroup(dealt + positions, source, rounds, positions, passes, is_recut=True))
                 dealt += len(positions)
             counts.append(dealt - before)
         return np.array(counts), groups
 
-    def _recut_step(self, step: int, rank_spec: RankSpec) -> dict[int, Rounds]:
+    def _recut_step(self, step: int, rank_spec: RankSpec) -> dict[int, tuple[Rounds, Array]]:
         devices, infeed, catalog = rank_spec.devices, rank_spec.infeed, self.schedule.catalog
 
-        def recut() -> dict[int, Rounds]:
+        def recut() -> dict[int, tuple[Rounds, Array]]:
+            references = self.schedule.through(step + 1).rounds_of(step, step + 1)
             by_source: dict[int, list[tuple[Rounds, int]]] = {}
             for source, rounds, position in self.rounds_of(step):
                 by_source.setdefault(source, []).append((rounds, position))
-            return {
-                source: redeal(own, devices, infeed, sort=catalog.plan(source, 0, 0).pool != 0)
-                for source, own in by_source.items()
-            }
+            made, sources = {}, catalog.sources(references)
+            for source, own in by_source.items():
+                rounds, origins = redeal(own, devices, infeed, sort=catalog.plan(source, 0, 0).pool != 0)
+                made[source] = rounds, references["earlier"][sources == source][origins]
+            return made
+
+        def size_of(made: dict[int, tuple[Rounds, Array]]) -> int:
+            return sum(_size_of(rounds) + passes.nbytes for rounds, passes in made.values())
 
         key = self._key, step, devices, infeed
-        found: dict[int, Rounds] = self._memoize(key, recut, lambda own: sum(map(_size_of, own.values())))
+        found: dict[int, tuple[Rounds, Array]] = self._memoize(key, recut, size_of)
         return found
 
 
@@ -144,8 +168,8 @@ def _size_of(rounds: Rounds) -> int:
     return rounds.nbytes + OBJECT_BYTES
 
 
-def _take(rounds: Rounds, positions: Ints, rank_spec: RankSpec) -> tuple[Entries, Ints, Array, Ints]:
-    """A rank's rows in these rounds, with each batch's size, whether it is a dummy, and its fixed shape."""
+def _take(rounds: Rounds, positions: Ints, rank_spec: RankSpec) -> tuple[Array, Ints, Array, Ints]:
+    """Where a rank's rows are in these rounds, with each batch's size, whether it is a dummy, and its fixed shape."""
     batches = rounds.grid[positions, rank_spec.rank * rank_spec.infeed : (rank_spec.rank + 1) * rank_spec.infeed]
     starts, sizes = rounds.starts[batches], rounds.sizes[batches]
     dummies = sizes.sum(axis=1) == 0
@@ -154,7 +178,7 @@ def _take(rounds: Rounds, positions: Ints, rank_spec: RankSpec) -> tuple[Entries
     shapes = np.zeros((len(positions), 2), np.int64)
     if rounds.buckets is not None:
         shapes = np.array(rounds.limits.buckets)[rounds.buckets[batches[:, 0]]] * (1, rank_spec.infeed)
-    return rounds.rows.at(expand_ranges(starts.ravel(), sizes.ravel())), sizes.sum(axis=1), dummies, shapes
+    return expand_ranges(starts.ravel(), sizes.ravel()), sizes.sum(axis=1), dummies, shapes
 
 
 def _dummy_row(rounds: Rounds, position: int, batch: int) -> int:
@@ -168,12 +192,12 @@ def _dummy_row(rounds: Rounds, position: int, batch: int) -> int:
     return int(candidates[np.lexsort((rows.lengths, rows.targets == 0))[0]])
 
 
-def _in_batch_order(pieces: list[tuple[Ints, Entries]], sizes: Ints) -> Entries:
-    rows = Entries.joined([rows for _, rows in pieces])
-    batches = np.concatenate([at for at, _ in pieces])
+def _batch_order(groups: list[Ints], sizes: Ints) -> Array | slice:
+    """The order that puts the rows of these groups of batches in the order of the batches."""
+    batches = np.concatenate(groups)
     if (batches[1:] > batches[:-1]).all():
-        return rows
-    return rows.at(np.argsort(np.repeat(batches, sizes[batches]), kind="stable"))
+        return slice(None)
+    return np.argsort(np.repeat(batches, sizes[batches]), kind="stable")
 
 
 def normalization(job: Job) -> str:

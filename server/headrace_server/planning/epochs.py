@@ -32,7 +32,7 @@ class _Cursor:
             # A ramp recuts a pass that is under way, so the place is kept as a share of it.
             start = self.round * count // self.of_rounds
             stop = min(count, start + quota)
-            parts.append(references_to(number, start, stop))
+            parts.append(references_to(number, self.passes, start, stop))
             quota -= stop - start
             # A source cut short goes on in the next epoch, and so reaches its tail.
             # One that was served whole starts anew, so that every epoch has all its rows.

@@ -11,17 +11,18 @@ from headrace_server.planning.passes import Entries
 from headrace_server.planning.rounds import Rounds, cut_sorted
 
 
-def redeal(planned: list[tuple[Rounds, int]], devices: int, infeed: int, sort: bool) -> Rounds:
-    """`planned` names each round by its window and its position there."""
-    rounds, window = _recut(planned, devices, infeed, sort), planned[0][0].rows
+def redeal(planned: list[tuple[Rounds, int]], devices: int, infeed: int, sort: bool) -> tuple[Rounds, Ints]:
+    """`planned` names each round by its window and its position there. Also gives which of them each row was in."""
+    (rounds, order), window = _recut(planned, devices, infeed, sort), planned[0][0].rows
+    origins = np.repeat(np.arange(len(planned)), [own.sizes[own.grid[at]].sum() for own, at in planned])[order]
     if rounds.rows.targets.any() or not window.targets.any():
-        return rounds
+        return rounds, origins
     # A dummy needs targets, so a row that has some comes along, outside every batch.
     spare = window.at(np.lexsort((window.lengths, window.targets == 0))[:1])
-    return dataclasses.replace(rounds, rows=Entries.joined([rounds.rows, spare]))
+    return dataclasses.replace(rounds, rows=Entries.joined([rounds.rows, spare])), np.append(origins, 0)
 
 
-def _recut(planned: list[tuple[Rounds, int]], devices: int, infeed: int, sort: bool) -> Rounds:
+def _recut(planned: list[tuple[Rounds, int]], devices: int, infeed: int, sort: bool) -> tuple[Rounds, Ints | slice]:
     members = [(rounds, rounds.grid[position]) for rounds, position in planned]
     rows = Entries.joined(
         [rounds.rows.at(expand_ranges(rounds.starts[at], rounds.sizes[at])) for rounds, at in members]
@@ -30,7 +31,7 @@ def _recut(planned: list[tuple[Rounds, int]], devices: int, infeed: int, sort: b
     limits, filled = planned[0][0].limits, sizes > 0
     if limits.buckets:
         buckets = np.concatenate([rounds.buckets[at] for rounds, at in members if rounds.buckets is not None])
-        return _deal_whole(rows, sizes[filled], buckets[filled], limits, devices, infeed)
+        return _deal_whole(rows, sizes[filled], buckets[filled], limits, devices, infeed), slice(None)
     if sort:
         order, recut = cut_sorted(rows.lengths, limits, devices, None)
     else:
@@ -39,10 +40,10 @@ def _recut(planned: list[tuple[Rounds, int]], devices: int, infeed: int, sort: b
     if round_up(len(recut), devices) <= round_up(int(filled.sum()), devices):
         rows, sizes = rows.at(order), recut
     else:
-        sizes = sizes[filled]
+        order, sizes = np.arange(len(order)), sizes[filled]
     if devices > 1 and not (limits.packed and len(sizes) % devices == 0 and sort):
         sizes = share_out(rows.lengths, limits, round_up(len(sizes), devices), sizes)
-    return Rounds.of(rows, sizes, np.arange(len(sizes)).reshape(-1, devices), limits)
+    return Rounds.of(rows, sizes, np.arange(len(sizes)).reshape(-1, devices), limits), order
 
 
 def _deal_whole(rows: Entries, sizes: Ints, buckets: Ints, limits: Limits, devices: int, infeed: int) -> Rounds:

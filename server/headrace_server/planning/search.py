@@ -44,7 +44,7 @@ def find_servings(schedule: Schedule, search: Search) -> tuple[list[Serving], in
         wanted = [number << 32 | own for number in numbers.tolist() for own in places.get(number, ())]
         keys = references["pass"].astype(np.int64) << 32 | references["round"]
         for at in np.flatnonzero(np.isin(keys, wanted)).tolist():
-            (number, own), step = references[at].item(), int(steps[at])
+            (number, own, _), step = references[at].item(), int(steps[at])
             if step >= stop or (len(found) >= search.limit and step > found[-1].step):
                 return found, min(step, stop)
             found += [Serving(step, at - int(steps.searchsorted(step)), *place) for place in places[number][own]]

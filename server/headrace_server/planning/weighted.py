@@ -67,7 +67,7 @@ class _Stream:
         references, amounts, ahead = [self.references], [self.amounts], int(self.amounts.sum())
         while (self.served + ahead + self.lead) / share <= horizon:
             number, rounds = self.pass_rounds(self._passes)
-            references.append(references_to(number, 0, len(rounds)))
+            references.append(references_to(number, self._passes, 0, len(rounds)))
             amounts.append(self._amounts(rounds))
             ahead += int(amounts[-1].sum())
             self._passes += 1
