@@ -11,6 +11,7 @@ import numpy as np
 
 from headrace._padding.geometry import placement_of
 from headrace._wire.frames import Array, SourceRows
+from headrace._wire.objects import decode_object
 from headrace.errors import UsageError
 from headrace.job.roles import LABELS, beside, is_ids
 
@@ -94,6 +95,11 @@ class Batch(MutableMapping[str, Any]):
     def strings(self) -> dict[str, list[str | None]]:
         """The string columns, with a value for each of `row_ids`."""
         return {name: array[self._own].to_pylist() for name, array in self._rows.strings.items()}
+
+    @property
+    def objects(self) -> dict[str, list[Any]]:
+        """The `dtype: object` columns, with a value for each of `row_ids`. Each use decodes them anew."""
+        return {name: list(map(decode_object, own[self._own].to_pylist())) for name, own in self._rows.objects.items()}
 
     def lengths(self, column: str | None = None, *, device: torch.device | str | None = None) -> torch.Tensor:
         """A list column's length in each row, without padding. The default is the column that rows are measured by.

@@ -84,9 +84,12 @@ class SourceRows:
         self.ids, self.offsets = _flat(ids), _flat(offsets)
         self.numbers: dict[str, Ragged] = {}
         self.strings: dict[str, pa.Array] = {}
+        self.objects: dict[str, pa.Array] = {}  # still encoded
         for column, array in zip(layout.columns, arrays):
             if column.kind == pb.ColumnLayout.KIND_STRING:
                 self.strings[column.name] = array
+            elif column.kind == pb.ColumnLayout.KIND_OBJECT:
+                self.objects[column.name] = array
             elif column.kind == pb.ColumnLayout.KIND_SCALAR:
                 self.numbers[column.name] = Ragged(_flat(array), None)
             else:

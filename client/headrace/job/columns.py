@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from headrace.job.values import AnyCase, Name, Names, Section, TokenCount, Whole, as_list
 
-Dtype = Literal["bool", "int8", "int16", "int32", "int64", "uint8", "float16", "float32", "float64", "string"]
+Dtype = Literal["bool", "int8", "int16", "int32", "int64", "uint8", "float16", "float32", "float64", "string", "object"]
 
 # What can be wrong with a chat, and be served all the same.
 Fault = Literal[
@@ -56,7 +56,9 @@ class Column(Section):
     classes: Annotated[dict[Name, ClassNumber], Field(min_length=1, max_length=MAX_CLASSES)] | None = Field(
         None, description="Turns names into numbers: a list, counted from 0, or a mapping."
     )
-    dtype: Annotated[Dtype, AnyCase] | None = Field(None, description="The type to read the values as.")
+    dtype: Annotated[Dtype, AnyCase] | None = Field(
+        None, description="The type to read the values as. `object` passes any value on, as `batch.objects`."
+    )
     pad: int | float | None = Field(
         None, description="The pad value. Default: -100 for labels, the tokenizer's pad id for `input_ids`, else 0."
     )
@@ -101,6 +103,8 @@ class Column(Section):
             raise ValueError("`accept` has a meaning only with `chat`, or a pair with `train_on`; remove it")
         if self.classes and (self.is_tokenized or self.dtype == "string"):
             raise ValueError("`classes` turns names into numbers; remove `text`, `chat` and `dtype: string`")
+        for key in self.stated("classes", "pad") if self.dtype == "object" else ():
+            raise ValueError(f"`dtype: object` passes values on as they are; remove `{key}`")
         if self.is_tokenized and self.dtype and "int" not in self.dtype:
             raise ValueError(f"token ids are integers; remove `dtype: {self.dtype}`")
         return self

@@ -299,6 +299,7 @@ class SourceLayout(google.protobuf.message.Message):
     TASKS_FIELD_NUMBER: builtins.int
     LENGTH_COLUMN_FIELD_NUMBER: builtins.int
     SKIPPED_FIELD_NUMBER: builtins.int
+    MASKED_FIELD_NUMBER: builtins.int
     name: builtins.str
     packed: builtins.bool
     causal: builtins.bool
@@ -306,6 +307,8 @@ class SourceLayout(google.protobuf.message.Message):
     pad_multiple: builtins.int
     length_column: builtins.str
     """The list column that `lengths()` and `mask()` use by default. Empty: there is none."""
+    masked: builtins.bool
+    """A label is predicted at its own position, so a packed row's first one counts too."""
     @property
     def columns(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ColumnLayout]: ...
     @property
@@ -327,8 +330,9 @@ class SourceLayout(google.protobuf.message.Message):
         tasks: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         length_column: builtins.str = ...,
         skipped: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        masked: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["causal", b"causal", "columns", b"columns", "length_column", b"length_column", "name", b"name", "packed", b"packed", "pad_multiple", b"pad_multiple", "skipped", b"skipped", "tasks", b"tasks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["causal", b"causal", "columns", b"columns", "length_column", b"length_column", "masked", b"masked", "name", b"name", "packed", b"packed", "pad_multiple", b"pad_multiple", "skipped", b"skipped", "tasks", b"tasks"]) -> None: ...
 
 global___SourceLayout = SourceLayout
 
@@ -346,12 +350,16 @@ class ColumnLayout(google.protobuf.message.Message):
         KIND_SCALAR: ColumnLayout._Kind.ValueType  # 1
         KIND_LIST: ColumnLayout._Kind.ValueType  # 2
         KIND_STRING: ColumnLayout._Kind.ValueType  # 3
+        KIND_OBJECT: ColumnLayout._Kind.ValueType  # 4
+        """Any value, as docs/protocol.md spells it. Only a job that states `dtype: object` has one."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     KIND_UNSPECIFIED: ColumnLayout.Kind.ValueType  # 0
     KIND_SCALAR: ColumnLayout.Kind.ValueType  # 1
     KIND_LIST: ColumnLayout.Kind.ValueType  # 2
     KIND_STRING: ColumnLayout.Kind.ValueType  # 3
+    KIND_OBJECT: ColumnLayout.Kind.ValueType  # 4
+    """Any value, as docs/protocol.md spells it. Only a job that states `dtype: object` has one."""
 
     NAME_FIELD_NUMBER: builtins.int
     KIND_FIELD_NUMBER: builtins.int
@@ -363,6 +371,7 @@ class ColumnLayout(google.protobuf.message.Message):
     MASK_FIELD_NUMBER: builtins.int
     FIXED_WIDTH_FIELD_NUMBER: builtins.int
     CAPPED_FIELD_NUMBER: builtins.int
+    PROMPT_FIELD_NUMBER: builtins.int
     name: builtins.str
     kind: global___ColumnLayout.Kind.ValueType
     dtype: builtins.str
@@ -378,6 +387,8 @@ class ColumnLayout(google.protobuf.message.Message):
     """In a batch of fixed shape, the width of this column. 0: the batch's width."""
     capped: builtins.bool
     """The width is the lesser of `fixed_width` and the batch's."""
+    prompt: builtins.bool
+    """These ids are a prompt for generation, and `causal` makes no labels from them."""
     def __init__(
         self,
         *,
@@ -391,9 +402,10 @@ class ColumnLayout(google.protobuf.message.Message):
         mask: builtins.str = ...,
         fixed_width: builtins.int = ...,
         capped: builtins.bool = ...,
+        prompt: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["pad", b"pad", "pad_float", b"pad_float", "pad_integer", b"pad_integer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["capped", b"capped", "dtype", b"dtype", "features", b"features", "fixed_width", b"fixed_width", "kind", b"kind", "mask", b"mask", "name", b"name", "pad", b"pad", "pad_float", b"pad_float", "pad_integer", b"pad_integer", "pad_left", b"pad_left"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["capped", b"capped", "dtype", b"dtype", "features", b"features", "fixed_width", b"fixed_width", "kind", b"kind", "mask", b"mask", "name", b"name", "pad", b"pad", "pad_float", b"pad_float", "pad_integer", b"pad_integer", "pad_left", b"pad_left", "prompt", b"prompt"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["pad", b"pad"]) -> typing.Literal["pad_integer", "pad_float"] | None: ...
 
 global___ColumnLayout = ColumnLayout

@@ -16,18 +16,21 @@ BROKEN = "\x00broken"
 
 @dataclass(frozen=True)
 class ColumnType:
-    kind: Literal["scalar", "list", "string"]
+    kind: Literal["scalar", "list", "string", "object"]
     dtype: str  # the type served; the values may be held in a narrower one
     features: int = 0  # the values in each element of a list, or 0 if its elements are scalars
 
     def __str__(self) -> str:
         element = f"[{self.features}] {self.dtype}" if self.features else self.dtype
-        return {"scalar": element, "list": f"lists of {element}", "string": "strings"}[self.kind]
+        return {
+            "scalar": element,
+            "list": f"lists of {element}",
+        }.get(self.kind, f"{self.kind}s")
 
 
 class Column(NamedTuple):
     type: ColumnType
-    values: Array  # flat; a string's are its UTF-8 bytes
+    values: Array  # flat; a string's are its UTF-8 bytes, and an object's its encoding
     lengths: Array | None = None  # the elements of each row; None for scalars
 
     @property
@@ -45,14 +48,14 @@ class Column(NamedTuple):
         raise OverflowError(high)
 
     def to_arrow(self) -> pa.Array:
-        """Without a copy. Booleans stay a byte each, and strings are plain bytes."""
+        """Without a copy. Booleans stay a byte each, and strings and objects are plain bytes."""
         values = self.values.view(np.uint8) if self.values.dtype == bool else np.ascontiguousarray(self.values)
         buffer = pa.py_buffer(values)
         array = pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
         if self.lengths is None:
             return array
         offsets = pa.py_buffer(offsets_of(self.lengths))
-        if self.type.kind == "string":
+        if self.type.kind != "list":
             return pa.Array.from_buffers(pa.large_binary(), self.rows, [None, offsets, buffer])
         if self.type.features:
             array = pa.FixedSizeListArray.from_arrays(array, self.type.features)

@@ -80,6 +80,11 @@ class ColumnRecipe:
         count = 2 if len(self.fields) == 3 else int(len(self.fields) == 2 and is_system_field(self.fields[0]))
         return self.fields[:count] + ([self.chat.tools] if self.chat.tools else [])
 
+    @property
+    def unchecked(self) -> list[str]:
+        """The named fields whose absence breaks no row, so that only a warning can tell of a misspelt one."""
+        return self.fields if self.dtype == "object" else self.optional
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -174,7 +179,7 @@ class Recipe:
 
     def never_filled(self, filled: Collection[str]) -> list[str]:
         """The optional fields that the job names, and that are not among those with a value."""
-        named = (name for own in (self.columns or {}).values() for name in own.optional)
+        named = (name for own in (self.columns or {}).values() for name in own.unchecked)
         return [name for name in dict.fromkeys(named) if name not in filled and self.version > 1]
 
     @property
@@ -183,8 +188,8 @@ class Recipe:
         return None if self.transform else self.needed
 
     def may_lack(self, name: str) -> bool:
-        """A field that rows lack is most likely misspelt, unless the job asks for strings, which may be missing."""
-        return all(column.dtype == "string" for column in (self.columns or {}).values() if name in column.fields)
+        """A field that rows lack is most likely misspelt, unless the job asks for strings or objects."""
+        return all(own.dtype in ("string", "object") for own in (self.columns or {}).values() if name in own.fields)
 
     def for_blocks(self) -> "Recipe":
         """Without a tokenizer that only pads and decodes, which would keep equal blocks from being shared."""

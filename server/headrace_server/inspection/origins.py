@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from headrace._wire.objects import TAGGED
 from headrace.errors import LimitError, UsageError
 from headrace_server.core.arrays import Array, Ints, offsets_of
 from headrace_server.core.columns import NULL_STRING, Column
@@ -124,7 +125,8 @@ def _previews(column: Column, chars: int, decode: Decoder | None, text: TextCoun
     bounds, previews = (offsets_of(column.lengths) * (column.type.features or 1)).tolist(), []
     for start, stop in itertools.pairwise(bounds):
         values = column.values[start:stop]
-        if column.type.kind == "string":
+        if column.type.kind != "list":
+            values = values[1:] if column.type.kind == "object" and values[0] == TAGGED[0] else values
             head = values[: 4 * chars].tobytes()
             preview: Any = (
                 None if head == NULL_STRING else _cut(head.decode(errors="replace"), chars, len(values) > len(head))

@@ -51,7 +51,7 @@ def _describe_column(name: str, role: Role, source: Source, prepared: PreparedSo
     layout = pb.ColumnLayout(name=name, kind=kind, dtype=own.dtype, features=own.features)
     if own.kind != "list" and (keys := column.stated("side", "mask")):
         raise JobError(f"column {name!r} holds {own}, not lists, so `{keys[0]}` has no meaning; remove it")
-    if own.kind == "string":
+    if own.kind in ("string", "object"):
         return layout
     pad = _pad_value(name, role, column, prepared, fixed)
     if own.dtype.startswith("float"):

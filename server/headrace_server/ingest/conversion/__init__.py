@@ -56,7 +56,7 @@ def convert(rows: RawBatch, recipe: Recipe, encoder: Encoder | None) -> Converte
     for name, remedy in recipe.unused.items():
         if count := objects.count_filled(rows.get(name)):
             remarks[f"the field {name!r} has a value that the job does not use; {remedy}"] = count
-    filled = [name for own in stated.values() for name in own.optional if objects.count_filled(rows.get(name))]
+    filled = [name for own in stated.values() for name in own.unchecked if objects.count_filled(rows.get(name))]
     masks.drop_masks(columns)
     findings = Findings(
         left_out=left_out,

@@ -8,6 +8,7 @@ import pyarrow as pa
 from headrace.job.roles import IDS, LABELS, is_ids, is_labels
 from headrace_server.core.columns import Column
 from headrace_server.ingest.conversion import arrays, cells, objects
+from headrace_server.ingest.conversion.verbatim import object_column
 from headrace_server.ingest.files import SIZES
 from headrace_server.ingest.raw_batch import ColumnError, RawBatch, RowError, Values, listed
 from headrace_server.ingest.recipe import ANY_NUMBER, ColumnRecipe, Recipe
@@ -19,6 +20,8 @@ def read_column(
     name: str, values: Values, column: ColumnRecipe, recipe: Recipe, rows: RawBatch
 ) -> tuple[Column | None, int]:
     """The column, unless it cannot be served; and by how many its numbers outnumber its strings."""
+    if column.dtype == "object":
+        return object_column(values), 0
     array, margin = _parsed(name, values, column, recipe, rows)
     return _to_column(name, array, column, recipe), margin
 
@@ -81,12 +84,13 @@ def _to_column(name: str, values: pa.Array | None, column: ColumnRecipe, recipe:
 def _why_not_served(kind: pa.DataType | None) -> str:
     inner = kind.value_type if kind is not None and arrays.is_list(kind) else None
     if inner is not None and arrays.is_text(inner):
-        return "holds lists of strings; list their `classes`"
+        return "holds lists of strings; list their `classes`, tokenize them with `words`, or give them `dtype: object`"
     if inner is not None and pa.types.is_struct(inner):
-        return "holds lists of objects; if they are messages, read them with `chat`"
+        return "holds lists of objects; if they are messages, read them with `chat`, and else with `dtype: object`"
     if kind is not None and pa.types.is_struct(kind):
-        return f"holds objects; reach one of their fields, {listed(each.name for each in kind)}, with `from: a.b`"
+        fields = listed(each.name for each in kind)
+        return f"holds objects; reach one of their fields, {fields}, with `from: a.b`, or give them `dtype: object`"
     return (
         f"holds {kind or 'objects'}, and only numbers, lists of them, features of shape [frames, n] and strings "
-        "can be served; give it `dtype: string`, or decode it with a `transform`"
+        "can be served; give it `dtype: string` or `dtype: object`, or decode it with a `transform`"
     )
