@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import headrace
@@ -44,9 +45,10 @@ UNSAFE = {
 }
 
 
-def model_of(family):
+def model_of(family, **settings):
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES | (SAFE | UNSAFE)[family])).eval()
+    config = AutoConfig.for_model(family, **SIZES | (SAFE | UNSAFE)[family] | settings)
+    return AutoModelForCausalLM.from_config(config).eval()
 
 
 def first_batch(folder, columns=None, **batch):
@@ -79,6 +81,45 @@ def test_a_model_that_leaks_between_rows_is_found_out(tmp_path, family):
     with pytest.raises(headrace.UsageError, match="use `layout: padded`"):
         check_packing(model)
     assert all(module.training for module in model.modules())
+
+
+@pytest.mark.filterwarnings("error::headrace.HeadraceWarning")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("spread", [0.02, 0.001], ids=["freshly made", "tiny weights"])
+def test_the_verdict_does_not_depend_on_the_size_of_the_weights(spread, dtype):
+    for family in "llama", "mixtral":
+        check_packing(model_of(family, initializer_range=spread).to(dtype))
+    for family in "bloom", "lfm2":
+        with pytest.raises(headrace.UsageError, match="lets one row"):
+            check_packing(model_of(family, initializer_range=spread).to(dtype))
+
+
+def with_lora(family):
+    model = model_of(family)
+    model.activation_checkpointing_enable({"use_reentrant": True})
+    return get_peft_model(model, LoraConfig(target_modules="all-linear", lora_dropout=0.5)).train()
+
+
+@pytest.mark.filterwarnings("error::headrace.HeadraceWarning")
+def test_the_check_sees_through_frozen_weights_and_leaves_no_trace():
+    model = with_lora("llama")
+    model.register_forward_pre_hook(lambda _, args: (torch.rand(1), args)[1])  # as a model that always draws noise
+    trained = [each.requires_grad for each in model.parameters()]
+    hooks, random = dict(model.get_input_embeddings()._forward_hooks), torch.get_rng_state()
+    with torch.no_grad():
+        check_packing(model)
+    assert torch.get_rng_state().equal(random) and model.get_input_embeddings()._forward_hooks == hooks
+    assert [each.requires_grad for each in model.parameters()] == trained
+    assert model.training and all(each.grad is None for each in model.parameters())
+    with pytest.raises(headrace.UsageError, match="lets one row"):
+        check_packing(with_lora("bloom"))
+
+
+def test_a_model_whose_output_ignores_its_input_gets_no_verdict():
+    model = model_of("llama")
+    torch.nn.init.zeros_(model.lm_head.weight)
+    with pytest.warns(headrace.HeadraceWarning, match="cannot tell"):
+        check_packing(model)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

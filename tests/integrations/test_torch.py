@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 import headrace
 from headrace.integrations.checkpoint import Checkpoints
 from headrace.integrations.evaluation import mean_loss
+from headrace.integrations.packing import check_packing
 from tests.integrations.processes import on_processes
 from tests.integrations.reference import CLIP, STOP, optimizer_for, tiny_model, weights_of
 from tests.support.data import row_ids
@@ -39,6 +40,7 @@ def train(job, folder, wrap, stop=None, late_scheduler=False):
         schedule = schedule or headrace.optim.scheduler(optimizer, loader)
         first = loader.position
         for step in loader:
+            check_packing(wrapped)  # its backward pass must leave no trace
             for batch in step.no_sync(wrapped):
                 (wrapped(**batch).loss * batch.weight).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
