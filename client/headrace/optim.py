@@ -31,9 +31,11 @@ class Scheduler(LRScheduler):
     def __init__(self, optimizer: Optimizer, loader: Loader) -> None:
         self._loader = loader
         self._moved_to: int | None = None
-        super().__init__(optimizer)
-        # Accelerate and Lightning wrap the optimizer in one that runs no hooks of its own.
-        inner: Optimizer = getattr(optimizer, "optimizer", optimizer)
+        # Accelerate, Lightning and ZeRO wrap the optimizer in ones that run no hooks. ZeRO's are not even torch's.
+        inner = optimizer
+        while hasattr(inner, "optimizer"):
+            inner = inner.optimizer
+        super().__init__(optimizer if isinstance(optimizer, Optimizer) else inner)
         while earlier := _active_hooks.get(inner):
             earlier.pop().remove()
         self._hooks = _active_hooks[inner] = [

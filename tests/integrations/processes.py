@@ -18,12 +18,11 @@ import torch.distributed as distributed
 
 from tests.integrations.loopback import loopback_store
 
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tests.integrations.preload"])
+multiprocessing.set_forkserver_preload(["tests.integrations.preload"])
 SECONDS = 240
 
 
-def on_processes(count, function, *args):
+def on_processes(count, function, *args, start="forkserver"):
     """Each rank's result. With a count of 1, there is no process group and none of torchrun's variables."""
     store = loopback_store()
     shared = dict(os.environ, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", HF_HUB_OFFLINE="1")
@@ -34,7 +33,7 @@ def on_processes(count, function, *args):
         results = [Path(folder, str(rank)) for rank in range(count)]
         own = [{"RANK": str(rank), "LOCAL_RANK": str(rank)} if count > 1 else {} for rank in range(count)]
         processes = [
-            CONTEXT.Process(target=_run, args=(shared | variables, result, function, args))
+            multiprocessing.get_context(start).Process(target=_run, args=(shared | variables, result, function, args))
             for variables, result in zip(own, results)
         ]
         try:

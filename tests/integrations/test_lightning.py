@@ -7,6 +7,8 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import Checkpoint, LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
 
 import headrace
 from headrace.integrations.lightning import HeadraceDataModule, HeadraceModule
@@ -99,6 +101,29 @@ def test_two_processes_match_one_big_batch_and_resume_on_any_world(reference, tm
     runs += on_processes(1, resumed_alone, reference.job, tmp_path)
     for first, (indices, weights, loss) in zip([0, STOP, STOP, 0, STOP, STOP, STOP], runs, strict=True):
         assert indices == list(range(first, len(reference.pairs)))
+        reference.check(weights)
+        assert loss == pytest.approx(reference.valid_loss, abs=1e-5)
+
+
+class Sharded(Model):
+    def configure_model(self):
+        for module in [*self.network.model.layers, self.network]:
+            fully_shard(module, mesh=self.device_mesh["data_parallel"])
+
+
+class FsdpOnCpu(FSDPStrategy):
+    """Lightning itself refuses its own class without a GPU."""
+
+
+def sharded(job, folder):
+    with pytest.raises(headrace.UsageError, match="FsdpOnCpu runs all of `training_step` as one forward pass"):
+        fit(job, folder, devices=2, strategy=FsdpOnCpu())
+    strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+    return fit(job, folder, Sharded(), devices=2, strategy=strategy)[1]
+
+
+def test_fsdp2_matches_one_big_batch_and_the_older_strategy_is_refused(reference, tmp_path):
+    for _, weights, loss in on_processes(2, sharded, reference.job, tmp_path):
         reference.check(weights)
         assert loss == pytest.approx(reference.valid_loss, abs=1e-5)
 

@@ -42,10 +42,10 @@ class Events(TrainerCallback):
 
 def trainer_for(job, folder, kind=HeadraceTrainer, model=None, callbacks=None, compute_metrics=None, **settings):
     model = model or tiny_model()
-    defaults = {"logging_steps": 1, "max_grad_norm": CLIP, "save_strategy": "no", "disable_tqdm": True}
+    defaults = {"logging_steps": 1, "max_grad_norm": CLIP, "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
     return kind(
         model=model,
-        args=TrainingArguments(str(folder), use_cpu=True, report_to="none", **defaults | settings),
+        args=TrainingArguments(str(folder), report_to="none", **defaults | settings),
         train_dataset=job if isinstance(job, headrace.Loader) else headrace.Loader(job),
         optimizers=(optimizer_for(model), None),
         callbacks=callbacks,

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from headrace.batch import Batch, Step
 from headrace.errors import HeadraceWarning, UsageError
 from headrace.integrations.common import check_world
+from headrace.integrations.deepspeed import check_deepspeed, check_several_batches, tensor_parallel_size
 from headrace.loader import Loader
 
 if TYPE_CHECKING:
@@ -31,7 +32,10 @@ def prepare(accelerator: Accelerator, loader: Loader) -> Loader:
     parallelism = getattr(accelerator, "parallelism_config", None)
     if parallelism:
         check_whole_rows(parallelism.non_data_parallel_size // parallelism.tp_size)
-    check_world(loader, accelerator.num_processes, parallelism.tp_size if parallelism else 1)
+    check_world(
+        loader, accelerator.num_processes, parallelism.tp_size if parallelism else tensor_parallel_size(accelerator)
+    )
+    check_deepspeed(accelerator, loader)
     if not any(each is loader for each in accelerator._custom_objects):
         accelerator.register_for_checkpointing(loader)
     return loader
@@ -41,6 +45,12 @@ def batches(accelerator: Accelerator, step: Step, model: Any) -> Iterator[Batch]
     """A step's batches on the accelerator's device. Gradients are averaged only in the last one's backward pass."""
     check_accumulation(accelerator.gradient_accumulation_steps)
     _warn_of_per_process_schedulers(accelerator)
+    return accumulated(accelerator, step, model)
+
+
+def accumulated(accelerator: Accelerator, step: Step, model: Any) -> Iterator[Batch]:
+    if len(step) > 1:  # the job does not show this after a resume on fewer ranks
+        check_several_batches(accelerator)
     # DeepSpeed goes by `sync_gradients` alone, and `sync_each_batch` asks to save memory at the cost of traffic.
     always = accelerator.distributed_type == "DEEPSPEED" or accelerator.gradient_state.plugin_kwargs.get(
         "sync_each_batch"

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 
 from headrace import optim
 from headrace.batch import Batch, Step
@@ -143,6 +144,12 @@ class HeadraceDataModule(LightningDataModule):
         return self.trainer
 
     def _check_fitting(self, trainer: Trainer) -> None:
+        if isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy):
+            raise UsageError(
+                f"{type(trainer.strategy).__name__} runs all of `training_step` as one forward pass, and a Headrace "
+                "step has a backward pass for each batch; shard with ModelParallelStrategy, which is FSDP2, or use "
+                "DeepSpeed through Accelerate or the Hugging Face Trainer"
+            )
         if not isinstance(trainer.lightning_module, HeadraceModule) and trainer.lightning_module.automatic_optimization:
             raise UsageError(
                 "automatic optimization takes one batch for each update, and a Headrace step may hold several; "

@@ -17,8 +17,9 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 from headrace import optim
 from headrace.batch import Batch, Step
 from headrace.errors import StateError, UsageError, VersionError
-from headrace.integrations.accelerate import batches, check_accumulation, check_whole_rows
+from headrace.integrations.accelerate import accumulated, check_accumulation, check_whole_rows
 from headrace.integrations.common import check_epochs, check_world, schedules_rate, steps_to_run
+from headrace.integrations.deepspeed import check_deepspeed
 from headrace.integrations.packing import check_packing
 from headrace.integrations.transformers.epochs import follow_epochs
 from headrace.integrations.transformers.evaluation import evaluate_steps
@@ -100,7 +101,7 @@ class HeadraceTrainer(Trainer):
             if isinstance(self.accelerator.unwrap_model(self.model), PreTrainedModel):
                 check_packing(self.model)  # type: ignore[arg-type]
         losses = []
-        for batch in batches(self.accelerator, step, model):
+        for batch in accumulated(self.accelerator, step, model):
             # The Trainer divides a mean loss by this. Weighting here holds even if `compute_loss` is overridden.
             self.loss_is_scaled_for_ga = False
             self.current_gradient_accumulation_steps = 1 / batch.weight if batch.weight else math.inf  # type: ignore[assignment]
@@ -173,6 +174,7 @@ class HeadraceTrainer(Trainer):
         check_accumulation(args.gradient_accumulation_steps)
         check_whole_rows(self.get_cp_size() * self.get_sp_size())
         check_world(self.loader, args.world_size, self.get_tp_size())
+        check_deepspeed(self.accelerator, self.loader)
         if args.num_train_epochs != TrainingArguments.num_train_epochs and args.max_steps <= 0:
             check_epochs(job, "num_train_epochs", args.num_train_epochs)
         own_rate = args.lr_scheduler_type != TrainingArguments.lr_scheduler_type or args.warmup_steps
