@@ -107,7 +107,7 @@ def outputs_of(layout: pb.SourceLayout, column: pb.ColumnLayout) -> list[Output]
         outputs.append(Output("position_ids", "positions"))
     elif is_ids(name) and column.pad_left and (positions := beside(name, "position_ids")) not in names:
         outputs.append(Output(positions, "positions"))
-    if is_ids(name) and layout.causal and (labels := beside(name, LABELS)) not in names:
+    if is_ids(name) and layout.causal and not column.prompt and (labels := beside(name, LABELS)) not in names:
         outputs.append(Output(labels, "values", "int64", IGNORED_LABEL, first_unpredictable))
     return outputs
 

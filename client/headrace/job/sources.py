@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from headrace.job.batching import Batching
+from headrace.job.columns import ORIGINS
 from headrace.job.columns import Column as Column
 from headrace.job.roles import LABELS, beside, is_ids
 from headrace.job.values import (
@@ -146,6 +147,14 @@ class Source(Section):
             raise ValueError("rows whose length is a sum have no one place to cut; use `too_long: skip` or `truncate`")
         return self
 
+    def words_of(self, labels: str) -> str | None:
+        """The column of words to which a column with `per: word` belongs."""
+        columns = self.columns or {}
+        found = [name for name, column in columns.items() if column.words]
+        if stated := columns[labels].aligned_with:
+            return stated if stated in found else None
+        return next((name for name in found if len(found) == 1 or beside(name, LABELS) == labels), None)
+
     @model_validator(mode="after")
     def _check_reading(self) -> "Source":
         columns = self.columns or {}
@@ -155,8 +164,18 @@ class Source(Section):
             if column.makes_labels and not is_ids(name):
                 raise ValueError(f"column {name!r} makes `labels` beside it, so its name must end in `input_ids`")
             made = columns.get(labels := beside(name, LABELS)) if column.makes_labels else None
-            if made and made.stated("from_", "text", "chat", "classes", "dtype"):
+            if made and made.stated(*ORIGINS, "classes", "dtype", "per"):
                 raise ValueError(f"{labels!r} is made by column {name!r}; remove it, or give it another name")
+            if column.per and not self.words_of(name):
+                raise ValueError(
+                    f"column {name!r} has `per: word`, so it needs one column with `words`; "
+                    "add one, or name it in `aligned_with`"
+                )
+            if column.generation_prompt and (self.chunk or self.too_long in ("truncate", "split")):
+                raise ValueError(
+                    f"cutting the prompt {name!r} would take the assistant's heading off its end; "
+                    "remove `chunk`, and set `too_long` to `skip` or `error`"
+                )
         if self.chat_template and not any(column.chat for column in columns.values()):
             raise ValueError("`chat_template` has a meaning only with a `chat` column; add one")
         tabular = self.stated("delimiter", "quotes", "column_names", "header")

@@ -17,7 +17,7 @@ from headrace.job.roles import IDS, LABELS, beside, is_ids
 from headrace_server.core.digests import Digest
 from headrace_server.core.tasks import TaskRunner
 from headrace_server.datasets.comparison import Comparison, Difference, Pair, compare_lengths
-from headrace_server.datasets.rules import RowRules, SourceUsage, pads_left, row_rules
+from headrace_server.datasets.rules import RowRules, SourceUsage, pads_left, role_of, row_rules
 from headrace_server.ingest.recipe import ColumnRecipe
 from headrace_server.ingest.records import Contents, Listing, place_of
 from headrace_server.storage.cache import Cache
@@ -78,11 +78,18 @@ class ColumnAligner:
                 )
             if leader:
                 yield Link(name, leader, f"it has `aligned_with: {leader}`", "set `aligned_with: false`")
+        for name, column in (self._source.columns or {}).items():
+            if column.per and (words := self._source.words_of(name)):
+                yield Link(name, words, "it has `per: word`", "", is_forced=True)
         for one, other in itertools.combinations(_by_rank(lists), 2):
             if (origin := self._origin(one)) and origin == self._origin(other):
                 yield Link(other, one, f"it is made as {one!r} is", "", is_forced=True)
         for ids in filter(is_ids, lists):
-            if self._usage.loss == "causal" and beside(ids, LABELS) in lists:
+            if (
+                self._usage.loss == "causal"
+                and beside(ids, LABELS) in lists
+                and not role_of(ids, self._source).is_prompt
+            ):
                 reason = "`loss: causal` needs a label for each token"
                 yield Link(beside(ids, LABELS), ids, reason, "for pairs, use `loss: tokens`", is_forced=True)
             for name in (beside(ids, role) for role in PER_TOKEN if beside(ids, role) in lists):

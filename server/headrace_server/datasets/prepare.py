@@ -14,7 +14,7 @@ from headrace_server.datasets.alignment import ColumnAligner
 from headrace_server.datasets.comparison import BLOCKS_PER_TASK
 from headrace_server.datasets.indexing import BlockIndex, IndexTask, TooLong, index_blocks
 from headrace_server.datasets.prepared import SKIP_REASONS, Amount, PreparedSource
-from headrace_server.datasets.rules import RowRules, SourceUsage, check_alignment, row_rules
+from headrace_server.datasets.rules import RowRules, SourceUsage, check_alignment, row_rules, usage_of_prompts
 from headrace_server.ingest.contents import prepare_contents
 from headrace_server.ingest.records import Contents, Listing, place_of
 from headrace_server.planning.passes import Shard
@@ -32,6 +32,7 @@ def prepare_source(
             others = f" or in the {len(files) - 1} other files" if len(files) > 1 else ""
             raise DataError(f"it is empty: there are no rows in {files[0].name}{others}; check the path")
     types = _served_types(source, contents)
+    usage = usage_of_prompts(source, usage, types)
     aligned, contents, notes = ColumnAligner(cache, name, source, usage, listing, runner).align(contents)
     vocabulary = listing.recipe.vocabulary
     rules = row_rules(source, usage, types, aligned, vocabulary.eos_id if vocabulary else None)

@@ -1,7 +1,7 @@
 """How a source's rows are measured, cut and counted. The index and the feeder both go by these, so they agree."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -108,6 +108,20 @@ def pads_left(name: str, source: Source, groups: Mapping[str, int]) -> bool:
     return ((name in stated and stated[name].side) or next(leaders, None)) == "left"
 
 
+def usage_of_prompts(source: Source, usage: SourceUsage, types: Mapping[str, ColumnType]) -> SourceUsage:
+    """An evaluation set that holds only prompts has no targets among its tokens, whatever loss the job trains with."""
+    if not (prompts := [name for name in types if role_of(name, source).is_prompt]):
+        return usage
+    if usage.batch.layout == "packed":
+        raise JobError("a model cannot go on from packed prompts; give this source `batch: {layout: padded}`")
+    is_needed = is_labels if usage.loss == "tokens" else is_ids
+    if usage.loss in (None, "rows") or any(is_needed(name) and name not in prompts for name in types):
+        return usage
+    if usage.training:
+        raise JobError(f"the prompt {prompts[0]!r} has no labels for `loss: {usage.loss}`; set `loss: rows`")
+    return replace(usage, loss="rows", mask_share=None)
+
+
 def row_rules(
     source: Source,
     usage: SourceUsage,
@@ -172,13 +186,16 @@ def _targets_from(source: Source, loss: str | None, groups: Mapping[str, int]) -
         raise JobError(f"`loss: tokens` needs a list column named `labels`, and the lists are {list(groups)}")
     if loss != "causal":
         return labels if loss == "tokens" else []
-    pairs = {name: beside(name, LABELS) for name in groups if is_ids(name)}
+    pairs = {name: beside(name, LABELS) for name in groups if is_ids(name) and not role_of(name, source).is_prompt}
     if not pairs:
         raise JobError(
             f"`loss: causal` needs a list column named `input_ids`, and the lists are {list(groups)}; "
             "make it with `columns: {input_ids: {from: NAME}}`, `{text: NAME}` or `{chat: NAME}`. "
             "Each source and evaluation set needs its own `columns` and `tokenizer`"
         )
+    for name in pairs.values():
+        if (column := (source.columns or {}).get(name)) and column.per:
+            raise JobError(f"{name!r} has `per: word`, and so holds no next tokens; set `loss: tokens`")
     return [own if own in groups else ids for ids, own in pairs.items()]
 
 
@@ -216,12 +233,13 @@ class Role(NamedTuple):
     is_tag: bool  # a class or a task's label, and so no text
     is_label: bool  # padded with the value that a loss ignores
     takes_pad_id: bool
+    is_prompt: bool  # for generation, so no labels are made from it
     mask: str  # the name that its attention mask is served under, if it has one
 
 
 def role_of(name: str, source: Source) -> Role:
     column = (source.columns or {}).get(name) or Column()
-    is_tag = name in source.tasks.values() or bool(column.classes)
+    is_tag = name in source.tasks.values() or bool(column.classes or column.per)
     is_label = is_labels(name) or name.endswith("label") or is_tag
     return Role(
         has_tokens=is_ids(name) or column.is_tokenized,
@@ -229,6 +247,7 @@ def role_of(name: str, source: Source) -> Role:
         is_tag=is_tag,
         is_label=is_label,
         takes_pad_id=is_ids(name) or (column.is_tokenized and not is_label),
+        is_prompt=column.generation_prompt,
         mask=column.mask or (beside(name, ATTENTION_MASK) if is_ids(name) else ""),
     )
 

@@ -4,11 +4,13 @@ These records are stored and hashed, so their fields keep their names and their 
 """
 
 import functools
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from headrace.job.columns import is_system_field
 from headrace.job.roles import IDS, LABELS, attention_mask_of, beside, is_ids
+from headrace.job.templates import fields_in
 from headrace_server.core.digests import key_of
 
 # Raise this when the same file and settings would give other blocks than before.
@@ -50,6 +52,7 @@ class TextRecipe:
     truncate: int | None = None
     accept: list[str] = field(default_factory=list)
     may_stay_open: bool = False  # the job itself says `eos: false`
+    is_split: bool = False  # into words
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,23 @@ class ChatRecipe:
     tools: str | None = None
     eos: bool = False
     accept: list[str] = field(default_factory=list)
+    is_prompt: bool = False  # for generation
+
+
+@dataclass(frozen=True)
+class TemplateRecipe:
+    turns: dict[str, list[str]]  # the parts of each text, as `Column.templates` has them
+    optional: list[str]  # fields for which a null is empty text
+    omitted: list[str]  # those of them that take their part along when they are blank
+
+    @property
+    def fields(self) -> list[str]:
+        return fields_in(part for parts in self.turns.values() for part in parts)
+
+
+def stored_field(name: str) -> str:
+    """What to read for a template's field. Readers reach into objects, but not into lists."""
+    return re.sub(r"\.\d+(\..*)?$", "", name)
 
 
 @dataclass(frozen=True)
@@ -67,6 +87,8 @@ class ColumnRecipe:
     classes: dict[str, int] | None = None
     text: TextRecipe | None = None
     chat: ChatRecipe | None = None
+    template: TemplateRecipe | None = None  # makes the text or the chat
+    words: str | None = None  # the column for each of whose words this one has a label
 
     @property
     def is_tokenized(self) -> bool:
@@ -75,10 +97,16 @@ class ColumnRecipe:
     @property
     def optional(self) -> list[str]:
         """The named fields that a row may lack: a system's prompt, the input to an instruction, and tools."""
+        tools = [self.chat.tools] if self.chat and self.chat.tools else []
+        if self.template:
+            needed = {stored_field(name) for name in self.template.fields if name not in self.template.optional}
+            return [name for name in self.fields if name not in needed] + tools
         if not self.chat:
             return []
+        if self.chat.is_prompt and len(self.fields) == 2:
+            return [self.fields[not is_system_field(self.fields[0])], *tools]
         count = 2 if len(self.fields) == 3 else int(len(self.fields) == 2 and is_system_field(self.fields[0]))
-        return self.fields[:count] + ([self.chat.tools] if self.chat.tools else [])
+        return self.fields[:count] + tools
 
     @property
     def unchecked(self) -> list[str]:
@@ -164,7 +192,13 @@ class Recipe:
                 found |= dict.fromkeys(("loss_mask", "labels_mask"), remedy)
                 if self.columns and (labels := beside(name, LABELS)) not in self.columns:
                     found[labels] = "add it to `columns`, or give the ids `train_on: all`"
-            if own.chat or (own.text and own.text.label_last):
+            if own.template:
+                found |= _left_out_of(own.template, bool(own.chat or (own.text and own.text.label_last)))
+            elif own.chat and own.chat.is_prompt:
+                found |= dict.fromkeys(
+                    _usually_needed(own.fields, True), "write `chat: {system: ..., user: ...}` with it"
+                )
+            elif own.chat or (own.text and own.text.label_last):
                 found |= _usually_needed(own.fields, bool(own.chat))
         named = {name for own in (self.columns or {}).values() for name in own.fields}
         return {name: remedy for name, remedy in found.items() if name not in named}
@@ -175,6 +209,8 @@ class Recipe:
         names = [*self.masks, *self.unused]
         for name, own in (self.columns or {}).items():
             names += own.optional + self.loss_masks(name) + [*TOOLS, TEMPLATE_VARIABLES] * bool(own.chat)
+            # A table may have a column called `a.1`, as pandas names the second `a`.
+            names += own.template.fields if own.template else []
         return [name for name in dict.fromkeys(names) if name not in (self.needed or ())]
 
     def never_filled(self, filled: Collection[str]) -> list[str]:
@@ -196,6 +232,13 @@ class Recipe:
         return self if self.tokenizes else replace(self, vocabulary=None)
 
 
+def _left_out_of(template: TemplateRecipe, is_dialogue: bool) -> dict[str, str]:
+    """Also a part that is one bare word, in case a field has that name."""
+    usual = _usually_needed(template.fields, is_chat=False) if is_dialogue else {}
+    bare = [part for parts in template.turns.values() for part in parts if re.fullmatch(r"\w+", part)]
+    return {name: f"write {{{name}}} in the template" for name in (*usual, *bare)}
+
+
 def _usually_needed(fields: list[str], is_chat: bool) -> dict[str, str]:
     found = {"history": len(fields)} if len(fields) > 1 else {}
     if not is_system_field(fields[0]):
@@ -205,6 +248,6 @@ def _usually_needed(fields: list[str], is_chat: bool) -> dict[str, str]:
     return {
         name: f"write `chat: [{', '.join([*fields[:at], name, *fields[at:]])}]`"
         if is_chat and at < len(fields) < 3 and not is_system_field(fields[0])
-        else "join it to another field, as with a `transform`"
+        else "join it to another field, as with a `template`"
         for name, at in found.items()
     }

@@ -5,9 +5,20 @@ from collections.abc import Mapping
 
 from headrace.errors import JobError
 from headrace.job import Column, Source
+from headrace.job.columns import ORIGINS, is_system_field
 from headrace.job.roles import ATTENTION_MASK, LABELS, TOKEN_TYPES, beside, is_ids
 from headrace.job.sources import LengthSum
-from headrace_server.ingest.recipe import ChatRecipe, ColumnRecipe, Reading, Recipe, TextRecipe, Transform, Vocabulary
+from headrace_server.ingest.recipe import (
+    ChatRecipe,
+    ColumnRecipe,
+    Reading,
+    Recipe,
+    TemplateRecipe,
+    TextRecipe,
+    Transform,
+    Vocabulary,
+    stored_field,
+)
 
 
 def build_recipe(
@@ -37,28 +48,34 @@ def _made_beside(name: str, column: Column, stated: Mapping[str, Column], vocabu
     """Columns that tokenizing makes. A job may list them too, and they are then not looked for in the files."""
     if not column.is_tokenized or not is_ids(name):
         return []
-    segments = vocabulary is not None and vocabulary.has_segments and len(column.text or ()) == 2
+    is_pair = len(column.text or ()) == 2 or "completion" in column.templates
+    segments = vocabulary is not None and vocabulary.has_segments and is_pair
     roles = {ATTENTION_MASK: True, LABELS: column.makes_labels, TOKEN_TYPES: segments}
     names = [beside(name, role) for role, is_made in roles.items() if is_made]
-    return [each for each in names if each in stated and not stated[each].stated("from_", "text", "chat")]
+    return [each for each in names if each in stated and not stated[each].stated(*ORIGINS)]
 
 
 def _column(
     name: str, source: Source, column: Column, vocabulary: Vocabulary | None, widest: int | None
 ) -> ColumnRecipe:
     if not column.is_tokenized or vocabulary is None:
-        return ColumnRecipe([column.from_ or name], column.dtype, column.classes)
+        return ColumnRecipe(
+            [column.from_ or name], column.dtype, column.classes, words=column.per and source.words_of(name)
+        )
     if column.eos and vocabulary.eos_id is None:
         raise JobError(f"the tokenizer {source.tokenizer} names no end-of-sequence token; remove `eos` from {name!r}")
     accept: list[str] = sorted(set(column.accept))
+    template = _template(column) if column.templates else None
+    fields = column.text or (column.chat if isinstance(column.chat, list) else [column.words or ""])
+    fields = list(dict.fromkeys(map(stored_field, template.fields))) if template else fields
     if column.chat:
         if not vocabulary.templates:
             raise JobError(
                 f"the tokenizer {source.tokenizer} has no chat template; choose that of a chat model, "
                 "or name a Jinja file in `chat_template`"
             )
-        chat = ChatRecipe(column.train_on or "assistant", column.tools, column.eos, accept)
-        return ColumnRecipe(column.chat, column.dtype, chat=chat)
+        chat = ChatRecipe(column.train_on or "assistant", column.tools, column.eos, accept, column.generation_prompt)
+        return ColumnRecipe(fields, column.dtype, chat=chat, template=template)
     # The index cuts a row's end off. That would take the closing token, so such tokenizers cut for themselves.
     cuts = source.too_long == "truncate" and vocabulary.closes and column.special_tokens
     text = TextRecipe(
@@ -69,8 +86,23 @@ def _column(
         truncate=_cut_at(name, source, column, source.max_length or widest) if cuts else None,
         accept=accept,
         may_stay_open=column.train_on == "last" and not column.eos and "eos" in column.model_fields_set,
+        is_split=bool(column.words),
     )
-    return ColumnRecipe(column.text or [], column.dtype, text=text)
+    return ColumnRecipe(fields, column.dtype, text=text, template=template)
+
+
+def _template(column: Column) -> TemplateRecipe:
+    """Besides what the job lists, rows may lack what they usually do: a system's prompt and an instruction's input."""
+    fields, stated = column.template_fields, sorted(set(column.optional or ()))
+    usual = [
+        name
+        for name in fields
+        if is_system_field(name)
+        or column.templates.get("system") == [f"{{{name}}}"]
+        or (name in ("input", "context") and "instruction" in fields)
+    ]
+    optional = sorted({*stated, *usual})
+    return TemplateRecipe(column.templates, optional if len(optional) < len(fields) else stated, stated)
 
 
 def _cut_at(name: str, source: Source, column: Column, row_limit: int | None) -> int | None:
@@ -78,6 +110,7 @@ def _cut_at(name: str, source: Source, column: Column, row_limit: int | None) ->
     stated = source.columns or {}
     measured = source.length.sum if isinstance(source.length, LengthSum) else [source.length or name]
     alike = {name, beside(name, LABELS)} if column.makes_labels else {name}
+    alike |= {each for each, own in stated.items() if own.per and source.words_of(each) == name}
     limits = [stated[each].max_length for each in alike if each in stated]
     if row_limit and not source.chunk and alike & set(measured):
         shares = [stated[each].max_length if each in stated else None for each in measured]

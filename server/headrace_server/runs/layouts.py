@@ -60,6 +60,7 @@ def _describe_column(name: str, role: Role, source: Source, prepared: PreparedSo
         layout.pad_integer = int(pad)
     if own.kind == "list":
         layout.pad_left, layout.mask = pads_left(name, source, rules.groups), role.mask
+        layout.prompt = role.is_prompt
         if fixed and (limit := rules.limit_of(name)):
             layout.fixed_width, layout.capped = limit, rules.lines_up(name)
     return layout

@@ -9,11 +9,12 @@ import numpy as np
 
 from headrace.job.roles import IDS, LABELS, beside, is_ids
 from headrace_server.core.columns import Column
-from headrace_server.ingest.conversion import arrays, masks, objects
+from headrace_server.ingest.conversion import arrays, masks, objects, words
+from headrace_server.ingest.conversion.filling import filled
 from headrace_server.ingest.conversion.untokenized import read_column
 from headrace_server.ingest.raw_batch import ColumnError, Findings, RawBatch, RowError, Values, listed
-from headrace_server.ingest.recipe import TEMPLATE_VARIABLES, TOOLS, ColumnRecipe, Recipe
-from headrace_server.ingest.tokenizing import ChatRow, Encoded, Encoder, encode_chats, encode_texts
+from headrace_server.ingest.recipe import TEMPLATE_VARIABLES, TOOLS, ChatRecipe, ColumnRecipe, Recipe, TextRecipe
+from headrace_server.ingest.tokenizing import ChatRow, Encoded, Encoder, encode_chats, encode_texts, encode_words
 
 PANDAS_INDEX = "__index_level_0__"
 
@@ -29,7 +30,7 @@ def convert(rows: RawBatch, recipe: Recipe, encoder: Encoder | None) -> Converte
     columns, left_out, margins, remarks = {}, [], {}, Counter[str]()
     stated = recipe.columns or {name: ColumnRecipe([name]) for name in (*rows.fields, *recipe.settled)}
     for name, column in stated.items():
-        if column.is_tokenized or (name == PANDAS_INDEX and not recipe.columns):
+        if column.is_tokenized or column.words or (name == PANDAS_INDEX and not recipe.columns):
             continue
         # Where nothing says that a field exists, rows that lack it have it as null.
         values = _field(rows, column.fields[0]) if recipe.columns else rows.fields.get(name, [None] * len(rows))
@@ -44,8 +45,14 @@ def convert(rows: RawBatch, recipe: Recipe, encoder: Encoder | None) -> Converte
     truncated = np.zeros(len(rows), np.int64)
     for name, column in stated.items():
         if column.is_tokenized and encoder:
+            if column.text and column.text.is_split:
+                labelled = {other: own for other, own in stated.items() if own.words == name}
+                encoded, labels = _tokenized_words(rows, column, labelled, recipe, encoder)
+                columns |= labels
+            else:
+                with _naming_column(column.fields):
+                    encoded = _tokenized(rows, column, encoder)
             with _naming_column(column.fields):
-                encoded = _tokenized(rows, column, encoder)
                 columns[name] = arrays.as_dtype(encoded.columns.pop(IDS), column.dtype)
             for role, own in encoded.columns.items():
                 if is_ids(name) and beside(name, role) not in stated:
@@ -56,11 +63,11 @@ def convert(rows: RawBatch, recipe: Recipe, encoder: Encoder | None) -> Converte
     for name, remedy in recipe.unused.items():
         if count := objects.count_filled(rows.get(name)):
             remarks[f"the field {name!r} has a value that the job does not use; {remedy}"] = count
-    filled = [name for own in stated.values() for name in own.unchecked if objects.count_filled(rows.get(name))]
+    with_values = [name for own in stated.values() for name in own.unchecked if objects.count_filled(rows.get(name))]
     masks.drop_masks(columns)
     findings = Findings(
         left_out=left_out,
-        filled=filled,
+        filled=with_values,
         remarks=remarks,
         truncated=int(np.count_nonzero(truncated)),
         truncated_tokens=int(truncated.sum()),
@@ -71,18 +78,48 @@ def convert(rows: RawBatch, recipe: Recipe, encoder: Encoder | None) -> Converte
 
 
 def _tokenized(rows: RawBatch, column: ColumnRecipe, encoder: Encoder) -> Encoded:
-    if column.text:
-        return encode_texts(encoder, [objects.texts(_field(rows, name)) for name in column.fields], column.text)
-    assert column.chat
+    how = column.text or column.chat
+    assert how
+    turns, remarks = filled(rows, column.template, how.accept) if column.template else ({}, Counter[str]())
+    if isinstance(how, TextRecipe):
+        texts = list(turns.values()) or [objects.texts(_field(rows, name)) for name in column.fields]
+        encoded = encode_texts(encoder, texts, how)
+    else:
+        names = ["messages"] if turns else column.fields
+        encoded = encode_chats(encoder, _chats(rows, column, how, turns), names, how, rows.are_cells)
+    return encoded._replace(remarks=encoded.remarks + remarks)
+
+
+def _chats(rows: RawBatch, column: ColumnRecipe, chat: ChatRecipe, turns: dict[str, list[str]]) -> Iterator[ChatRow]:
+    """`turns` has the texts of each role, if templates made them."""
     required = set(column.fields) - set(column.optional)
-    names = [*column.fields, *([column.chat.tools] * 2 if column.chat.tools else TOOLS), TEMPLATE_VARIABLES]
+    names = [*([] if turns else column.fields), *([chat.tools] * 2 if chat.tools else TOOLS), TEMPLATE_VARIABLES]
     found = [_field(rows, name) if name in required else rows.get(name) for name in names]
     *fields, tools, functions, variables = (
         [None] * len(rows) if own is None else objects.python_values(own) for own in found
     )
-    tools = [own or other for own, other in zip(tools, functions)]
-    chats = map(ChatRow, zip(*fields), tools, variables)
-    return encode_chats(encoder, chats, column.fields, column.chat, rows.are_cells)
+    if turns:
+        by_role = [[{"role": role, "content": text} for text in texts] for role, texts in turns.items()]
+        fields = [
+            [[each for each in own if each["role"] != "system" or each["content"].strip()] for own in zip(*by_role)]
+        ]
+    return map(ChatRow, zip(*fields), [own or other for own, other in zip(tools, functions)], variables)
+
+
+def _tokenized_words(
+    rows: RawBatch, column: ColumnRecipe, labelled: dict[str, ColumnRecipe], recipe: Recipe, encoder: Encoder
+) -> tuple[Encoded, dict[str, Column]]:
+    """Also gives the columns that have a label for each of these words."""
+    assert column.text
+    with _naming_column(column.fields):
+        split = words.words_of(_field(rows, column.fields[0]))
+        encoded, firsts = encode_words(encoder, split, column.text)
+    labels, counts = {}, np.fromiter(map(len, split), np.int64)
+    for name, own in labelled.items():
+        with _naming_column(own.fields):
+            made = words.on_first_tokens(words.word_labels(_field(rows, own.fields[0]), own), counts, firsts)
+            labels[name] = arrays.as_dtype(made, own.dtype or recipe.settled.get(name))
+    return encoded, labels
 
 
 def _obey_masks(name: str, columns: dict[str, Column], rows: RawBatch, recipe: Recipe, remarks: Counter[str]) -> bool:

@@ -11,9 +11,19 @@ from headrace_server.ingest.tokenizing.chat_encoding import ChatRow, encode_chat
 from headrace_server.ingest.tokenizing.encoder import Encoded, Encoder, tokenizer_of
 from headrace_server.ingest.tokenizing.loading import find_vocabulary
 from headrace_server.ingest.tokenizing.text_encoding import encode_texts
+from headrace_server.ingest.tokenizing.word_encoding import encode_words
 from headrace_server.storage.cache import Cache
 
-__all__ = ["ChatRow", "Encoded", "Encoder", "decoder_of", "encode_chats", "encode_texts", "find_vocabulary"]
+__all__ = [
+    "ChatRow",
+    "Encoded",
+    "Encoder",
+    "decoder_of",
+    "encode_chats",
+    "encode_texts",
+    "encode_words",
+    "find_vocabulary",
+]
 
 
 def decoder_of(cache: Cache, recipe: Recipe) -> Callable[[Sequence[int]], str] | None:

@@ -24,7 +24,7 @@ from headrace_server.ingest.tokenizing.encoder import (
     with_accept_hint,
 )
 from headrace_server.ingest.tokenizing.loading import needs
-from headrace_server.ingest.tokenizing.messages import Chat, ChatError, messages_of, parse_json, tools_of
+from headrace_server.ingest.tokenizing.messages import Chat, ChatError, messages_of, parse_json, prompt_of, tools_of
 
 
 class ChatRow(NamedTuple):
@@ -41,16 +41,17 @@ def encode_chats(
 
     templates, special_tokens = encoder.vocabulary.templates, tuple(encoder.vocabulary.special_tokens.items())
     chats, errors, remarks = [], {}, Counter[str]()
+    read = prompt_of if recipe.is_prompt else messages_of
     for at, row in enumerate(rows):
         try:
-            messages, variables = messages_of(row.values, fields, are_cells), parse_json(row.variables)
+            messages, variables = read(row.values, fields, are_cells), parse_json(row.variables)
             tools = tools_of(row.tools, bool(recipe.tools), messages)
             chat = Chat(messages, tools, variables if isinstance(variables, dict) else None)
             template = (tools and templates.get("tool_use")) or templates["default"]
             renderer = renderer_of(template, special_tokens, encoder.added_tokens)
-            rendered = renderer.render(chat, recipe)
+            rendered = (renderer.render_prompt if recipe.is_prompt else renderer.render)(chat, recipe)
             if refused := [fault for fault in rendered.faults if fault.kind not in recipe.accept]:
-                raise ChatError(with_accept_hint(*refused[0]))
+                raise ChatError(with_accept_hint(*refused[0], "serve" if recipe.is_prompt else "train on"))
         except ChatError as error:
             errors[at] = str(error)
             continue
@@ -61,9 +62,11 @@ def encode_chats(
         raise RowError(list(errors), next(iter(errors.values())))
 
     # The template has put in all the special tokens that a chat needs.
-    encodings = encoder.encode([each.text for each in chats], special_tokens=False, with_offsets=True)
+    encodings = encoder.encode([each.text for each in chats], special_tokens=False, with_offsets=not recipe.is_prompt)
     lengths = lengths_of(encodings)
     ids = flattened(encodings, lengths)
+    if recipe.is_prompt:
+        return Encoded({IDS: Column(TOKENS, ids, lengths)}, {}, remarks)
     ranges = [_tokens_in(encoding.offsets, each.spans) for encoding, each in zip(encodings, chats)]
     if empty := [at for at, own in enumerate(ranges) if not any(size for _, size in own)]:
         raise RowError(empty, "has no token to train on; check its turns and the chat template")

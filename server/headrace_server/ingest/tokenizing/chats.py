@@ -20,6 +20,10 @@ NULL_ARGUMENTS = (
     "has a call with an argument that is null, which is trained as it is; "
     "`datasets` adds such arguments when it writes JSON, so save it as Parquet instead"
 )
+ENDS_IN_ANSWER = (
+    "ends with the assistant's turn, and a prompt for generation must stop before it; "
+    "name the prompt alone, or set `accept: [lost_messages]` to leave that turn out"
+)
 
 
 class Rendered(NamedTuple):
@@ -86,6 +90,18 @@ class ChatRenderer:
             faults.append(Fault("open_turns", reason))
         return Rendered(text, spans, faults)
 
+    def render_prompt(self, given: Chat, recipe: ChatRecipe) -> Rendered:
+        """The chat, and then the heading under which the model is to answer."""
+        faults, asked = [], given.messages
+        if asked[-1]["role"] == "assistant":
+            if "lost_messages" not in recipe.accept:
+                raise ChatError(ENDS_IN_ANSWER)
+            faults.append(Fault("lost_messages", ENDS_IN_ANSWER))
+            asked = asked[: max((at + 1 for at, each in enumerate(asked) if each["role"] != "assistant"), default=1)]
+        given = given._replace(messages=asked)
+        chat, _, text, parts, lost = self._best_variant(given, budget_for(given), prompt=True)
+        return Rendered(text + self._turns.missing_heading, [], faults + lost + _faults_of_turns(chat, {}, parts, True))
+
     def remarks(self, chat: Chat, rendered: Rendered) -> set[str]:
         """What is served as `transformers` would serve it, and is probably not meant."""
         last = rendered.text[slice(*rendered.spans[-1])].rstrip() if rendered.spans else ""
@@ -100,19 +116,21 @@ class ChatRenderer:
                     remarks.add(NULL_ARGUMENTS)
         return remarks
 
-    def _best_variant(self, given: Chat, budget: Budget) -> _Attempt:
+    def _best_variant(self, given: Chat, budget: Budget, prompt: bool = False) -> _Attempt:
         """The first that loses nothing, or else the one that loses least."""
         attempts, errors = [], []
         messages, tool_forms = variants(given.messages, self._bounding_tokens), tool_variants(given.tools)
         for chat in (Chat(own, tools, given.variables) for own in messages for tools in tool_forms):
             try:
-                marked = self._template.render(chat, budget)
+                marked = self._template.render(chat, budget, prompt)
             except ChatError as error:
                 errors.append(error)
                 continue
             if len(marked) > SIZES.max_text_characters:  # before it is rendered again for each turn
                 raise ChatError(too_long(marked))
             text, parts = MARKS.sub("", marked) if self._template.has_markers else marked, parts_of(chat)
+            if prompt:  # every answer in it is an earlier one, whose reasoning templates drop on purpose
+                parts = [part for part in parts if part.kind != "lost_reasoning"]
             faults = completeness.faults_in_text(self._template, chat, parts, text)
             attempts.append(_Attempt(chat, marked, text, parts, faults))
             # Only the messages as they are stored, which come first, still have start or stop tokens of their own.

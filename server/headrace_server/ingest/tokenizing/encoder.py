@@ -52,16 +52,18 @@ class Encoder:
         self.cache, self.vocabulary = cache, vocabulary
         self.tokenizer = tokenizer_of(cache, vocabulary.digest)
 
-    def encode(self, inputs: Sequence[Any], special_tokens: bool, with_offsets: bool = False) -> list[Any]:
+    def encode(
+        self, inputs: Sequence[Any], special_tokens: bool, with_offsets: bool = False, is_split: bool = False
+    ) -> list[Any]:
         """If the batch fails, each row is tried alone to find those at fault."""
         method = self.tokenizer.encode_batch if with_offsets else self.tokenizer.encode_batch_fast
         try:
-            return list(method(inputs, add_special_tokens=special_tokens))
+            return list(method(inputs, is_pretokenized=is_split, add_special_tokens=special_tokens))
         except Exception:  # `tokenizers` raises nothing narrower
             errors = {}
             for row, each in enumerate(inputs):
                 try:
-                    method([each])
+                    method([each], is_pretokenized=is_split)
                 except Exception as error:
                     errors[row] = str(error)
             if not errors:
@@ -83,8 +85,8 @@ class Encoder:
         return found[0], found[1]
 
 
-def with_accept_hint(kind: str, reason: str) -> str:
-    return f"{reason}. To train on it as it is, give the column `accept: [{kind}]`"
+def with_accept_hint(kind: str, reason: str, verb: str = "train on") -> str:
+    return f"{reason}. To {verb} it as it is, give the column `accept: [{kind}]`"
 
 
 def accepted_remark(kind: str) -> str:

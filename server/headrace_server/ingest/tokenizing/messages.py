@@ -83,6 +83,17 @@ def messages_of(values: Sequence[Any], fields: Sequence[str], are_cells: bool = 
     return messages
 
 
+def prompt_of(values: Sequence[Any], fields: Sequence[str], are_cells: bool) -> list[Message]:
+    """Like `messages_of`, for fields that stop before the answer. So the last of them, if it is text, is the user's."""
+    *earlier, last = values
+    if isinstance(last, str) and (are_cells or not last.lstrip().startswith("{")):
+        last = _decoded(last, [], last_question=False)
+    answer = {"role": "assistant", "content": ""}
+    if not (messages := messages_of([*earlier, last, answer], [*fields[:-1], "question", "answer"], are_cells)[:-1]):
+        raise ChatError("has no messages; remove the row")
+    return messages
+
+
 def tools_of(value: Any, is_named: bool, messages: list[Message]) -> list[Any] | None:
     """A field that the job does not name counts only if it holds schemas which the system's turn lacks."""
     if value is None or not (is_named or _SCHEMA_KEY.search(str(value))):

@@ -42,7 +42,7 @@ def encode_texts(encoder: Encoder, fields: list[list[str]], recipe: TextRecipe) 
     is_pair = len(fields) > 1 and not joins
     inputs: Sequence[Any] = list(zip(*fields)) if is_pair else list(map("".join, zip(*fields)))
     encodings = encoder.encode(inputs, recipe.special_tokens)
-    truncated = _truncate(encoder, encodings, inputs, recipe, is_pair) if recipe.truncate else {}
+    truncated = truncate(encoder, encodings, inputs, recipe, is_pair) if recipe.truncate else {}
     lengths = lengths_of(encodings)
     made = {IDS: flattened(encodings, lengths)}
     if is_pair and vocabulary.has_segments:
@@ -82,8 +82,8 @@ def _check(fields: list[list[str]], recipe: TextRecipe) -> Counter[str]:
     return Counter({accepted_remark("empty_turns"): len(empty)} if empty else {})
 
 
-def _truncate(
-    encoder: Encoder, encodings: list[Any], inputs: Sequence[Any], recipe: TextRecipe, is_pair: bool
+def truncate(
+    encoder: Encoder, encodings: list[Any], inputs: Sequence[Any], recipe: TextRecipe, is_pair: bool = False
 ) -> dict[int, int]:
     """Encodes the long rows again, cut as `transformers` cuts them: the longer text first, and no special token."""
     limit = (recipe.truncate or 0) - recipe.eos
@@ -94,7 +94,8 @@ def _truncate(
         )
     if excess := {row: len(encoding) - limit for row, encoding in enumerate(encodings) if len(encoding) > limit}:
         truncating = tokenizer_of(encoder.cache, encoder.vocabulary.digest, limit)
-        for row, encoding in zip(excess, truncating.encode_batch_fast([inputs[row] for row in excess])):
+        method = truncating.encode_batch if recipe.is_split else truncating.encode_batch_fast  # which numbers no words
+        for row, encoding in zip(excess, method([inputs[row] for row in excess], is_pretokenized=recipe.is_split)):
             encodings[row] = encoding
     return excess
 

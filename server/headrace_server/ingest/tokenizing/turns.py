@@ -42,6 +42,10 @@ class TurnFinder:
         self._always_prompts = not prompts and not template.has_markers and _ends_with_heading(asked, answered, between)
         self._prompts = prompts or self._always_prompts
         self._heading = answered.partition(_ASKED)[2].partition(_ANSWERED)[0]
+        # What a prompt lacks, if the template heads an answer but ignores `add_generation_prompt`.
+        before = answered.partition(_ANSWERED)[0]
+        lacks = bool(asked) and not self._prompts and _ANSWERED in answered and before.startswith(asked)
+        self.missing_heading = before[len(asked) :].rstrip(" ") if lacks else ""
 
         # How it closes.
         after_answer, after_question = answered.partition(_ANSWERED)[2], asked.partition(_ASKED)[2]
