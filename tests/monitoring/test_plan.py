@@ -11,9 +11,9 @@ import yaml
 
 import headrace
 from headrace.errors import DataError, UsageError
-from headrace_server.inspection import lengths
 from headrace_server.inspection.dry_run import describe_run
 from headrace_server.inspection.options import Budget, PlanOptions
+from headrace_server.planning.shapes import best_bounds
 from tests.monitoring.runs import run_of
 from tests.monitoring.support import HOSTILE, ask, run_command, saved, served
 from tests.support.data import random_lengths, write_tokens
@@ -27,6 +27,8 @@ JOBS = {
     "buckets": {"batch": {"buckets": [{"length": 32, "rows": 32}, {"length": 256, "rows": 8}]}},
     "packed": {"batch": {"max_tokens": 1024, "layout": "packed"}, "loss": "causal", "tokens": 200_000},
     "weighted": {"batch": {"max_tokens": 512}, "mix": "weighted", "steps": 150},
+    "stratified": {"batch": {"max_tokens": 1024}, "stratify": True, "epochs": 2, "accumulate": 2},
+    "stratified shapes": {"batch": {"max_tokens": 512, "shapes": 4}, "stratify": True, "mix": "weighted", "steps": 90},
 }
 
 
@@ -134,7 +136,7 @@ def test_no_other_bounds_cost_less_than_those_proposed(seed):
 
     *others, widest = sorted({max(1, -(-row // multiple)) * multiple for row in rows.tolist()})
     best = min(paid([*some, widest]) for n in range(count) for some in itertools.combinations(others, n))
-    bounds, filled = lengths.best_bounds(rows, weights, int(rows.max()), count, multiple)
+    bounds, filled = best_bounds(rows, weights, int(rows.max()), count, multiple)
     assert len(bounds) <= count and bounds[-1] == widest and filled.sum() == weights.sum()
     assert paid(bounds) == pytest.approx(best)
 

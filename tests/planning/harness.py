@@ -40,20 +40,22 @@ class Dealt:
 class Planned:
     """A job over sources given as lengths, or one source as a bare list. `parts` gives the rows of rotating shards."""
 
-    def __init__(self, lengths, *, ranks=1, order=1, window=WINDOW_ROWS, parts=None, sources=None, **job):
+    def __init__(self, lengths, *, ranks=1, order=1, window=WINDOW_ROWS, parts=None, sources=None, columns=None, **job):
         lengths = lengths if isinstance(lengths, dict) else {"train": lengths}
         self.lengths = {name: np.asarray(own, np.int32) for name, own in lengths.items()}
         self.job = Job.load(
             {"sources": {name: {"path": name, **(sources or {}).get(name, {})} for name in lengths}} | job
         )
-        self.ranks = ranks
+        self.ranks, self.columns = ranks, columns or dict.fromkeys(lengths)
         self.indexes, indexed = {}, {}
         for name, own in self.lengths.items():
             targets = {"rows": np.ones_like(own), "tokens": own, "causal": own - 1}
             self.indexes[name] = ArrayIndex(own, targets[self.job.loss_of(self.job.sources[name])])
             bounds = offsets_of((parts or {}).get(name, [len(own)])).tolist()
             shards = [Shard(a, b - a, int(own[a:b].sum())) for a, b in itertools.pairwise(bounds)]
-            indexed[name] = IndexedSource(self.indexes[name], shards, key=name)
+            indexed[name] = IndexedSource(
+                self.indexes[name], shards, key=name, longest=int(own.max()), columns=self.columns[name]
+            )
         self.plan = ORDERS[order](self.job, ranks, indexed, memoize=SizedLruCache(2**30).get, smallest_window=window)
         self.catalog, self.schedule = self.plan.catalog, self.plan.schedule
 

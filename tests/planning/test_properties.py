@@ -12,7 +12,10 @@ from headrace_server.planning.dealing import RankSpec
 from tests.planning.harness import Planned, contents, rows_of
 
 LONGEST = 48
-SEEDS = range(200)
+LIMITS = "max_rows", "max_tokens"
+# From here on the jobs have `stratify`, `shapes` or both.
+NEW_KEYS = 1000
+SEEDS = [*range(200), *range(NEW_KEYS, NEW_KEYS + 150)]
 
 
 def random_lengths(rng):
@@ -42,7 +45,7 @@ def random_batch(rng):
 
 
 def add_ramp(rng, job):
-    key = rng.choice(["accumulate", *(key for key in ("max_rows", "max_tokens") if key in job["batch"])])
+    key = rng.choice(["accumulate", *(key for key in LIMITS if key in job["batch"])])
     key = "accumulate" if job["mix"]["mode"] == "weighted" else key
     start = job["batch"].pop(key, 1)
     units = ["steps", "tokens"] + ["epochs"] * (job["mix"]["mode"] != "weighted")
@@ -56,6 +59,16 @@ def add_ramp(rng, job):
         ]
     )
     job["ramp"] = {"of": key, "unit": unit} | course
+
+
+def add_stratify_or_shapes(rng, job, lengths):
+    batch = job["batch"]
+    may_have_shapes = "buckets" not in batch and "layout" not in batch and job.get("ramp", {}).get("of") not in LIMITS
+    if may_have_shapes and rng.random() < 0.5:
+        batch |= {"shapes": rng.randint(1, 5), "pool": None}
+    if "shapes" not in batch or rng.random() < 0.5:
+        job |= {"stratify": True, "shuffle": True, "curriculum": 0}
+        job["columns"] = {name: rng.choice(["text", "text", "other"]) for name in lengths}
 
 
 def random_job(seed):
@@ -78,6 +91,8 @@ def random_job(seed):
         job["accumulate"] = rng.choice([1, 1, 2, 3])
     if rng.random() < 0.2 and job.get("ramp", {"of": "accumulate"})["of"] == "accumulate":
         job.setdefault("sources", {}).setdefault("a", {})["batch"] = {"buckets": [{"length": LONGEST, "rows": 2}]}
+    if seed >= NEW_KEYS:
+        add_stratify_or_shapes(rng, job, lengths)
     return lengths, job | {"ranks": rng.choice([1, 1, 2, 3, 4, 8]), "window": rng.choice([1, 1, 10_000])}
 
 
@@ -95,6 +110,12 @@ def check_limits(plan, step, batch):
     ramp = plan.job.ramp and int(plan.records["ramp"][step])
     limits = plan.job.batch_of(plan.job.sources[batch.source], ramp)
     count, longest = len(batch.lengths), max(batch.lengths)
+    if limits.shapes:
+        width, rows = batch.shape
+        assert width % limits.pad_multiple == 0 and width * rows <= (limits.max_tokens or np.inf)
+        assert rows <= (limits.max_rows or np.inf) and (rows < limits.rows_multiple or rows % limits.rows_multiple == 0)
+        count_of_shapes, limits = limits.shapes, plan.plan.job.batch_of(plan.plan.job.sources[batch.source])
+        assert len(limits.buckets) <= count_of_shapes
     if limits.buckets:
         fitting = next(bucket for bucket in limits.buckets if bucket.length >= longest)
         assert batch.shape in [(bucket.length, bucket.rows) for bucket in limits.buckets]
@@ -111,7 +132,8 @@ def check_limits(plan, step, batch):
 
 
 def check_step(plan, index, step):
-    assert len({tuple(batch.source for batch in own) for own in step}) == 1, "the ranks differ in sources or counts"
+    kinds = plan.columns if plan.job.stratify else {name: name for name in plan.lengths}
+    assert len({tuple(kinds[batch.source] for batch in own) for own in step}) == 1, "the ranks differ in keys or counts"
     assert all(any(batch.rows for batch in turn) for turn in zip(*step)), "a round holds only dummies"
     batches = [batch for own in step for batch in own]
     for batch in batches:
@@ -140,7 +162,7 @@ def check_coverage(plan):
         if job.mix.mode == "weighted":
             servings = Counter(rows_of(plan.batches(), name))
             spread = max(servings.values(), default=0) - min(servings[row] for row in everything)
-            assert spread <= 1 or job.batch.drop_remainder or job.batch_of(job.sources[name]).buckets
+            assert spread <= 1 or job.batch.drop_remainder or job.batch_of(job.sources[name]).has_fixed_shapes
             continue
         for batches in plan.epochs():
             served = sorted(rows_of(batches, name))
@@ -179,6 +201,14 @@ def test_a_step_is_the_same_whichever_steps_are_dealt_with_it(seed):
         assert [plan.batches_of(rank_spec, index, index + 1)[0] for index in range(stop)] == plan.batches_of(
             rank_spec, 0, stop
         )
+
+
+@pytest.mark.parametrize("seed", SEEDS[203::5])
+def test_a_run_resumes_at_every_step(seed):
+    plan = plan_of(seed)
+    stop = min(len(plan), 12)
+    for first, step in enumerate(plan.steps(stop=stop)):
+        assert plan_of(seed).steps(None, first, first + 1) == [step]
 
 
 @pytest.mark.parametrize("seed", SEEDS[1::5])

@@ -19,7 +19,8 @@ from headrace.job.values import (
     Whole,
 )
 
-REPLACED_BY_BUCKETS = ("max_tokens", "max_rows", "rows_multiple", "pad_multiple", "pool", "layout")
+MAX_BUCKETS = 256
+REPLACED_BY_BUCKETS = ("max_tokens", "max_rows", "rows_multiple", "pad_multiple", "pool", "layout", "shapes")
 
 
 class Bucket(Section):
@@ -37,8 +38,11 @@ class Batching(Section):
         description="Sort this many batches together; 0 does not sort. "
         "Default: the whole window, or 0 with `shuffle: false`.",
     )
-    buckets: Annotated[list[Bucket], Field(min_length=1, max_length=256)] | None = Field(
+    buckets: Annotated[list[Bucket], Field(min_length=1, max_length=MAX_BUCKETS)] | None = Field(
         None, description="The only shapes served, by ascending length. They replace the other limits."
+    )
+    shapes: Annotated[Whole, Field(ge=1, le=MAX_BUCKETS)] | None = Field(
+        None, description="Serve at most this many shapes, as with `buckets`, chosen from the data to waste least."
     )
     layout: Annotated[Literal["padded", "packed"], AnyCase] = Field(
         "padded", description="`padded` gives [rows, width]. `packed` joins whole rows into [1, tokens]."
@@ -58,6 +62,10 @@ class Batching(Section):
             if any(bucket.length * bucket.rows > MAX_BATCH_TOKENS for bucket in self.buckets):
                 raise ValueError(f"a bucket holds more than the limit of {MAX_BATCH_TOKENS:,} slots; lower its rows")
         return self
+
+    @property
+    def has_fixed_shapes(self) -> bool:
+        return bool(self.buckets or self.shapes)
 
     @property
     def widest_row(self) -> int | None:

@@ -56,6 +56,9 @@ class Job(Section):
         1, description="Rounds in a step. An epoch's last step may have fewer."
     )
     shuffle: bool = Field(True, description="Whether each epoch has an order of its own.")
+    stratify: bool = Field(
+        False, description="Make each step a fair sample of all lengths, and of the sources that can share a step."
+    )
     curriculum: Position = Field(0, description="This many first epochs run from short rows to long.")
     loss: Loss | None = Field(
         None,
@@ -121,7 +124,7 @@ class Job(Section):
             job: Job = validate(given)
         except ValidationError as error:
             raise JobError(explain(error, cls)) from None
-        for check in (_length_errors, _ramp_errors, _mix_errors, _source_errors):
+        for check in (_length_errors, _ramp_errors, _mix_errors, _stratify_errors, _source_errors):
             for reason in check(job):
                 raise JobError(reason)
         return job
@@ -192,8 +195,8 @@ def _ramp_errors(job: Job) -> Iterator[str]:
         return
     batches = {"batch": job.batch} | {f"sources.{name}.batch": source.batch for name, source in job.sources.items()}
     for where, batch in batches.items():
-        if batch and batch.buckets:
-            yield f"{where}.buckets fixes every shape, so `{key}` cannot ramp; ramp `accumulate` instead"
+        for fixed in batch.stated("buckets", "shapes") if batch else ():
+            yield f"{where}.{fixed} fixes every shape, so `{key}` cannot ramp; ramp `accumulate` instead"
         if batch and batch.stated(key):
             yield f"`{key}` is set by the ramp and by {where}.{key}; remove {where}.{key}"
 
@@ -234,6 +237,13 @@ def _weighted_errors(job: Job) -> Iterator[str]:
             yield f"every source has weight 0 from {start} on; give one of them a weight there"
 
 
+def _stratify_errors(job: Job) -> Iterator[str]:
+    if job.stratify and not job.shuffle:
+        yield "`stratify` draws every step from all over a source, and `shuffle: false` keeps its order; remove one"
+    if job.stratify and job.curriculum:
+        yield "`stratify` puts all lengths in every step, and `curriculum` puts short rows first; remove one"
+
+
 def _source_errors(job: Job) -> Iterator[str]:
     sources = [*job.sources.values(), *job.eval.values()]
     unmasked = [source for source in sources if job.loss_of(source) != "masked"]
@@ -258,8 +268,15 @@ def _batch_errors(job: Job, where: str, source: Source, batch: Batching) -> Iter
     for key in ("max_length", "chunk"):
         if fits and (value := getattr(source, key)) and value > fits:
             yield f"{where}.{key} is {value}, but the smallest batch fits rows of {fits}; lower it, or enlarge batches"
+    if batch.shapes and batch.pool is not None:
+        yield f"{where}: with `shapes`, a row joins the first shape that fits it, so `pool` has no meaning; remove it"
     if batch.layout != "packed":
         return
+    if batch.shapes:
+        yield (
+            f"{where}: `shapes` chooses the widths of padded batches; remove it. For packed batches of few shapes, "
+            "set `pad_multiple`, which gives one shape if it equals `max_tokens`"
+        )
     if not batch.max_tokens:
         yield f"{where}: `layout: packed` fills batches up to `max_tokens`; set it"
     if job.loss_of(source) == "rows":

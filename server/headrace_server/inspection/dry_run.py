@@ -8,16 +8,16 @@ import numpy as np
 from headrace_server.core.arrays import Array, Floats, Ints
 from headrace_server.datasets.prepared import Amount, PreparedSource
 from headrace_server.inspection.lengths import (
-    best_bounds,
     length_edges,
     random_useful_compute,
-    sample_lengths,
     spread_of,
 )
 from headrace_server.inspection.options import DEFAULT_BUDGET, Budget, PlanOptions
 from headrace_server.inspection.sampling import amounts_of
 from headrace_server.planning.limits import UNLIMITED, cost_of
+from headrace_server.planning.samples import sample_lengths
 from headrace_server.planning.schedule import Schedule
+from headrace_server.planning.shapes import best_bounds
 from headrace_server.runs.layouts import skipped_rows
 from headrace_server.runs.run import Run, Split
 from headrace_server.runs.slots import largest_batch
@@ -40,21 +40,22 @@ class _Sums:
     def __init__(self, schedule: Schedule, stop: int, part_rounds: int) -> None:
         catalog, timeline, unit = schedule.catalog, schedule.through(stop), schedule.job.mix.unit
         count = len(catalog.names)
-        self.edges = _edges(stop, min(MIXTURE_POINTS, int(timeline.bounds[stop]) // MIXTURE_ROUNDS))
+        self.edges = _edges(stop, min(MIXTURE_POINTS, int(timeline.bounds[stop]) // catalog.parts // MIXTURE_ROUNDS))
         self.mixture = np.zeros((count, len(self.edges) - 1))
         self.rounds = np.zeros(count, np.int64)
         self.by_source = {name: np.zeros(count, float if name in ("useful", "paid") else np.int64) for name in SUMMED}
-        self.largest: tuple[int, int, Array] = -1, 0, timeline.references[0]  # slots, step and round
+        self.largest: tuple[int, int, int, Array] = -1, 0, 0, timeline.references[0]  # slots, step, part and round
         for references, steps in timeline.in_parts(0, stop, part_rounds):
             records, sources = catalog.records(references), catalog.sources(references)
             self.rounds += np.bincount(sources, minlength=count)
             for name, sums in self.by_source.items():
-                np.add.at(sums, sources, records[name].astype(sums.dtype))
+                values = catalog.round_maxima(records, name) if name in ("largest", "paid") else records[name]
+                np.add.at(sums, sources, values.astype(sums.dtype))
             cells = sources * (len(self.edges) - 1) + self.edges.searchsorted(steps, "right") - 1
             self.mixture += np.bincount(cells, amounts_of(records, unit), self.mixture.size).reshape(count, -1)
             if (slots := int(records["largest"].max())) > self.largest[0]:
                 at = int(records["largest"].argmax())
-                self.largest = slots, int(steps[at]), references[at]
+                self.largest = slots, int(steps[at]), at % catalog.parts, references[at]
 
     def total(self, name: str) -> Any:
         return self.by_source[name].sum().item()
@@ -84,11 +85,11 @@ def describe_run(run: Run, options: PlanOptions, budget: Budget = DEFAULT_BUDGET
         "described_steps": stop,
         "ramp": job.ramp and {"of": job.ramp.of, "first": int(ramped[0]), "last": int(ramped[stop - 1])},
         **{name: sums.total(name) for name in ("rows", "tokens", "targets", "slots")},
-        "batches": int(sums.rounds.sum()) * ranks,
+        "batches": int(sums.rounds.sum()) * schedule.catalog.width,
         "padding_share": 1 - _ratio(sums.total("tokens"), sums.total("slots")),
         "useful_compute": _ratio(sums.total("useful"), sums.total("paid")),
         "random_useful_compute": _ratio(sums.total("useful"), random_paid),
-        "balance": _ratio(sums.total("slots"), ranks * sums.total("largest")),
+        "balance": _ratio(sums.total("slots"), schedule.catalog.width * sums.total("largest")),
         "largest_batch": _with_all_sequences(split, largest, stop),
         "mix": job.mix.mode,
         "mix_unit": job.mix.unit,
@@ -104,7 +105,7 @@ def describe_run(run: Run, options: PlanOptions, budget: Budget = DEFAULT_BUDGET
 def _describe_source(split: Split, number: int, sums: _Sums, lengths: Ints, edges: Ints) -> Figures:
     source, catalog = split.datasets[number].source, split.schedule.catalog
     own = {name: sums.by_source[name][number].item() for name in SUMMED}
-    batches = int(sums.rounds[number]) * catalog.ranks
+    batches = int(sums.rounds[number]) * catalog.width
     rows_per_batch = max(1, round(own["rows"] / max(1, batches)))
     return _stored(catalog.names[number], split, number) | {
         "served_rows": own["rows"],
@@ -146,7 +147,7 @@ def _with_all_sequences(split: Split, largest: Figures, stop: int) -> Figures:
     return largest
 
 
-def _largest_batch(split: Split, slots: int, step: int, reference: Array) -> Figures:
+def _largest_batch(split: Split, slots: int, step: int, part: int, reference: Array) -> Figures:
     catalog, number = split.plan.catalog, int(reference["pass"])
     record, source = catalog.rounds(number)[reference["round"]], catalog.passes[number].plan.source
     cut = catalog.cut(number, int(record["window"]))
@@ -157,7 +158,7 @@ def _largest_batch(split: Split, slots: int, step: int, reference: Array) -> Fig
     else:
         rank, rows = 0, cut.limits.buckets[cut.buckets[batches[0]]][1]
     shape = [1, slots] if cut.limits.packed else [rows, slots // max(1, rows)]
-    return {"slots": slots, "rows": rows, "shape": shape, "source": source, "step": step, "rank": rank}
+    return {"slots": slots, "rows": rows, "shape": shape, "source": source, "step": step, "rank": part + rank}
 
 
 def _curves(schedule: Schedule, stop: int, sums: _Sums) -> Figures:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from headrace_server.core.arrays import Array, Floats, Ints, expand_ranges
+from headrace_server.core.arrays import Array, Floats, Ints
 from headrace_server.planning.schedule import Schedule
 from headrace_server.planning.timeline import Timeline
 
@@ -18,7 +18,7 @@ def sampled_rounds(timeline: Timeline, first: int, stop: int) -> Array:
     """The references of these steps, or of evenly spaced ones among them. Whole steps keep every source's turn."""
     stride = -(-int(timeline.bounds[stop] - timeline.bounds[first]) // SAMPLED_ROUNDS)
     steps = np.arange(first, stop, max(1, stride))
-    return timeline.references[expand_ranges(timeline.bounds[steps], timeline.steps["rounds"][steps])]
+    return timeline.rounds_at(steps)[0]
 
 
 def planned_shares(schedule: Schedule, first: int, stop: int) -> Floats:

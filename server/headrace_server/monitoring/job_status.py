@@ -162,7 +162,8 @@ class PlanProgress:
         step = self._step(timeline, position)
         first = max(0, step + 1 - RECENT_STEPS)
         recent, rounds = timeline.steps[first : step + 1], catalog.records(sampled_rounds(timeline, first, step + 1))
-        useful, paid = (float(rounds[name].sum(dtype=float)) for name in ("useful", "paid"))
+        useful, paid = (float(own.sum(dtype=float)) for own in (rounds["useful"], catalog.round_maxima(rounds, "paid")))
+        largest = int(catalog.round_maxima(rounds, "largest").sum()) * catalog.width
         return {
             "epoch": int(timeline.steps["epoch"][step]),
             "lr_factor": float(self._schedule.lr_factors(step, step + 1)[0]),
@@ -170,7 +171,7 @@ class PlanProgress:
             "step_rows": float(recent["rows"].mean()),
             "step_tokens": float(recent["tokens"].mean()),
             "useful_compute": min(1.0, useful / max(1, paid)),
-            "balance": int(rounds["slots"].sum()) / max(1, catalog.ranks * int(rounds["largest"].sum())),
+            "balance": int(rounds["slots"].sum()) / max(1, largest),
         }
 
     def asked(self, position: int) -> dict[str, float]:

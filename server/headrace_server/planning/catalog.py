@@ -13,11 +13,12 @@ from headrace_server.planning.limits import Limits
 from headrace_server.planning.passes import Index, Pass, Shard
 from headrace_server.planning.ramps import ramp_value
 from headrace_server.planning.rounds import Rounds
-from headrace_server.planning.summary import ROUND, PassSummary, Summarizer
+from headrace_server.planning.summary import AMOUNTS, ROUND, PassSummary, Summarizer
 from headrace_server.planning.windows import cut_window
 
 # Which round of which pass, and how many passes over the same rows came before. Passes may share an order.
-REFERENCE = np.dtype([("pass", "<i4"), ("round", "<i4"), ("earlier", "<i4")])
+# A dummy stands where a round lacks a batch, and names the one that it borrows a row from.
+REFERENCE = np.dtype([("pass", "<i4"), ("round", "<i4"), ("earlier", "<i4"), ("dummy", "?")])
 
 # A weighted source reuses its orders after this many passes, so a tiny one need not be planned a million times.
 WEIGHTED_PASSES = 128
@@ -48,6 +49,8 @@ class IndexedSource(NamedTuple):
     shards: Sequence[Shard]
     key: Hashable  # sources with equal keys share the windows that are kept in memory
     row_size: RowSize = RowSize()
+    longest: int = 0
+    columns: Hashable = None  # equal for sources whose batches have the same keys and types
 
 
 class PassCatalog:
@@ -70,10 +73,17 @@ class PassCatalog:
                 if not shard.rows:
                     part = f" in entry {number} of its `path`" if len(own) > 1 else ""
                     raise DataError(f"source {name!r} has no rows to serve{part}; check its files, or remove it")
+        self.parts = 1  # the references that make up one round of the run
+        self.groups = np.arange(len(self.names))  # for each source, the first of those that it may share a round with
         self.passes: list[PlannedPass] = []
         self.summarizer = summarizer
         self._has_epochs, self._smallest_window = has_epochs, smallest_window
         self._numbers: dict[Pass, int] = {}
+
+    @property
+    def width(self) -> int:
+        """The batches that one reference stands for."""
+        return self.ranks // self.parts
 
     def plan(self, source: int, count: int, epoch: int) -> Pass:
         """The pass that follows `count` others over the same rows, with the settings of an epoch."""
@@ -139,7 +149,14 @@ class PassCatalog:
         for positions in np.split(order, np.flatnonzero(numbers[1:] != numbers[:-1]) + 1) if len(order) else []:
             rounds = self.rounds(int(references["pass"][positions[0]]))
             found[positions] = (rounds[field] if field else rounds)[references["round"][positions]]
+        if len(dummies := np.flatnonzero(references["dummy"])):
+            for name in AMOUNTS if field is None else AMOUNTS.intersection([field]):
+                (found if field else found[name])[dummies] = 0
         return found
+
+    def round_maxima(self, records: Array, field: str) -> Array:
+        """For each record of whole rounds, the largest value in its round, which is what every rank waits for."""
+        return np.repeat(records[field].reshape(-1, self.parts).max(axis=1), self.parts)
 
     def bytes_of(self, references: Array, records: Array) -> Floats:
         """The size of each of these rounds."""
@@ -153,7 +170,7 @@ class PassCatalog:
 
 
 def references_to(number: int, earlier: int, start: int, stop: int) -> Array:
-    references = np.empty(stop - start, REFERENCE)
+    references = np.zeros(stop - start, REFERENCE)
     references["pass"], references["earlier"] = number, earlier
     references["round"] = np.arange(start, stop)
     return references

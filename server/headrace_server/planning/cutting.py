@@ -30,11 +30,11 @@ def _runs(lengths: Array) -> tuple[Array, Ints | None]:
     """Rows that come longest first are cut by their runs of equal length, which are far fewer."""
     if not len(lengths) or (lengths[1:] > lengths[:-1]).any():
         return lengths, None
-    bounds = _bounds_of_runs(lengths)
+    bounds = bounds_of_runs(lengths)
     return lengths[bounds[:-1]], bounds
 
 
-def _bounds_of_runs(values: Array) -> Ints:
+def bounds_of_runs(values: Array) -> Ints:
     return np.concatenate([[0], np.flatnonzero(values[1:] != values[:-1]) + 1, [len(values)]])
 
 
@@ -53,7 +53,7 @@ def _cut_by_room(room: Array, bounds: Ints | None, limits: Limits) -> Ints:
     if not len(room):
         return np.zeros(0, np.int64)
     if (room[1:] >= room[:-1]).all():
-        equal = _bounds_of_runs(room)
+        equal = bounds_of_runs(room)
         return _cut_longest_first(room[equal[:-1]], equal if bounds is None else bounds[equal], limits)
     sizes, start = [], 0
     counting = np.arange(1, min(int(room.max()), len(room)) + 1)

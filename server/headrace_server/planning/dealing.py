@@ -50,7 +50,7 @@ class RankBatches:
     passes: Callable[[int], Ints]
 
 
-class _BatchGroup(NamedTuple):
+class BatchGroup(NamedTuple):
     """Some of a rank's batches, all from the same rounds."""
 
     batches: Ints  # their positions among the rank's
@@ -59,6 +59,17 @@ class _BatchGroup(NamedTuple):
     positions: Ints  # in those rounds
     passes: Array  # the earlier passes of each batch, or of each row of the rounds if they are recut
     is_recut: bool = False
+    dummies: Array | bool = False  # the batches that only borrow a row from the one that they name
+
+
+class PlannedBatches(NamedTuple):
+    """Batches of one source that have the same place in their ranks' steps."""
+
+    batch: int
+    source: int
+    ranks: Ints
+    rounds: Rounds
+    members: Ints  # each rank's batch in those rounds
 
 
 class Dealer:
@@ -69,19 +80,15 @@ class Dealer:
         self._key = object()  # as a key, the dealer itself would keep its run alive
 
     def deal(self, first: int, stop: int, rank_spec: RankSpec) -> RankBatches:
-        timeline = self.schedule.through(stop)
-        if rank_spec.devices == self.schedule.catalog.ranks:
-            counts, groups = timeline.steps["rounds"][first:stop], list(self._planned(timeline.rounds_of(first, stop)))
-        else:
-            counts, groups = self._recut(first, stop, rank_spec)
+        counts, groups, seat = self._batches(first, stop, rank_spec)
         total = int(counts.sum())
         sources, sizes, tokens, targets, slots = np.zeros((5, total), np.int64)
         dummies, shapes = np.zeros(total, bool), np.zeros((total, 2), np.int64)
-        pieces: dict[int, list[tuple[_BatchGroup, Array]]] = {}
+        pieces: dict[int, list[tuple[BatchGroup, Array]]] = {}
         taken: dict[int, list[Entries]] = {}
         for group in groups:
             at = group.batches
-            places, sizes[at], dummies[at], shapes[at] = _take(group.rounds, group.positions, rank_spec)
+            places, sizes[at], dummies[at], shapes[at] = _take(group, seat)
             rows = group.rounds.rows.at(places)
             sources[at] = group.source
             tokens[at] = reduce_pieces(np.add, rows.lengths, sizes[at])
@@ -104,25 +111,47 @@ class Dealer:
 
         return RankBatches(counts, sources, sizes, dummies, tokens, targets, slots, shapes, weights, by_source, passes)
 
+    def batches_of(self, step: int, rank: int | None = None) -> Iterator[PlannedBatches]:
+        """A step as it is planned, for one rank or for all."""
+        catalog, references = self.schedule.catalog, self._references_of(step)
+        batches, parts = np.divmod(np.arange(len(references)), catalog.parts)
+        width = catalog.width
+        wanted = ~references["dummy"] & (rank is None or parts == rank // width)
+        columns = np.arange(width) if rank is None else np.array([rank % width])
+        for batch, part, (source, rounds, at) in zip(batches[wanted], parts[wanted], self._located(references[wanted])):
+            yield PlannedBatches(int(batch), source, part + columns, rounds, rounds.grid[at, columns])
+
     def rounds_of(self, step: int) -> list[tuple[int, Rounds, int]]:
-        """A step's planned rounds, each as its source, its window and its position there."""
-        groups = self._planned(self.schedule.through(step + 1).rounds_of(step, step + 1))
+        return self._located(self._references_of(step))
+
+    def _batches(self, first: int, stop: int, rank_spec: RankSpec) -> tuple[Ints, list[BatchGroup], RankSpec]:
+        """A rank's batches in each step, where they are, and which part of those rounds is this rank's."""
+        if rank_spec.devices != self.schedule.catalog.ranks:
+            return *self._recut(first, stop, rank_spec), rank_spec
+        timeline = self.schedule.through(stop)
+        return timeline.steps["rounds"][first:stop], list(self._planned(timeline.rounds_of(first, stop))), rank_spec
+
+    def _references_of(self, step: int) -> Array:
+        return self.schedule.through(step + 1).rounds_of(step, step + 1)
+
+    def _located(self, references: Array) -> list[tuple[int, Rounds, int]]:
+        """Each as its source, its window and its position there."""
         found = {
             batch: (group.source, group.rounds, position)
-            for group in groups
+            for group in self._planned(references)
             for batch, position in zip(group.batches.tolist(), group.positions.tolist())
         }
         return [found[batch] for batch in range(len(found))]
 
-    def _planned(self, references: Array) -> Iterator[_BatchGroup]:
+    def _planned(self, references: Array) -> Iterator[BatchGroup]:
         catalog = self.schedule.catalog
         records = catalog.records(references)
         windows = references["pass"].astype(np.int64) << 32 | records["window"]
         for window in dict.fromkeys(windows.tolist()):
             number, batches = window >> 32, np.flatnonzero(windows == window)
             rounds = self._window(number, window & 0xFFFFFFFF)
-            source, earlier = catalog.passes[number].source, references["earlier"][batches]
-            yield _BatchGroup(batches, source, rounds, records["position"][batches], earlier)
+            source, own = catalog.passes[number].source, references[batches]
+            yield BatchGroup(batches, source, rounds, records["position"][batches], own["earlier"], False, own["dummy"])
 
     def _window(self, number: int, window: int) -> Rounds:
         catalog = self.schedule.catalog
@@ -131,13 +160,13 @@ class Dealer:
         rounds: Rounds = self._memoize(key, lambda: catalog.cut(number, window), _size_of)
         return rounds
 
-    def _recut(self, first: int, stop: int, rank_spec: RankSpec) -> tuple[Ints, list[_BatchGroup]]:
+    def _recut(self, first: int, stop: int, rank_spec: RankSpec) -> tuple[Ints, list[BatchGroup]]:
         counts, groups, dealt = [], [], 0
         for step in range(first, stop):
             before = dealt
             for source, (rounds, passes) in self._recut_step(step, rank_spec).items():
                 positions = np.arange(len(rounds.grid))
-                groups.append(_BatchGroup(dealt + positions, source, rounds, positions, passes, is_recut=True))
+                groups.append(BatchGroup(dealt + positions, source, rounds, positions, passes, is_recut=True))
                 dealt += len(positions)
             counts.append(dealt - before)
         return np.array(counts), groups
@@ -146,15 +175,13 @@ class Dealer:
         devices, infeed, catalog = rank_spec.devices, rank_spec.infeed, self.schedule.catalog
 
         def recut() -> dict[int, tuple[Rounds, Array]]:
-            references = self.schedule.through(step + 1).rounds_of(step, step + 1)
-            by_source: dict[int, list[tuple[Rounds, int]]] = {}
-            for source, rounds, position in self.rounds_of(step):
-                by_source.setdefault(source, []).append((rounds, position))
-            made, sources = {}, catalog.sources(references)
-            for source, own in by_source.items():
-                rounds, origins = redeal(own, devices, infeed, sort=catalog.plan(source, 0, 0).pool != 0)
-                made[source] = rounds, references["earlier"][sources == source][origins]
-            return made
+            references = self._references_of(step)
+            references = references[~references["dummy"]]
+            sources = catalog.sources(references)
+            return {
+                source: self._recut_source(references[sources == source], devices, infeed)
+                for source in dict.fromkeys(sources.tolist())
+            }
 
         def size_of(made: dict[int, tuple[Rounds, Array]]) -> int:
             return sum(_size_of(rounds) + passes.nbytes for rounds, passes in made.values())
@@ -163,16 +190,24 @@ class Dealer:
         found: dict[int, tuple[Rounds, Array]] = self._memoize(key, recut, size_of)
         return found
 
+    def _recut_source(self, references: Array, devices: int, infeed: int) -> tuple[Rounds, Array]:
+        """Also gives the earlier passes of each row."""
+        located = self._located(references)
+        sort = self.schedule.catalog.passes[references["pass"][0]].plan.pool != 0
+        rounds, origins = redeal([(own, position) for _, own, position in located], devices, infeed, sort)
+        return rounds, references["earlier"][origins]
+
 
 def _size_of(rounds: Rounds) -> int:
     return rounds.nbytes + OBJECT_BYTES
 
 
-def _take(rounds: Rounds, positions: Ints, rank_spec: RankSpec) -> tuple[Array, Ints, Array, Ints]:
+def _take(group: BatchGroup, rank_spec: RankSpec) -> tuple[Array, Ints, Array, Ints]:
     """Where a rank's rows are in these rounds, with each batch's size, whether it is a dummy, and its fixed shape."""
+    rounds, positions = group.rounds, group.positions
     batches = rounds.grid[positions, rank_spec.rank * rank_spec.infeed : (rank_spec.rank + 1) * rank_spec.infeed]
     starts, sizes = rounds.starts[batches], rounds.sizes[batches]
-    dummies = sizes.sum(axis=1) == 0
+    dummies = (sizes.sum(axis=1) == 0) | group.dummies
     for batch in np.flatnonzero(dummies).tolist():
         starts[batch, 0], sizes[batch, 0] = _dummy_row(rounds, int(positions[batch]), int(batches[batch, 0])), 1
     shapes = np.zeros((len(positions), 2), np.int64)
@@ -214,7 +249,7 @@ def batch_weights(schedule: Schedule, first: int, counts: Ints, sources: Ints, t
     kind = normalization(job)
     if kind == "source":
         references = timeline.rounds_of(first, stop)
-        cells = np.repeat(np.arange(len(steps)), steps["rounds"]), schedule.catalog.sources(references)
+        cells = timeline.step_of_each(first, stop) - first, schedule.catalog.sources(references)
         by_source = np.zeros((len(steps), len(job.sources)), np.int64)
         np.add.at(by_source, cells, schedule.catalog.records(references, "targets"))
         divisors = by_source[step_of_batch, sources]

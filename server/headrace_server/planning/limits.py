@@ -25,6 +25,11 @@ def summed_costs(lengths: Array, sizes: Ints, dtype: type = np.int64) -> Array:
     return reduce_pieces(np.add, costs, sizes)
 
 
+def total(values: Array) -> float:
+    """Added in order, as `sum` may round otherwise on another machine."""
+    return float(values.cumsum()[-1]) if len(values) else 0.0
+
+
 @dataclass(frozen=True)
 class Limits:
     max_tokens: int | None = None
@@ -33,6 +38,7 @@ class Limits:
     pad_multiple: int = 1
     packed: bool = False
     buckets: tuple[tuple[int, int], ...] = ()  # (bound, rows)
+    max_cost: int = 0  # if set, a batch of several rows costs no more
 
     @classmethod
     def of(cls, batch: Batching) -> "Limits":
@@ -64,6 +70,8 @@ class Limits:
         if self.max_tokens is None:
             return np.full(len(widths), most)
         fitting: Array = self.max_tokens // widths
+        if self.max_cost:
+            fitting = np.minimum(fitting, self.max_cost // cost_of(widths.astype(np.int64)))
         return fitting.clip(1, most, out=fitting)
 
     def fix_row_count(self, lengths: Array) -> bool:
@@ -71,6 +79,8 @@ class Limits:
         if self.packed or self.max_rows is None:
             return False
         widest = round_up(int(lengths.max(initial=1)), self.pad_multiple)
+        if self.max_cost and cost_of(widest) * self.full_rows > self.max_cost:
+            return False
         return self.max_tokens is None or widest * self.full_rows <= self.max_tokens
 
     def slots(self, lengths: Array, sizes: Ints) -> Ints:

@@ -6,6 +6,7 @@ from typing import Protocol
 from headrace_server.core.arrays import Array
 from headrace_server.planning.catalog import PassCatalog
 from headrace_server.planning.epochs import EpochMixer, at_random, by_turns, equal_quotas, in_sequence, own_quotas
+from headrace_server.planning.sharing import StratifiedEpochs, StratifiedWeights
 from headrace_server.planning.timeline import StepChunk
 from headrace_server.planning.weighted import WeightedMixer
 
@@ -26,4 +27,10 @@ MIXERS: dict[str, Mixer] = {
     "sequential": EpochMixer(own_quotas, in_sequence),
     "together": EpochMixer(equal_quotas, by_turns, steps_hold_all=True),
     "weighted": WeightedMixer(),
+}
+STRATIFIED_MIXERS: dict[str, Mixer] = {
+    "shuffled": StratifiedEpochs(own_quotas, at_random),
+    "sequential": StratifiedEpochs(own_quotas, in_sequence),
+    "together": StratifiedEpochs(equal_quotas, by_turns, steps_hold_all=True),
+    "weighted": StratifiedWeights(),
 }

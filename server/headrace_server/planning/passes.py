@@ -63,6 +63,9 @@ class Pass:
     drop_remainder: bool = False
     repeat: int | None = None  # set when a source smaller than a round repeats to fill it: the passes before this one
     smallest_window: int = WINDOW_ROWS
+    # With `stratify`, the job's ranks. Each of the pass's rounds is then a single batch, of which a mixer makes whole
+    # rounds, and `ranks` only says what their number is a multiple of.
+    stratified: int = 0
 
     @property
     def rows_per_batch(self) -> int:
@@ -76,7 +79,7 @@ class Pass:
 
     @property
     def window_rows(self) -> int:
-        batches = max(WINDOW_ROUNDS * self.ranks, self.pool or 0)
+        batches = max(WINDOW_ROUNDS * (self.stratified or self.ranks), self.pool or 0)
         rows = max(self.smallest_window, batches * self.rows_per_batch)
         full_round = self.ranks * self.limits.full_rows if self.limits.max_rows else UNLIMITED
         # Whole rounds of a fixed row count leave no short round between windows.

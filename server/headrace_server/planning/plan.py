@@ -10,12 +10,18 @@ from headrace_server.core.arrays import Array
 from headrace_server.planning.catalog import IndexedSource, PassCatalog
 from headrace_server.planning.dealing import Dealer, Memoize
 from headrace_server.planning.limits import UNLIMITED, Limits
-from headrace_server.planning.mixers import MIXERS, Mixer
+from headrace_server.planning.mixers import MIXERS, STRATIFIED_MIXERS, Mixer
 from headrace_server.planning.passes import WINDOW_ROWS, Pass
 from headrace_server.planning.ramps import accumulation
 from headrace_server.planning.schedule import Schedule
 from headrace_server.planning.search import find_servings
+from headrace_server.planning.shapes import with_shapes
+from headrace_server.planning.stratified import StratifiedCatalog, StratifiedDealer
 from headrace_server.planning.summary import PassSummary, Summarizer, summarize_pass
+
+# A round holds rows of one length and source, or is a sample of all.
+GROUPED = PassCatalog, MIXERS, Dealer
+STRATIFIED = StratifiedCatalog, STRATIFIED_MIXERS, StratifiedDealer
 
 
 class Plan:
@@ -29,16 +35,21 @@ class Plan:
         summarizer: Summarizer | None = None,
         memoize: Memoize = lambda key, make, size_of: make(),
         smallest_window: int = WINDOW_ROWS,
+        eval_longest: Mapping[str, int] | None = None,
     ) -> None:
         def summarize_here(plans: Sequence[Pass]) -> list[PassSummary]:
             return [summarize_pass(plan, sources[plan.source].index) for plan in plans]
 
-        mixer = MIXERS[job.mix.mode]
-        self.catalog = PassCatalog(job, ranks, sources, summarizer or summarize_here, mixer.has_epochs, smallest_window)
+        self.job = job = with_shapes(job, ranks, sources, eval_longest or {})
+        catalog_type, mixers, dealer_type = STRATIFIED if job.stratify else GROUPED
+        mixer = mixers[job.mix.mode]
+        self.catalog = catalog_type(
+            job, ranks, sources, summarizer or summarize_here, mixer.has_epochs, smallest_window
+        )
         self.schedule = Schedule(self.catalog, mixer)
         self.length = self.schedule.length  # None if the run is endless
-        dealer = Dealer(self.schedule, memoize)
-        self.deal, self.rounds_of = dealer.deal, dealer.rounds_of
+        dealer = dealer_type(self.schedule, memoize)
+        self.deal, self.batches_of, self.rounds_of = dealer.deal, dealer.batches_of, dealer.rounds_of
         self.find = functools.partial(find_servings, self.schedule)
 
     def steps(self, first: int, stop: int) -> Array:
@@ -72,7 +83,7 @@ def bound_from_settings(catalog: PassCatalog, mixer: Mixer) -> float:
 
 def largest_possible_step(catalog: PassCatalog, mixer: Mixer) -> float:
     """A step of the largest rounds of the first passes, with as many of each source as the mixture can put in one."""
-    count = _most_accumulated(catalog)
+    count = _most_accumulated(catalog) * catalog.parts
     passes = [[_rounds_of(catalog, plan) for plan in _first_passes(catalog, at)] for at in range(len(catalog.names))]
     largest = [max(size.of(rounds).max(initial=0) for rounds in own) for size, own in zip(catalog.sizes, passes)]
     mixtures = mixer.most_rounds(catalog, passes, count)

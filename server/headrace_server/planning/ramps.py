@@ -63,7 +63,10 @@ def ramp_stages(ramp: Ramp, until: int = NEVER) -> Stages[int]:
     return Stages.of(stages)
 
 
-def accumulation(job: Job) -> tuple[Stages[int], str]:
+Accumulation = tuple[Stages[int], str]
+
+
+def accumulation(job: Job) -> Accumulation:
     """Rounds per step over the run, and the unit of its positions."""
     if job.ramp and job.ramp.of == "accumulate":
         return ramp_stages(job.ramp), job.ramp.unit

@@ -77,6 +77,8 @@ def repeated(rows: Entries, positions: range) -> Entries:
 
 def repeated_rounds(plan: Pass, rows: Entries, key: Key) -> list[RepeatedRound] | None:
     """The rounds of a pass in the order served, or None if only laying out their rows can tell."""
+    if plan.stratified:
+        return None  # its copies fill only one batch
     if not (plan.limits.buckets or _is_sorted(plan)) or not (positions := filling(plan, rows.lengths, key)):
         return None
     whole, rest = divmod(len(positions), count := len(rows.lengths))

@@ -69,12 +69,12 @@ def cut_rows(plan: Pass, lengths: Array, key: Key) -> tuple[Ints, Ints]:
 def cut_sorted(lengths: Array, limits: Limits, ranks: int, ties: Key | None) -> tuple[Ints, Ints]:
     order = descending(lengths, ties)
     if not limits.packed:
-        return order, cut_greedily(_longest_first(lengths, order), limits)
-    packed, sizes = pack(_longest_first(lengths, order), limits, ranks)
+        return order, cut_greedily(longest_first(lengths, order), limits)
+    packed, sizes = pack(longest_first(lengths, order), limits, ranks)
     return order.take(packed), sizes
 
 
-def _longest_first(lengths: Array, order: Ints) -> Array:
+def longest_first(lengths: Array, order: Ints) -> Array:
     """Counting is quicker than following the order through a window that outgrows the processor's caches."""
     if (longest := int(lengths.max(initial=0))) * 1024 > len(lengths):
         return lengths.take(order)

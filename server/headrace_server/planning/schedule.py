@@ -21,6 +21,7 @@ def eval_job(job: Job, name: str) -> Job:
     """The job that serves one evaluation set once, in order."""
     source = job.eval[name]
     plain = {"epochs": 1, "steps": None, "tokens": None, "accumulate": 1, "shuffle": False, "curriculum": 0}
+    plain["stratify"] = False
     unscheduled: dict[str, object] = {"ramp": None, "mix": Mix(), "lr": LearningRate(), "normalize": "step", "eval": {}}
     own = {"sources": {name: source.model_copy(update={"batch": None})}, "batch": job.eval_batch_of(source)}
     return job.model_copy(update=plain | unscheduled | own)
@@ -90,7 +91,7 @@ class Schedule:
         steps["ramp"] = ramp_value(ramp, chunk.epoch) if ramp and ramp.of != "accumulate" else chunk.accumulate
         steps["rounds"] = chunk.sizes
         steps["mean_targets"] = chunk.mean_targets
-        records, starts = self.catalog.records(chunk.references), offsets_of(chunk.sizes)[:-1]
+        records, starts = self.catalog.records(chunk.references), offsets_of(chunk.sizes)[:-1] * self.catalog.parts
         for field in ("rows", "tokens", "targets", "slots"):
             steps[field] = np.add.reduceat(records[field], starts)
         steps["bytes"] = np.add.reduceat(self.catalog.bytes_of(chunk.references, records), starts)
@@ -106,7 +107,10 @@ class Schedule:
             growth = max(min(growth, 1), growth * min(ramp.extremes) / max(ramp.extremes))
         epochs = self._reached.epochs if self.mixer.has_epochs else 0
         sizes = ("epochs", epochs, MAX_EPOCHS), ("steps", self._reached.steps, MAX_STEPS)
-        for unit, count, limit in (*sizes, ("rounds", self._builder.rounds, MAX_ROUNDS)):
+        for unit, count, limit in (
+            *sizes,
+            ("rounds" if self.catalog.parts == 1 else "batches", self._builder.rounds, MAX_ROUNDS),
+        ):
             if round(count * growth) > limit:
                 raise LimitError(
                     f"the run would take about {round(count * growth):,} {unit}, past the limit of {limit:,}; "

@@ -43,11 +43,12 @@ def find_servings(schedule: Schedule, search: Search) -> tuple[list[Serving], in
             places[number] = _places_in_pass(catalog, number, search.entries)
         wanted = [number << 32 | own for number in numbers.tolist() for own in places.get(number, ())]
         keys = references["pass"].astype(np.int64) << 32 | references["round"]
-        for at in np.flatnonzero(np.isin(keys, wanted)).tolist():
-            (number, own, _), step = references[at].item(), int(steps[at])
+        for at in np.flatnonzero(np.isin(keys, wanted) & ~references["dummy"]).tolist():
+            number, own, step = int(references["pass"][at]), int(references["round"][at]), int(steps[at])
             if step >= stop or (len(found) >= search.limit and step > found[-1].step):
                 return found, min(step, stop)
-            found += [Serving(step, at - int(steps.searchsorted(step)), *place) for place in places[number][own]]
+            batch, part = divmod(at - int(steps.searchsorted(step)), catalog.parts)
+            found += [Serving(step, batch, part + rank, entry) for rank, entry in places[number][own]]
         if stop <= steps[-1]:
             break
     return found, stop
@@ -61,7 +62,7 @@ def _places_in_pass(catalog: PassCatalog, number: int, entries: Entries) -> dict
         cut = catalog.cut(number, window)
         at = np.flatnonzero(np.isin(cut.rows.entries, entries.entries))
         batches = (cut.starts + cut.sizes).searchsorted(at, "right")
-        positions, ranks = np.divmod(np.argsort(cut.grid.ravel())[batches], plan.ranks)
+        positions, ranks = np.divmod(np.argsort(cut.grid.ravel())[batches], cut.grid.shape[1])
         own = np.flatnonzero(summary.rounds["window"] == window)
         rounds = own[np.argsort(summary.rounds["position"][own])][positions]
         for each, rank, entry in sorted(zip(rounds.tolist(), ranks.tolist(), cut.rows.entries[at].tolist())):

@@ -28,6 +28,8 @@ ROUND = np.dtype(
     ]
 )
 
+AMOUNTS = frozenset(["rows", "tokens", "targets", "slots", "largest", "useful", "paid"])
+
 # A curriculum over more windows than this goes through bands of length, so that feeders need not hop between windows.
 CURRICULUM_BANDS = 16
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
-from headrace_server.core.arrays import Array, Floats, Ints, offsets_of
+from headrace_server.core.arrays import Array, Floats, Ints, expand_ranges, offsets_of
 from headrace_server.planning.catalog import REFERENCE
 from headrace_server.planning.ramps import Stages
 
@@ -30,7 +30,7 @@ class StepChunk:
     """Consecutive steps, as a mixer makes them."""
 
     epoch: int
-    references: Array  # the rounds, of REFERENCE
+    references: Array  # of REFERENCE: the rounds, or with `stratify` their batches rank by rank
     sizes: Ints  # the rounds in each step
     accumulate: Ints  # the setting in force at each step, which an epoch's last step may fall short of
     mean_targets: Floats  # what `normalize: mean` divides by
@@ -77,17 +77,30 @@ class Timeline:
 
     steps: Array  # of STEP
     references: Array  # of REFERENCE
-    bounds: Ints  # where each step's rounds start
+    bounds: Ints  # where each step's references start
     epoch_bounds: Ints  # where each epoch's steps start
 
     def rounds_of(self, first: int, stop: int) -> Array:
         return self.references[self.bounds[first] : self.bounds[stop]]
 
+    def step_of(self, place: int) -> int:
+        """The step that has the reference at this place."""
+        return int(self.bounds.searchsorted(place, "right")) - 1
+
+    def step_of_each(self, first: int, stop: int) -> Ints:
+        """The step of each of those references."""
+        return np.repeat(np.arange(first, stop), np.diff(self.bounds[first : stop + 1]))
+
+    def rounds_at(self, steps: Ints) -> tuple[Array, Ints]:
+        """The references of any steps, and how many each has."""
+        sizes = self.bounds[steps + 1] - self.bounds[steps]
+        return self.references[expand_ranges(self.bounds[steps], sizes)], sizes
+
     def in_parts(self, first: int, stop: int, rounds: int) -> Iterator[tuple[Array, Ints]]:
         """The references of these steps and the step of each, in parts of whole steps and about this many rounds."""
         while first < stop:
             end = min(stop, max(first + 1, int(self.bounds.searchsorted(self.bounds[first] + rounds))))
-            yield self.rounds_of(first, end), np.repeat(np.arange(first, end), self.steps["rounds"][first:end])
+            yield self.rounds_of(first, end), self.step_of_each(first, end)
             first = end
 
     def clock_at(self, step: int) -> Clock:
@@ -108,7 +121,7 @@ class TimelineBuilder:
 
     def add(self, epoch: int, steps: Array, references: Array) -> None:
         self._epoch_starts.extend(np.full(epoch + 1 - len(self._epoch_starts.values), len(self._steps.values)))
-        self._bounds.extend(self.rounds + np.cumsum(steps["rounds"]))
+        self._bounds.extend(self.rounds + np.cumsum(steps["rounds"]) * (len(references) // steps["rounds"].sum()))
         self._steps.extend(steps)
         self._references.extend(references)
 

@@ -5,15 +5,15 @@ so every source is within one round of its share at every step.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from decimal import Context, Decimal
 
 import numpy as np
 
-from headrace.job import Job
+from headrace.job import Job, Mix
 from headrace_server.core.arrays import Array, Floats, Ints, offsets_of
 from headrace_server.planning.catalog import REFERENCE, PassCatalog, references_to
-from headrace_server.planning.ramps import Stages, accumulation
+from headrace_server.planning.ramps import Accumulation, Stages, accumulation
 from headrace_server.planning.timeline import Clock, StepChunk, group_into_steps
 
 # How many rounds are mixed at a time, which never changes the order.
@@ -31,10 +31,17 @@ def weight_stages(job: Job) -> Stages[tuple[float, ...]]:
 
 def shares(catalog: PassCatalog, weights: tuple[float, ...]) -> list[float]:
     """The part of the mixture that each source is due."""
-    mix = catalog.job.mix
+    if is_by_size(catalog.job):
+        weights = tuple(float(_Stream(catalog, source).first_pass_amount) for source in range(len(weights)))
+    return tempered(catalog.job.mix, weights)
+
+
+def is_by_size(job: Job) -> bool:
+    return job.mix.temperature is not None and all(source.weight is None for source in job.sources.values())
+
+
+def tempered(mix: Mix, weights: tuple[float, ...]) -> list[float]:
     if mix.temperature is not None:
-        if all(source.weight is None for source in catalog.job.sources.values()):
-            weights = tuple(float(_Stream(catalog, source).first_pass_amount) for source in range(len(weights)))
         # Decimal powers are the same everywhere, which those of the C library are not.
         context = Context(prec=20)
         exponent = context.divide(1, Decimal(mix.temperature))
@@ -47,7 +54,7 @@ class _Stream:
     """The rounds of one source that are not yet served."""
 
     def __init__(self, catalog: PassCatalog, source: int) -> None:
-        self._catalog, self._source = catalog, source
+        self._catalog, self.source = catalog, source
         self._passes = 0
         self.references = np.empty(0, REFERENCE)
         self.amounts = np.empty(0, np.int64)
@@ -55,7 +62,7 @@ class _Stream:
         self.lead = 0.0  # how far ahead of its share it was when this stage began
 
     def pass_rounds(self, count: int) -> tuple[int, Array]:
-        (number,) = self._catalog.numbers([self._catalog.plan(self._source, count, 0)])
+        (number,) = self._catalog.numbers([self._catalog.plan(self.source, count, 0)])
         return number, self._catalog.rounds(number)
 
     @property
@@ -64,17 +71,27 @@ class _Stream:
 
     def due_times(self, share: float, horizon: float) -> Floats:
         """When each round that falls due by the horizon does so: when the mixture's total reaches its middle."""
-        references, amounts, ahead = [self.references], [self.amounts], int(self.amounts.sum())
-        while (self.served + ahead + self.lead) / share <= horizon:
+        self._extend_until(lambda _, ahead: (self.served + ahead + self.lead) / share > horizon)
+        times: Floats = (self.served + np.cumsum(self.amounts) - self.amounts / 2 + self.lead) / share
+        return times[: times.searchsorted(horizon, "right")]
+
+    def coming(self, count: int) -> tuple[Array, Ints]:
+        """The references and the amounts of so many rounds."""
+        self._extend_until(lambda found, _: found >= count)
+        return self.references[:count], self.amounts[:count]
+
+    def _extend_until(self, is_enough: Callable[[int, int], bool]) -> None:
+        """Adds passes until the number and the amount of the coming rounds are enough."""
+        references, amounts = [self.references], [self.amounts]
+        count, ahead = len(self.amounts), int(self.amounts.sum())
+        while not is_enough(count, ahead):
             number, rounds = self.pass_rounds(self._passes)
             references.append(references_to(number, self._passes, 0, len(rounds)))
             amounts.append(self._amounts(rounds))
-            ahead += int(amounts[-1].sum())
+            count, ahead = count + len(rounds), ahead + int(amounts[-1].sum())
             self._passes += 1
         if len(amounts) > 1:
             self.references, self.amounts = np.concatenate(references), np.concatenate(amounts)
-        times: Floats = (self.served + np.cumsum(self.amounts) - self.amounts / 2 + self.lead) / share
-        return times[: times.searchsorted(horizon, "right")]
 
     def advance(self, count: int) -> None:
         self.served += int(self.amounts[:count].sum())
@@ -85,7 +102,7 @@ class _Stream:
         return np.ones(len(rounds), np.int64) if unit == "batches" else np.maximum(rounds[unit], 1)
 
 
-class _Stage:
+class Stage:
     """The mixture while the weights stay the same."""
 
     def __init__(self, catalog: PassCatalog, all_sources: list[_Stream], weights: tuple[float, ...]) -> None:
@@ -128,26 +145,37 @@ class WeightedMixer:
     def mix(self, catalog: PassCatalog) -> Iterator[StepChunk]:
         job, clock = catalog.job, Clock()
         weights, unit = weight_stages(job), stage_unit(job)
-        accumulate, accumulate_unit = accumulation(job)
+        accumulate = accumulation(job)
         sources = [_Stream(catalog, source) for source in range(len(catalog.names))]
         while True:
             lookahead = FIRST_LOOKAHEAD
-            stage = _Stage(catalog, sources, weights.at(clock.at(unit)))
+            stage = Stage(catalog, sources, weights.at(clock.at(unit)))
             change = weights.next_change(clock.at(unit))
             while clock.at(unit) < change:
-                references, owners = stage.peek(max(lookahead, accumulate.at(clock.at(accumulate_unit))))
-                tokens = catalog.records(references, "tokens")
-                sizes, nominal = group_into_steps(tokens, accumulate, accumulate_unit, clock)
-                bounds, totals = offsets_of(sizes), offsets_of(tokens)
+                references, owners, sizes = self.make_steps(catalog, stage, accumulate, clock, lookahead)
+                bounds, totals = offsets_of(sizes) * catalog.parts, offsets_of(catalog.records(references, "tokens"))
                 starts = clock.at(unit) + (totals[bounds[:-1]] if unit == "tokens" else np.arange(len(sizes)))
-                count = int(np.count_nonzero((sizes == nominal) & (starts < change)))
+                count = int(np.count_nonzero(starts < change))
                 taken = int(bounds[count])
                 stage.advance(owners[:taken])
-                mean_targets = sizes[:count].astype(np.float64) * stage.targets_per_round
+                mean_targets = sizes[:count].astype(np.float64) * catalog.parts * stage.targets_per_round
                 yield StepChunk(0, references[:taken], sizes[:count], sizes[:count], mean_targets)
                 clock = Clock(0, clock.steps + count, clock.tokens + int(totals[taken]))
                 lookahead = min(2 * lookahead, LONGEST_LOOKAHEAD)
             stage.finish()
+
+    def make_steps(
+        self, catalog: PassCatalog, stage: Stage, accumulate: Accumulation, clock: Clock, lookahead: int
+    ) -> tuple[Array, Ints, Ints]:
+        """Some whole steps, if the stage lasts: their references, the source of each, and each step's rounds."""
+        stages, unit = accumulate
+        references, owners = stage.peek(max(lookahead, stages.at(clock.at(unit)) * catalog.parts))
+        whole = references[: len(references) // catalog.parts * catalog.parts]
+        tokens = catalog.records(whole, "tokens").reshape(-1, catalog.parts).sum(axis=1)
+        sizes, nominal = group_into_steps(tokens, stages, unit, clock)
+        sizes = sizes[sizes == nominal]
+        taken = int(sizes.sum()) * catalog.parts
+        return references[:taken], owners[:taken], sizes
 
     def most_rounds(self, catalog: PassCatalog, passes: Sequence[Sequence[Array]], step_rounds: int) -> list[list[int]]:
         """A source's share of the step's rounds, and one more, as it may have been a round behind."""
@@ -156,5 +184,5 @@ class WeightedMixer:
         for weights in weight_stages(catalog.job).values:
             paces = [share / amount for share, amount in zip(shares(catalog, weights), amounts)]
             total = math.fsum(paces)
-            mixtures.append([math.ceil(step_rounds * pace / total) + 1 if pace else 0 for pace in paces])
+            mixtures.append([math.ceil(step_rounds * pace / total) + catalog.parts if pace else 0 for pace in paces])
         return mixtures

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
@@ -11,10 +12,19 @@ from headrace_server.planning.passes import Entries, Index, Pass
 from headrace_server.planning.randomness import Key, permutation
 from headrace_server.planning.repeats import filling, may_repeat, repeated
 from headrace_server.planning.rounds import Rounds, arrange
+from headrace_server.planning.strata import arrange_alike, interleave_strata
+
+Arrange = Callable[[Pass, Entries, Key], Rounds]
 
 
 def cut_window(plan: Pass, index: Index, window: int, bucket_counts: Ints | None = None) -> Rounds:
     """Buckets over several windows need `bucket_counts`, which is `count_buckets` of every window."""
+    if plan.stratified:
+        return interleave_strata(_cut(plan, index, window, bucket_counts, arrange_alike), (*plan.key, window))
+    return _cut(plan, index, window, bucket_counts, arrange)
+
+
+def _cut(plan: Pass, index: Index, window: int, bucket_counts: Ints | None, arrange: Arrange) -> Rounds:
     if plan.limits.buckets:
         arrivals = functools.lru_cache(maxsize=4)(functools.partial(_arrivals, plan, index))
         return arrange_buckets(plan, window, arrivals, bucket_counts)
@@ -22,7 +32,7 @@ def cut_window(plan: Pass, index: Index, window: int, bucket_counts: Ints | None
     if may_repeat(plan) and (positions := filling(plan, rows.lengths, key)):
         return arrange(plan, repeated(rows, positions), key)
     if plan.drop_remainder and window == plan.windows - 1:
-        rows = _drop_remainder(plan, rows, key)
+        rows = _drop_remainder(plan, rows, key, arrange)
     if not len(rows.entries):
         return Rounds.of(rows, np.zeros(0, np.int64), np.zeros((0, plan.ranks), np.int64), plan.limits)
     return arrange(plan, rows, key)
@@ -52,7 +62,7 @@ def _arrivals(plan: Pass, index: Index, window: int) -> Entries:
     return rows.at(permutation((*plan.key, window, "rows"), len(rows.entries))) if plan.shuffle else rows
 
 
-def _drop_remainder(plan: Pass, rows: Entries, key: Key) -> Entries:
+def _drop_remainder(plan: Pass, rows: Entries, key: Key, arrange: Arrange) -> Entries:
     """Drops randomly chosen rows until no round has room for another."""
     count = len(rows.entries)
     candidates = permutation((*key, "drop"), count)

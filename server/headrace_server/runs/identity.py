@@ -20,11 +20,16 @@ from headrace_server.planning.dealing import normalization
 from headrace_server.planning.mixers import MIXERS
 from headrace_server.planning.ramps import NEVER, Stages, ramp_stages
 from headrace_server.planning.timeline import Clock
-from headrace_server.planning.weighted import stage_unit
+from headrace_server.planning.weighted import is_by_size, stage_unit
 from headrace_server.runs.run import Run
 
 STATE_VERSION = 1
 SOURCE_KEYS = {"length", "max_length", "too_long", "chunk", "rotate", "rounds", "loss_weight"}
+CHOSEN_SHAPES, SHARES_WITH = "chosen shapes", "shares rounds with"
+REMEDIES = {
+    CHOSEN_SHAPES: "the widest must fit every source and evaluation set, so limit a new one with `max_length`",
+    SHARES_WITH: "restore the sources' `tasks` and the names of their masks",
+}
 # The first reader checked no chat, so its runs have been training on rows that are now broken.
 FIRST_CHECKING_READER = 2
 FAULTS = list(get_args(Fault))
@@ -65,7 +70,7 @@ class Identity(BaseModel):
 
 def identity_of(run: Run) -> Identity:
     job = run.job
-    settings = job.model_dump(mode="json", include={"seed", "shuffle"}, exclude_defaults=True)
+    settings = job.model_dump(mode="json", include={"seed", "shuffle", "stratify"}, exclude_defaults=True)
     settings |= _flat("mix", job.mix) | {"normalize": normalization(job)}
     staged = {"accumulate": StoredStages(stages={0: job.accumulate})}
     staged["curriculum"] = StoredStages(unit="epochs", stages={0: 1, job.curriculum: 0})
@@ -73,11 +78,12 @@ def identity_of(run: Run) -> Identity:
         ramp = ramp_stages(job.ramp, MAX_EPOCHS if job.ramp.unit == "epochs" else NEVER)
         name = job.ramp.of if job.ramp.of == "accumulate" else f"batch.{job.ramp.of}"
         staged[name] = StoredStages(unit=job.ramp.unit, stages=dict(zip(ramp.starts, ramp.values)))
+    chosen = _chosen_settings(run)
     sources = {
         name: SourceIdentity(
             data=run.record.sources[name].data_digest,
             index=run.record.sources[name].index_digest,
-            settings=_source_settings(job, source),
+            settings=_source_settings(job, source) | chosen[name],
             weight=_weight(job, source),
         )
         for name, source in job.sources.items()
@@ -107,9 +113,26 @@ def _source_settings(job: Job, source: Source) -> dict[str, Any]:
     return settings | {"loss": job.loss_of(source)} | _flat("batch", job.batch_of(source))
 
 
+def _chosen_settings(run: Run) -> dict[str, dict[str, Any]]:
+    """What the planner chose for each source, by things that a state does not otherwise hold."""
+    job, planned, catalog = run.job, run.train.job, run.train.plan.catalog
+    chosen: dict[str, dict[str, Any]] = {name: {} for name in job.sources}
+    firsts: dict[int, str] = {}
+    for (name, source), group in zip(job.sources.items(), catalog.groups.tolist()):
+        if job.batch_of(source).shapes:
+            buckets = planned.batch_of(planned.sources[name]).buckets or []
+            chosen[name][CHOSEN_SHAPES] = ", ".join(f"{own.rows} x {own.length}" for own in buckets)
+        # A source that starts later may be put anywhere among the others at a resume.
+        if (source.weight or {0: 1})[0]:
+            firsts.setdefault(group, name)
+    for name, group in zip(job.sources, catalog.groups.tolist()):
+        if firsts.get(group, name) != name:
+            chosen[name][SHARES_WITH] = firsts[group]
+    return chosen
+
+
 def _weight(job: Job, source: Source) -> StoredStages | None:
-    by_size = job.mix.temperature is not None and all(each.weight is None for each in job.sources.values())
-    if MIXERS[job.mix.mode].has_epochs or by_size:
+    if MIXERS[job.mix.mode].has_epochs or is_by_size(job):
         return None
     return StoredStages(unit=stage_unit(job), stages=source.weight or {0: 1})
 
@@ -161,9 +184,10 @@ def check_resume(run: Run, now: Identity, saved: Identity, step: int) -> list[st
     old, new = _past(saved, before, clock), _past(now, after, clock)
     for key in {**old, **new}:
         if old.get(key) != new.get(key):
+            remedy = next((own for name, own in REMEDIES.items() if key.startswith(f"`{name}`")), "restore it")
             raise StateError(
                 f"{key} was {_show(old.get(key))} when the state was saved and is {_show(new.get(key))} now, which "
-                f"changes the {step:,} steps already served; restore it, or start a new run"
+                f"changes the {step:,} steps already served; {remedy}, or start a new run"
             )
     for name, own in before.items():
         if own.index != after[name].index and name not in corrected:

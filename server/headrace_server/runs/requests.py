@@ -55,10 +55,15 @@ def run_spec_of(request: pb.OpenRequest) -> RunSpec:
 
 def _check_infeed(job: Job) -> None:
     batches = [*map(job.smallest_batch_of, job.sources.values()), *map(job.eval_batch_of, job.eval.values())]
-    if any(batch.max_tokens and batch.layout == "padded" for batch in batches):
+    if job.stratify and any(batch.has_fixed_shapes for batch in batches[: len(job.sources)]):
+        raise UsageError(
+            "`infeed` joins batches of one shape, and `stratify` gives each batch of a round another; "
+            "remove `stratify`, or use `layout: packed`"
+        )
+    if any(batch.max_tokens and batch.layout == "padded" and not batch.shapes for batch in batches):
         raise UsageError(
             "`infeed` pads several batches to the widest of them, which would break `max_tokens`; "
-            "use `buckets`, `max_rows` alone, or `layout: packed`"
+            "use `shapes`, `buckets`, `max_rows` alone, or `layout: packed`"
         )
 
 

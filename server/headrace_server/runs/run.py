@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from headrace._wire.protocol import MAX_FRAME_BYTES
 from headrace.errors import LimitError, UsageError
-from headrace.job import Job
+from headrace.job import Job, Source
 from headrace_server.core.digests import key_of
 from headrace_server.core.lru import SizedLruCache
 from headrace_server.core.tasks import TaskRunner
-from headrace_server.datasets.dataset import open_dataset
+from headrace_server.datasets.dataset import Dataset, open_dataset
 from headrace_server.datasets.prepared import PreparedSource
-from headrace_server.datasets.rules import role_of
+from headrace_server.datasets.rules import Role, role_of
 from headrace_server.planning import ORDERS
 from headrace_server.planning.catalog import IndexedSource
 from headrace_server.planning.dealing import OBJECT_BYTES
@@ -55,16 +55,18 @@ class Split:
         self, cache: Cache, job: Job, record: RunRecord, sources: Sources, windows: SizedLruCache, runner: TaskRunner
     ) -> None:
         datasets = {name: open_dataset(cache, sources[name]) for name in job.sources}
-        self.job, self.datasets = job, list(datasets.values())
+        self.datasets = list(datasets.values())
         self.roles = [
             {column: role_of(column, source) for column in sources[name].types} for name, source in job.sources.items()
         ]
         indexed = {
-            name: IndexedSource(own.index, own.source.shards, (record.order, own.source.index_digest), own.row_size)
-            for name, own in datasets.items()
+            name: _indexed(own, job.sources[name], roles, record.order)
+            for (name, own), roles in zip(datasets.items(), self.roles)
         }
         summarizer = CachedSummarizer(cache, record.order, datasets, runner)
-        self.plan = ORDERS[record.order](job, record.ranks, indexed, summarizer, windows.get)
+        longest = {name: record.eval[name].longest for name in job.eval}
+        self.plan = ORDERS[record.order](job, record.ranks, indexed, summarizer, windows.get, eval_longest=longest)
+        self.job = self.plan.job  # with buckets in place of `shapes`
         self.schedule, self.largest_step = self.plan.schedule, self.plan.largest_step
         self.schedule.through(1)
         for source, own in {each.source: each.plan for each in self.plan.catalog.passes}.items():
@@ -79,12 +81,20 @@ class Split:
         return sum(array.nbytes for array in arrays) + objects * OBJECT_BYTES
 
 
+def _indexed(dataset: Dataset, source: Source, roles: dict[str, Role], order: int) -> IndexedSource:
+    prepared = dataset.source
+    columns = frozenset((name, own, roles[name].mask) for name, own in prepared.types.items())
+    kind = columns, frozenset(source.tasks.items())  # tasks have heads of their own
+    key = order, prepared.index_digest
+    return IndexedSource(dataset.index, prepared.shards, key, dataset.row_size, prepared.longest, kind)
+
+
 class Run:
     def __init__(self, cache: Cache, record: RunRecord, windows: SizedLruCache, runner: TaskRunner) -> None:
         self.record, self.order = record, record.order
         self.job = job = Job.from_json(record.job)
         self.train = Split(cache, job, record, record.sources, windows, runner)
-        evals = {name: eval_job(job, name) for name in record.eval}
+        evals = {name: eval_job(self.train.job, name) for name in record.eval}
         self.eval = {name: Split(cache, own, record, record.eval, windows, runner) for name, own in evals.items()}
 
     def split(self, eval_name: str) -> Split:

@@ -35,7 +35,7 @@ def largest_batch(split: Split, number: int, stop: int) -> LargestBatch | None:
     if len(names) < 2:
         return None
     largest, searched = None, 0
-    for count, (cut, positions, steps) in enumerate(_windows(split, number, stop)):
+    for count, (cut, positions, places) in enumerate(_windows(split, number, stop)):
         if largest and (searched >= MOST_ROWS or count >= MOST_WINDOWS):
             return largest._replace(is_exact=False)
         searched += len(cut.rows.entries)
@@ -43,25 +43,27 @@ def largest_batch(split: Split, number: int, stop: int) -> LargestBatch | None:
         rows, widths = _shapes(cut, dataset.source.rules, {name: lengths[name] for name in names})
         batches = cut.grid[positions]
         slots = (rows * sum(widths.values()))[batches]
-        at, rank = divmod(int(slots.argmax()), catalog.ranks)
+        at, rank = divmod(int(slots.argmax()), slots.shape[1])
         if largest is None or slots[at, rank] > largest.slots:
             batch = batches[at, rank]
             shape = int(rows[batch]), {name: int(own[batch]) for name, own in widths.items()}
-            largest = LargestBatch(int(slots[at, rank]), *shape, int(steps[at]), rank, cut.limits.max_tokens)
+            step, part = split.schedule.through(stop).step_of(int(places[at])), int(places[at]) % catalog.parts
+            largest = LargestBatch(int(slots[at, rank]), *shape, step, part + rank, cut.limits.max_tokens)
     return largest
 
 
 def _windows(split: Split, number: int, stop: int) -> Iterator[tuple[Rounds, Ints, Ints]]:
-    """Each window that is served, with the positions of its rounds that are, and the step of each."""
+    """Each window that is served, with the positions of its rounds that are, and the place of each in the run."""
     catalog, timeline = split.schedule.catalog, split.schedule.through(stop)
     references = timeline.rounds_of(0, stop)
     for index, (source, _, summary) in enumerate(list(catalog.passes)):
-        places = np.flatnonzero(references["pass"] == index) if source == number else np.zeros(0, np.int64)
+        if source != number:
+            continue
+        places = np.flatnonzero((references["pass"] == index) & ~references["dummy"])
         records = summary.rounds[references["round"][places]]
         for window in np.unique(records["window"]).tolist():
             own = records["window"] == window
-            steps = timeline.bounds.searchsorted(places[own], "right") - 1
-            yield catalog.cut(index, window), records["position"][own], steps
+            yield catalog.cut(index, window), records["position"][own], places[own]
 
 
 def _shapes(cut: Rounds, rules: RowRules, lengths: dict[str, Array]) -> tuple[Ints, dict[str, Ints]]:

@@ -5,11 +5,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from headrace_server.core.arrays import expand_ranges
+from headrace.job import Job
+from headrace_server.core.arrays import Array, Ints, round_up
 from headrace_server.core.formatting import counted
 from headrace_server.datasets.prepared import Amount, PreparedSource
 from headrace_server.ingest.splits import notes_on_overlap
+from headrace_server.planning.catalog import PassCatalog
 from headrace_server.planning.dealing import normalization
+from headrace_server.planning.limits import total
+from headrace_server.planning.ramps import accumulation
 from headrace_server.planning.schedule import Schedule
 from headrace_server.runs.run import Run, Split
 from headrace_server.runs.slots import largest_batch
@@ -31,6 +35,9 @@ RAISE_LIMIT = "raise `max_length` and the batch's limit"
 SAMPLED_STEPS = 4096
 # Steps differ widely if the top tenth hold this many times the targets of the bottom tenth.
 WIDE_SPREAD = 2
+# With fewer batches, a step's ranges of length are too wide to follow the distribution.
+FAIR_BATCHES = 4
+MOST_WAITING = 0.2
 
 
 def warnings_for(run: Run) -> list[str]:
@@ -92,7 +99,7 @@ def _about_sources(run: Run) -> Iterator[str]:
                 f"The first: {source.contents.first_repeat}"
             )
         own = run.job.sources.get(name) or run.job.eval[name]
-        if run.job.smallest_batch_of(own).buckets:
+        if run.job.smallest_batch_of(own).has_fixed_shapes:
             for column, kind in source.types.items():
                 if kind.kind == "scalar" and kind.dtype.startswith("float") and "label" in column:
                     yield (
@@ -111,13 +118,13 @@ def shares_of(amount: Amount, source: PreparedSource) -> tuple[float, float]:
 def warnings_of_losses(source: PreparedSource) -> Iterator[str]:
     counts, rules = source.counts, source.rules
     lost = {reason: amount for reason, amount in source.lost.items() if reason in CAUSES}
-    total = sum(lost.values(), Amount())
-    if max(shares := shares_of(total, source)) > WARNING_SHARE:
+    summed = sum(lost.values(), Amount())
+    if max(shares := shares_of(summed, source)) > WARNING_SHARE:
         parts = [
             f"{share:.1%} of its {unit} ({amount:,} of {whole:,})"
             for unit, share, amount, whole in [
-                ("tokens", shares[0], total.tokens, source.whole.tokens),
-                ("targets" if rules.targets_from else "rows", shares[1], total.targets, source.whole.targets),
+                ("tokens", shares[0], summed.tokens, source.whole.tokens),
+                ("targets" if rules.targets_from else "rows", shares[1], summed.targets, source.whole.targets),
             ]
             if amount
         ]
@@ -143,24 +150,71 @@ def warnings_of_losses(source: PreparedSource) -> Iterator[str]:
 def plan_warnings(schedule: Schedule) -> list[str]:
     lr, found = schedule.job.lr, list(itertools.islice(_uneven_targets(schedule), 1))
     ignored = lr.schedule == "constant" and bool(lr.warmup_steps or lr.warmup_ratio)
+    found += [*_few_batches(schedule), *_uneven_rounds(schedule)] if schedule.job.stratify else []
     return found + ["lr: `constant` ignores the warm-up; use `schedule: constant_with_warmup`"] * ignored
+
+
+def _few_batches(schedule: Schedule) -> Iterator[str]:
+    ranks, accumulate = schedule.catalog.ranks, min(accumulation(schedule.job)[0].values)
+    if settings := settings_for_fair_steps(schedule.job, schedule.catalog):
+        yield (
+            f"`stratify` needs at least {FAIR_BATCHES} batches in a step to cover all lengths, and this job has "
+            f"{ranks * accumulate} (ranks x accumulate = {ranks} x {accumulate}); set {describe(settings)}"
+        )
+
+
+def settings_for_fair_steps(job: Job, catalog: PassCatalog) -> dict[str, int]:
+    """Those that give a step enough batches for `stratify`, and keep its size if the longest row allows."""
+    accumulate, needed = min(accumulation(job)[0].values), -(-FAIR_BATCHES // catalog.ranks)
+    batches = [
+        (job.smallest_batch_of(source), own.longest) for source, own in zip(job.sources.values(), catalog.indexed)
+    ]
+    # A packed batch or an unsorted one is a fair sample by itself.
+    grouped = [(batch, longest) for batch, longest in batches if batch.layout == "padded" and batch.pool != 0]
+    if accumulate >= needed or not grouped:
+        return {}
+    batch, longest = grouped[0][0], max(longest for _, longest in grouped)
+    floors = {"max_tokens": round_up(longest, batch.pad_multiple), "max_rows": 1}
+    smaller = {key: max(floors[key], getattr(batch, key) * accumulate // needed) for key in batch.stated(*floors)}
+    return {"accumulate": needed} | smaller
+
+
+def describe(settings: dict[str, int]) -> str:
+    return " and ".join(f"`{key}: {value}`" for key, value in settings.items())
+
+
+def _uneven_rounds(schedule: Schedule) -> Iterator[str]:
+    catalog, references = schedule.catalog, _sampled_steps(schedule)[0]
+    plans = [catalog.passes[number].plan for number in np.unique(references["pass"]).tolist()]
+    fixed = [own.source for own in plans if own.limits.max_rows and not own.limits.max_cost and own.pool != 0]
+    records = catalog.records(references[: len(references) // 2 // catalog.parts * catalog.parts])  # no epoch's end
+    waiting = 1 - (1 + total(records["paid"])) / (1 + total(catalog.round_maxima(records, "paid")))
+    if fixed and waiting > MOST_WAITING:
+        yield (
+            f"source {fixed[0]!r}: with a fixed row count, batches of short rows cost less than those of long rows, so "
+            f"under `stratify` the ranks wait {waiting:.0%} of the time; limit batches by `max_tokens` instead"
+        )
+
+
+def _sampled_steps(schedule: Schedule) -> tuple[Array, Ints]:
+    """The references of steps from all over the first epoch, and how many each has."""
+    timeline = schedule.through(1)
+    first_epoch = int(timeline.epoch_bounds[1])
+    return timeline.rounds_at(np.arange(0, first_epoch, -(-first_epoch * schedule.catalog.parts // SAMPLED_STEPS)))
 
 
 def _uneven_targets(schedule: Schedule) -> Iterator[str]:
     """Each step's loss is a mean, so a token in a step of short rows counts for more than one among long rows."""
-    job, catalog, timeline = schedule.job, schedule.catalog, schedule.through(1)
+    job, catalog = schedule.job, schedule.catalog
     if normalization(job) == "mean":
         return
-    first_epoch = int(timeline.epoch_bounds[1])
-    sampled = np.arange(0, first_epoch, -(-first_epoch // SAMPLED_STEPS))
-    sizes = timeline.steps["rounds"][sampled]
-    references = timeline.references[expand_ranges(timeline.bounds[sampled], sizes)]
+    references, sizes = _sampled_steps(schedule)
     records, sources = catalog.records(references), catalog.sources(references)
-    steps = np.repeat(np.arange(len(sampled)), sizes)
+    steps = np.repeat(np.arange(len(sizes)), sizes)
     for source in np.unique(sources).tolist():
         name, limits = catalog.names[source], catalog.plan(source, 0, 0).limits
         own = sources == source
-        full = own & (records["rows"] == catalog.ranks * limits.full_rows)
+        full = own & (records["rows"] == catalog.width * limits.full_rows)
         if limits.packed or job.loss_of(job.sources[name]) == "rows" or 2 * full.sum() <= own.sum():
             continue
         rounds = np.bincount(steps[full])
