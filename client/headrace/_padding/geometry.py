@@ -97,7 +97,7 @@ def outputs_of(layout: pb.SourceLayout, column: pb.ColumnLayout) -> list[Output]
     pad = column.pad_float if column.HasField("pad_float") else column.pad_integer
     if column.kind != pb.ColumnLayout.KIND_LIST:
         return [Output(name, "values", column.dtype, pad)]
-    first_unpredictable = layout.packed or (layout.causal and column.pad_left)
+    first_unpredictable = (layout.packed and not layout.masked) or (layout.causal and column.pad_left)
     ignore_first = first_unpredictable and is_labels(name)
     unsigned = np.dtype(column.dtype).kind in "bu"  # and so unable to hold an ignored label
     outputs = [Output(name, "values", "int64" if ignore_first and unsigned else column.dtype, pad, ignore_first)]

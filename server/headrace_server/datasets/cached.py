@@ -10,6 +10,7 @@ from headrace_server.core.arrays import Array, Ints, offsets_of
 from headrace_server.core.columns import Column
 from headrace_server.datasets.indexing import Ranges, skip_reason
 from headrace_server.datasets.prepared import PreparedSource
+from headrace_server.datasets.serving import transforms_of
 from headrace_server.planning.catalog import RowSize
 from headrace_server.planning.passes import Entries, Index
 from headrace_server.storage.cache import Cache
@@ -121,7 +122,7 @@ def _row_size(source: PreparedSource) -> RowSize:
     elements = {name: sum(block.columns[name].elements for block in blocks) for name in source.types}
     leaders = rules.measured if rules.summed else sorted(rules.measured, key=elements.__getitem__)[-1:]
     tokens, groups = max(1, sum(elements[name] for name in leaders)), {rules.groups[name] for name in leaders}
-    per_row, per_token = float(HEAD_BYTES), 0.0
+    per_row, per_token = float(HEAD_BYTES), sum((each.bytes_per_token for each in transforms_of(rules)), 0.0)
     for name, own in source.types.items():
         # Blocks that are read together are sent in the widest of their types.
         dtype = np.result_type(*{block.columns[name].dtype for block in blocks})

@@ -151,6 +151,12 @@ def _targets(table: Table, rules: RowRules, ranges: Ranges, entries: int, counts
     targets = np.zeros(entries, np.int64) + (not rules.targets_from)
     for name in rules.targets_from if entries else ():
         starts, sizes = ranges[name]
+        if rules.masking:
+            ids = table.spans(name, starts, sizes)
+            targets += rules.masking.targets(ids, sizes)
+            if len(ids) and not 0 <= int(ids.min()) <= int(ids.max()) < rules.masking.vocabulary_size:
+                counts["unknown_ids"] = 1
+            continue
         if rules.skips_first(name) and not rules.causal:
             counts["first_label"] = int(_labelled(table, name, starts, np.minimum(sizes, 1)).sum())
         targets += _targets_in(table, rules, name, starts, sizes)

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from headrace.errors import DataError, JobError
 from headrace.job import Source
@@ -13,6 +14,7 @@ from headrace_server.core.tasks import TaskRunner
 from headrace_server.datasets.alignment import ColumnAligner
 from headrace_server.datasets.comparison import BLOCKS_PER_TASK
 from headrace_server.datasets.indexing import BlockIndex, IndexTask, TooLong, index_blocks
+from headrace_server.datasets.masking import masking_of
 from headrace_server.datasets.prepared import SKIP_REASONS, Amount, PreparedSource
 from headrace_server.datasets.rules import RowRules, SourceUsage, check_alignment, row_rules, usage_of_prompts
 from headrace_server.ingest.contents import prepare_contents
@@ -37,6 +39,9 @@ def prepare_source(
     vocabulary = listing.recipe.vocabulary
     rules = row_rules(source, usage, types, aligned, vocabulary.eos_id if vocabulary else None)
     check_alignment(rules, usage.batch)
+    if usage.mask_share:
+        ids = {column: types[column] for column in rules.targets_from}
+        rules = replace(rules, masking=masking_of(cache, vocabulary, ids, usage.mask_share))
     digests = {column: _digests(contents.blocks, column) for column in types}
 
     shard_blocks = [contents.blocks[start:stop] for start, stop in itertools.pairwise(bounds)]
@@ -49,6 +54,10 @@ def prepare_source(
             raise _too_long(index.refused, first, listing, contents, source)
     entries = {number: index.entries for number, index in enumerate(indexes) if index.entries}
     shards = _shards([indexes[start:stop] for start, stop in itertools.pairwise(bounds)], rules)
+    index_digests = [_digests(list(entries.values()), field) for field in ("length", "targets")]
+    if rules.masking and _counts(indexes).get("unknown_ids"):
+        size = rules.masking.vocabulary_size
+        notes.append(f"it has ids outside the tokenizer's {size:,}; check that they were made with that `tokenizer`")
     return PreparedSource(
         listing,
         contents,
@@ -63,7 +72,7 @@ def prepare_source(
             Counter(_counts(indexes)) + Counter(truncated=contents.truncated, repeated_header=contents.repeated_headers)
         ),
         data_digest=key_of(sorted((column, own) for column, own in digests.items())),
-        index_digest=key_of([_digests(list(entries.values()), field) for field in ("length", "targets")], shards),
+        index_digest=key_of(index_digests, shards, *filter(None, [rules.masking])),
         served=sum((index.served for index in indexes if index.served), Amount()),
         lost=_lost(indexes, contents),
         notes=notes,

@@ -12,6 +12,7 @@ from headrace.job.roles import ATTENTION_MASK, IDS, LABELS, beside, is_ids, is_l
 from headrace.job.sources import LengthSum
 from headrace_server.core.arrays import Ints
 from headrace_server.core.columns import ColumnType
+from headrace_server.datasets.masking import Masking
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class RowRules:
     sides: list[str] = field(default_factory=list)  # the labels of a pair such as chosen and rejected; each needs one
     answers: list[str] = field(default_factory=list)  # columns whose runs of targets end in a stop token
     stop_id: int | None = None
+    masking: Masking | None = None  # then the targets are some of the ids
 
     def lines_up(self, name: str) -> bool:
         """Whether a column has the lengths of one that is measured."""
@@ -139,9 +141,14 @@ def row_rules(
         if name not in types:
             raise JobError(f"task {task!r} names the column {name!r}, and the columns are {list(types)}")
     targets_from = _targets_from(source, usage.loss, groups)
+    for name in targets_from if usage.loss == "masked" else ():
+        if (labels := beside(name, LABELS)) in types:
+            raise JobError(
+                f"`loss: masked` makes {labels!r} itself; serve no other, or give it another name in `columns`"
+            )
     own_labels = [beside(name, LABELS) for name in groups if is_ids(name) and beside(name, LABELS) in groups]
     sides = _sides(source, targets_from if usage.loss == "causal" else own_labels)
-    labelled = dict.fromkeys(targets_from + sides)
+    labelled = dict.fromkeys(targets_from + sides if usage.loss != "masked" else ())
     answers = [name for name in labelled if _has_stops(name, source, groups, usage.loss == "causal" or name in sides)]
     return RowRules(
         groups,
@@ -184,15 +191,17 @@ def _targets_from(source: Source, loss: str | None, groups: Mapping[str, int]) -
         )
     if loss == "tokens" and not labels:
         raise JobError(f"`loss: tokens` needs a list column named `labels`, and the lists are {list(groups)}")
-    if loss != "causal":
+    if loss not in ("causal", "masked"):
         return labels if loss == "tokens" else []
     pairs = {name: beside(name, LABELS) for name in groups if is_ids(name) and not role_of(name, source).is_prompt}
     if not pairs:
         raise JobError(
-            f"`loss: causal` needs a list column named `input_ids`, and the lists are {list(groups)}; "
+            f"`loss: {loss}` needs a list column named `input_ids`, and the lists are {list(groups)}; "
             "make it with `columns: {input_ids: {from: NAME}}`, `{text: NAME}` or `{chat: NAME}`. "
             "Each source and evaluation set needs its own `columns` and `tokenizer`"
         )
+    if loss == "masked":
+        return list(pairs)
     for name in pairs.values():
         if (column := (source.columns or {}).get(name)) and column.per:
             raise JobError(f"{name!r} has `per: word`, and so holds no next tokens; set `loss: tokens`")

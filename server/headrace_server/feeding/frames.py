@@ -8,9 +8,8 @@ from headrace._wire.protocol import USUAL_READ_BYTES
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.core.arrays import offsets_of
 from headrace_server.core.columns import NULL_STRING, Column, ColumnType
-from headrace_server.datasets.dataset import Dataset
-from headrace_server.planning.dealing import RankSpec
-from headrace_server.planning.passes import Entries
+from headrace_server.datasets.serving import transformed, transforms_of
+from headrace_server.planning.dealing import RankBatches, RankSpec
 from headrace_server.runs.run import Split, max_step_bytes, too_large
 
 # A frame costs about 2 ms whatever its size, so larger is faster. gRPC's default limit on a message is 4 MiB.
@@ -62,11 +61,14 @@ def build_frame(split: Split, first: int, stop: int, rank_spec: RankSpec) -> Wir
             slots=dealt_batches.slots.tolist(),
         ),
     )
-    return WireFrame(frame, [encode(split.datasets[source], rows) for source, rows in dealt_batches.rows.items()])
+    return WireFrame(frame, [_rows_of(split, source, dealt_batches) for source in dealt_batches.rows])
 
 
-def encode(dataset: Dataset, rows: Entries) -> pa.RecordBatch:
-    ids, offsets, columns = dataset.take(rows)
+def _rows_of(split: Split, source: int, dealt_batches: RankBatches) -> pa.RecordBatch:
+    dataset, name = split.datasets[source], split.plan.catalog.names[source]
+    ids, offsets, columns = taken = dataset.take(dealt_batches.rows[source])
+    if transforms_of(rules := dataset.source.rules):
+        columns = transformed(rules, taken, split.job.seed, name, dealt_batches.passes(source))
     head = {"headrace:id": Column(INTEGER, ids), "headrace:offset": Column(INTEGER, offsets.astype(np.int32))}
     return pa.RecordBatch.from_arrays(list(map(_for_wire, (head | columns).values())), [*head, *columns])
 

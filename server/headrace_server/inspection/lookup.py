@@ -56,11 +56,13 @@ def _rows_of_step(split: Split, cache: Cache, step: int, options: RowsOptions, b
         if len(positions := expand_ranges(rounds.starts[members], sizes)[wanted]):
             by_source.setdefault(source, []).append((batch, np.repeat(ranks, sizes)[wanted], rounds.rows.at(positions)))
         matching += int(sizes.sum())
+    earlier = split.schedule.through(step + 1).rounds_of(step, step + 1)["earlier"]
     rows, text = [], TextCounter(budget.characters)
     for source, parts in by_source.items():
         entries = Entries.joined([own for _, _, own in parts])
-        described = RowDescriber(split, source, cache, budget, text).describe(entries, options.chars)
         places = [{"batch": batch, "rank": rank} for batch, own, _ in parts for rank in own.tolist()]
+        passes = earlier[[place["batch"] for place in places]]
+        described = RowDescriber(split, source, cache, budget, text).describe(entries, options.chars, passes)
         rows += [place | row for place, row in zip(places, described)]
     following = options.offset + len(rows)
     return {

@@ -10,6 +10,7 @@ from headrace._wire.objects import TAGGED
 from headrace.errors import LimitError, UsageError
 from headrace_server.core.arrays import Array, Ints, offsets_of
 from headrace_server.core.columns import NULL_STRING, Column
+from headrace_server.datasets.serving import transformed
 from headrace_server.ingest.tokenizing import decoder_of
 from headrace_server.inspection.options import Budget
 from headrace_server.inspection.spans import ELLIPSIS, Decoder, label_columns, spans_of, trained_tokens
@@ -37,7 +38,7 @@ class TextCounter:
 class RowDescriber:
     def __init__(self, split: Split, number: int, cache: Cache, budget: Budget, text: TextCounter) -> None:
         self._name, self._roles = split.plan.catalog.names[number], split.roles[number]
-        self._dataset = split.datasets[number]
+        self._dataset, self._seed = split.datasets[number], split.job.seed
         self._source, self._cache, self._budget, self._text = self._dataset.source, cache, budget, text
         self._files, self._first_rows = self._source.listing.files, offsets_of(self._source.contents.file_rows)
         self._token_columns = [
@@ -47,7 +48,8 @@ class RowDescriber:
         ]
         self._labels = label_columns(self._source.rules, self._token_columns)
 
-    def describe(self, rows: Entries, chars: int) -> list[dict[str, Any]]:
+    def describe(self, rows: Entries, chars: int, passes: Ints | None = None) -> list[dict[str, Any]]:
+        """Targets that change from pass to pass are those of the first, unless `passes` says otherwise."""
         ids, offsets = self._dataset.identify(rows.entries)
         places = self._places(self._dataset.origin(rows.entries))
         facts = zip(ids.tolist(), places, offsets.tolist(), rows.lengths.tolist(), rows.targets.tolist())
@@ -56,7 +58,7 @@ class RowDescriber:
             for row, place, offset, length, targets in facts
         ]
         if chars:
-            self._add_contents(described, rows, chars)
+            self._add_contents(described, rows, np.zeros_like(ids) if passes is None else passes, chars)
         return described
 
     def samples(self, count: int, chars: int) -> list[dict[str, Any]]:
@@ -83,7 +85,7 @@ class RowDescriber:
         in_file = (source_rows - self._first_rows[numbers]).tolist()
         return [{"file": self._files[number].name, "file_row": row} for number, row in zip(numbers.tolist(), in_file)]
 
-    def _add_contents(self, into: list[dict[str, Any]], rows: Entries, chars: int) -> None:
+    def _add_contents(self, into: list[dict[str, Any]], rows: Entries, passes: Ints, chars: int) -> None:
         decode = decoder_of(self._cache, self._source.listing.recipe) if self._labels else None
         strings = [name for name, own in self._source.types.items() if own.kind == "string"]
         main = next(iter((decode and self._token_columns) or strings), None)
@@ -91,12 +93,14 @@ class RowDescriber:
         totals = offsets_of((size.per_row + size.per_token * rows.lengths).astype(np.int64))
         bounds = offsets_of(cut_by_total(totals, self._budget.read_bytes, UNLIMITED)).tolist()
         for start, stop in itertools.pairwise(bounds):
-            columns = self._dataset.take(rows.at(slice(start, stop)))[2]
+            _, _, columns = taken = self._dataset.take(rows.at(slice(start, stop)))
             shown = {
                 name: _previews(column, chars, decode if name in self._token_columns else None, self._text)
                 for name, column in columns.items()
             }
-            by_row = {name: _by_row(columns[name]) for name in self._source.rules.groups}
+            # The text is shown as it is stored, with the targets that the feeder makes of it.
+            served = transformed(self._source.rules, taken, self._seed, self._name, passes[start:stop]) | columns
+            by_row = {name: _by_row(own) for name, own in served.items() if own.type.kind == "list"}
             for number, described in enumerate(into[start:stop]):
                 row = {name: own[number] for name, own in by_row.items()}
                 described["spans"] = list(self._spans(row, decode, chars))

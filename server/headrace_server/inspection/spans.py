@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from headrace._wire.protocol import IGNORED_LABEL
+from headrace.job import roles
 from headrace_server.core.arrays import Array
 from headrace_server.datasets.rules import RowRules, ids_of
 
@@ -27,7 +28,8 @@ def label_columns(rules: RowRules, inputs: Sequence[str]) -> dict[str, list[str]
     for name in dict.fromkeys(rules.targets_from + rules.sides):
         beside = [other for other in inputs if rules.groups[other] == rules.groups[name]]
         own = (name, ids_of(name), *beside)
-        shown.setdefault(next((other for other in own if other in beside), name), []).append(name)
+        labels = roles.beside(name, roles.LABELS) if rules.masking else name
+        shown.setdefault(next((other for other in own if other in beside), name), []).append(labels)
     return shown
 
 

@@ -1,15 +1,18 @@
 """Tells trainers how each source's rows become tensors."""
 
+import copy
+
 import numpy as np
 
 from headrace._wire.protocol import IGNORED_LABEL
 from headrace.errors import JobError
 from headrace.job import Column, Source
-from headrace.job.roles import IDS
+from headrace.job.roles import IDS, is_labels
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.core.errors import about
 from headrace_server.datasets.prepared import PreparedSource
 from headrace_server.datasets.rules import Role, pads_left
+from headrace_server.datasets.serving import transforms_of
 from headrace_server.runs.run import Split
 
 
@@ -20,6 +23,7 @@ def describe_split(split: Split) -> pb.Split:
         with about("source", name):
             roles = split.roles[number].items()
             columns = [_describe_column(*own, source, prepared, bool(batch.buckets)) for own in roles]
+            columns += _added_columns(columns, prepared)
             _check_names(columns)
         measured = prepared.rules.measured
         layouts.append(
@@ -28,6 +32,7 @@ def describe_split(split: Split) -> pb.Split:
                 columns=columns,
                 packed=batch.layout == "packed",
                 causal=prepared.rules.causal,
+                masked=bool(prepared.rules.masking),
                 pad_multiple=batch.pad_multiple,
                 tasks=source.tasks,
                 length_column=IDS if IDS in measured else next(iter(measured), ""),
@@ -64,6 +69,16 @@ def _describe_column(name: str, role: Role, source: Source, prepared: PreparedSo
         if fixed and (limit := rules.limit_of(name)):
             layout.fixed_width, layout.capped = limit, rules.lines_up(name)
     return layout
+
+
+def _added_columns(stored: list[pb.ColumnLayout], prepared: PreparedSource) -> list[pb.ColumnLayout]:
+    layouts = []
+    for transform in transforms_of(prepared.rules):
+        for name, (own, leader) in transform.added.items():
+            layouts.append(layout := copy.copy(next(each for each in stored if each.name == leader)))
+            layout.name, layout.dtype, layout.features, layout.mask = name, own.dtype, own.features, ""
+            layout.pad_integer = IGNORED_LABEL if is_labels(name) else 0
+    return layouts
 
 
 def _pad_value(name: str, role: Role, column: Column, prepared: PreparedSource, fixed: bool) -> int | float:
