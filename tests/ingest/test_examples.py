@@ -14,6 +14,7 @@ import headrace
 from tests.ingest.support import (
     BERT,
     GPT2,
+    ROBERTA,
     SMOL,
     T5,
     compressed,
@@ -25,6 +26,8 @@ from tests.ingest.support import (
     write_parquet,
 )
 from tests.ingest.test_chats import expected_row, random_chats, smol_with_markers, turns
+from tests.ingest.test_words import labels_from
+from tests.support.data import bytes_of
 from tests.support.servers import Server
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("known_tokenizers")]
@@ -185,3 +188,78 @@ def test_multi_task_classification(data):
         assert_holds(batch, {**expected, "labels": torch.tensor([labels[at] for at in batch.row_ids])})
         assert batch.tasks == {task: "labels"}
     assert times_served(batches) == {(name, row): 3 for name, own in tasks.items() for row in range(len(own[2]))}
+
+
+def test_alpaca_fields(data):
+    texts = zip(sentences(60, seed=1), sentences(60, seed=2), sentences(60, seed=3))
+    rows = [
+        {"instruction": a, "input": [f"({b})", "", None][at % 3], "output": c} for at, (a, b, c) in enumerate(texts)
+    ]
+    write(data / "alpaca.json", json.dumps(rows, indent=2))
+    asked = ["\n\n".join(filter(None, [row["instruction"], row["input"]])) for row in rows]
+    chats = [[{"role": "system", "content": "Be brief."}, *turns(a, row["output"])] for a, row in zip(asked, rows)]
+    expected, batches = [expected_row(chat, smol_with_markers()) for chat in chats], batches_of("alpaca")
+    for batch in batches:
+        assert_holds(batch, inputs_of([expected[at] for at in batch.row_ids], reference(SMOL).pad_token_id))
+    assert times_served(batches) == {("instructions", row): 2 for row in range(60)}
+
+
+def test_tagging_from_a_data_set_with_class_labels(data):
+    import datasets
+
+    chance, words = random.Random(0), [text.split() for text in sentences(80, 70)]
+    tags = [chance.choices(range(5), k=len(own)) for own in words]
+    names = datasets.Sequence(datasets.ClassLabel(names=["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]))
+    stored = datasets.Dataset.from_dict({"tokens": words, "ner_tags": tags}).cast_column("ner_tags", names)
+    stored.to_parquet(data / "entities" / "train-0.parquet")
+    batches, tokenize = batches_of("tagging"), reference("google-bert/bert-base-cased")
+    for batch in batches:
+        made = tokenize([words[at] for at in batch.row_ids], is_split_into_words=True, truncation=True, max_length=128)
+        rows = [
+            {"input_ids": made["input_ids"][number], "labels": labels_from(made.word_ids(number), tags[at])}
+            for number, at in enumerate(batch.row_ids)
+        ]
+        assert_holds(batch, inputs_of(rows, 0))
+        assert batch.targets == (batch["labels"] != -100).sum()
+    assert max(batch["labels"].shape[1] for batch in batches) == 128
+    assert times_served(batches) == {("sentences", row): 3 for row in range(80)}
+
+
+def test_masked_language_modelling(data):
+    texts, tokenizer = sentences(3000, 40), reference(ROBERTA)
+    write(data / "train.txt", "\n".join(texts))
+    write(data / "valid.txt", "\n".join(sentences(50, seed=1)))
+    stream = torch.tensor([each for ids in tokenizer(texts)["input_ids"] for each in ids])
+    with headrace.Loader(JOBS / "masked.yaml") as loader:
+        steps = [(step, loader.state_dict()) for step in loader]
+        assert list(map(bytes_of, loader.eval("valid"))) == list(map(bytes_of, loader.eval("valid")))
+    fates, masks = Counter(), set()
+    for (batch,), _ in steps:
+        for row, length, ids, labels in zip(batch.row_ids, batch.lengths(), batch["input_ids"], batch["labels"]):
+            stored, ids, is_target = stream[row * 128 :][:128], ids[:length], labels[:length] != -100
+            is_special = torch.tensor(tokenizer.get_special_tokens_mask(stored.tolist(), None, True)).bool()
+            assert is_target.sum() == max(1, round(0.15 * int((~is_special).sum()))) and not is_target[is_special].any()
+            assert torch.where(is_target, labels[:length], ids).equal(stored)
+            for now, before in zip(ids[is_target].tolist(), stored[is_target].tolist()):
+                fates["mask" if now == tokenizer.mask_token_id else "same" if now == before else "random"] += 1
+            masks.add((row, str(is_target.tolist())))
+    shares = {fate: count / fates.total() for fate, count in fates.items()}
+    assert shares == pytest.approx({"mask": 0.8, "random": 0.1, "same": 0.1}, abs=0.008)
+    assert len(masks) == 2 * -(-len(stream) // 128)
+    with headrace.Loader(JOBS / "masked.yaml") as loader:
+        loader.load_state_dict(steps[20][1])
+        assert list(map(bytes_of, loader)) == [bytes_of(step) for step, _ in steps[21:]]
+
+
+def test_prompts_for_generation_with_their_tests(data):
+    tests = [[{"arguments": [at, "a", None], "result": [0.5, {"ok": True}, "x"][at % 3]}] for at in range(40)]
+    write_jsonl(data / "tasks.jsonl", [{"task": a, "tests": b} for a, b in zip(sentences(40), tests)])
+    system = {"role": "system", "content": "Answer with one Python function."}
+    chats, batches = [[system, {"role": "user", "content": task}] for task in sentences(40)], batches_of("generation")
+    for batch in batches:
+        own = [chats[at] for at in batch.row_ids]
+        texts = reference(SMOL).apply_chat_template(own, add_generation_prompt=True, tokenize=False)
+        expected = reference(SMOL)(texts, padding=True, padding_side="left", return_tensors="pt")
+        assert_holds(batch, {**expected, "position_ids": (expected["attention_mask"].cumsum(1) - 1).clamp(min=0)})
+        assert batch.objects == {"tests": [tests[at] for at in batch.row_ids]}
+    assert times_served(batches) == {("tasks", row): 1 for row in range(40)}

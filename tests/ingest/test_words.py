@@ -48,12 +48,14 @@ def splitting(name):
 
 def expected_row(row, name, **options):
     made = splitting(name)(row["tokens"], is_split_into_words=True, **options)
-    words = made.word_ids()
-    labels = [
-        -100 if word in (None, before) else CLASSES.index(row["tags"][word])
-        for word, before in zip(words, [None, *words])
-    ]
-    return {"input_ids": made["input_ids"], "labels": labels}
+    return {
+        "input_ids": made["input_ids"],
+        "labels": labels_from(made.word_ids(), list(map(CLASSES.index, row["tags"]))),
+    }
+
+
+def labels_from(words, tags):
+    return [-100 if word in (None, before) else tags[word] for word, before in zip(words, [None, *words])]
 
 
 @pytest.mark.parametrize("limit", [None, 7])
