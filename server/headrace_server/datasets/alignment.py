@@ -164,7 +164,7 @@ class ColumnAligner:
         def served(own: RowRules) -> list[Any]:
             cuts = [int(taken[0]) for _, taken in own.kept(row, np.zeros(1, np.int64)).values()]
             sides = [pads_left(name, self._source, own.groups) for name in row]
-            widths = [(own.limit_of(name), own.lines_up(name)) for name in row if self._usage.batch.buckets]
+            widths = [(own.limit_of(name), own.lines_up(name)) for name in row if self._usage.batch.has_fixed_shapes]
             return [cuts, sides, widths, own.too_long == "split" and len({own.groups[name] for name in own.measured})]
 
         return served(rules) != served(replace(rules, groups=joined))

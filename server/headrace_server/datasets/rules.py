@@ -228,10 +228,10 @@ def check_alignment(rules: RowRules, batch: Batching) -> None:
             )
     if batch.layout == "packed" and ("position_ids" in rules.groups or len(set(rules.limits.values())) > 1):
         raise JobError("`layout: packed` makes `position_ids` itself and cuts all columns alike; remove yours")
-    for name in rules.groups if batch.buckets else ():
+    for name in rules.groups if batch.has_fixed_shapes else ():
         if not rules.lines_up(name) and name not in rules.limits:
             raise JobError(
-                f"`buckets` fixes every shape, but {name!r} has no bound; "
+                f"`{'shapes' if batch.shapes else 'buckets'}` fixes every shape, but {name!r} has no bound; "
                 "give that column a `max_length`, or line it up with `aligned_with`"
             )
 

@@ -46,11 +46,9 @@ def sample_rows(run: Run, cache: Cache, count: int) -> list[Answer]:
 
 def _rows_of_step(split: Split, cache: Cache, step: int, options: RowsOptions, budget: Budget) -> Answer:
     facts = split.plan.steps(step, step + 1)[0]
-    ranks = np.arange(split.schedule.catalog.ranks) if options.rank is None else np.array([options.rank])
     by_source: dict[int, list[tuple[int, Ints, Entries]]] = {}
     matching = 0
-    for batch, (source, rounds, position) in enumerate(split.plan.rounds_of(step)):
-        members = rounds.grid[position, ranks]
+    for batch, source, ranks, rounds, members in split.plan.batches_of(step, options.rank):
         sizes = rounds.sizes[members]
         wanted = slice(max(0, options.offset - matching), max(0, options.offset + options.limit - matching))
         if len(positions := expand_ranges(rounds.starts[members], sizes)[wanted]):
@@ -70,7 +68,7 @@ def _rows_of_step(split: Split, cache: Cache, step: int, options: RowsOptions, b
         "epoch": int(facts["epoch"]),
         "lr_factor": float(split.schedule.lr_factors(step, step + 1)[0]),
         "totals": {name: int(facts[name]) for name in ("rounds", "rows", "tokens", "targets")},
-        "rows": sorted(rows, key=lambda row: row["batch"]),
+        "rows": sorted(rows, key=lambda row: (row["batch"], row["rank"])),
         "next_offset": following if following < matching else None,
     }
 
