@@ -268,7 +268,7 @@ def test_the_status_has_exactly_the_keys_of_its_types(simulated):
         (status.ServerStatus, server),
         (status.CacheStatus, server["cache"]),
         (status.FeederStatus, server["feeders"][0]),
-        (status.JobStatusWithHistory, job),
+        (status.JobStatus, job),
         (status.RankStatus, job["ranks"][0]),
         (status.SourceStatus, job["sources"][0]),
         (status.Finding, job["findings"][0]),

@@ -14,7 +14,7 @@ from tests.support.byte_tokens import text_source
 from tests.support.data import random_lengths, write_tokens
 from tests.support.servers import Server
 
-pytestmark = [pytest.mark.slow, [pytest.mark.slow, pytest.mark.filterwarnings("ignore::headrace.HeadraceWarning")]]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::headrace.HeadraceWarning")]
 
 COMMIT = "be641c2"
 PACKAGES = "client", "server", "protos"

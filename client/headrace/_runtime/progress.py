@@ -51,4 +51,5 @@ class ProgressBar:
             self._bar = Progress(console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
             self._bar.add_task(escape(label), total=None)
             self._bar.start()
+            console.show_cursor()  # or it would stay hidden if the process were killed
         self._bar.update(self._bar.task_ids[0], completed=progress.done, total=progress.total or None)

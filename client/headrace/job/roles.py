@@ -11,6 +11,11 @@ def is_labels(name: str) -> bool:
     return name.endswith(LABELS)
 
 
+def names_a_label(name: str) -> bool:
+    """A single `label` too, which no loss over tokens counts."""
+    return name.endswith(("label", LABELS))
+
+
 def beside(ids: str, role: str) -> str:
     """The name of the column with this role that belongs to a column of ids."""
     return ids.removesuffix(IDS) + role

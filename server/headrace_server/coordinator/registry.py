@@ -38,11 +38,12 @@ class Lease:
     job_key: str = ""
     began: float = field(default_factory=time.time)
     holders: int = 0
+    latest: "Lease | None" = None  # a later opening of this live run, which may have repaired it
     planning: Future[None] | None = None
 
     @property
     def opened(self) -> OpenedRun:
-        return self.future.result()
+        return (self.latest or self).future.result()
 
     @property
     def name(self) -> str:
@@ -109,12 +110,14 @@ class Registry:
         if own.fingerprint not in self._live:
             log.info("job %r is live: run %s, %d ranks", own.name, own.fingerprint, own.spec.ranks)
         live = self._live.setdefault(own.fingerprint, own)
-        if own.began > live.began:  # the later opening may have repaired the run
-            live.future, own.future, live.began = own.future, live.future, own.began
+        if own.began > (live.latest or live).began:
+            own.holders += 1
+            self._drop(live.latest)
+            live.latest = own
         handle.lease = live
         live.holders += 1
         self._drop(own)
-        return live.opened
+        return own.future.result()
 
     def add_trainer(self, handle: RunHandle, request: pb.OpenRequest, peer: str) -> None:
         assert handle.lease
@@ -183,10 +186,13 @@ class Registry:
                 self._observer.trainer_left(trainer)
         self._drop(lease)
 
-    def _drop(self, lease: Lease) -> None:
+    def _drop(self, lease: Lease | None) -> None:
+        if lease is None:
+            return
         lease.holders -= 1
         if lease.holders:
             return
+        self._drop(lease.latest)
         self._leases.remove(lease)
         if lease in self._live.values():
             del self._live[lease.fingerprint]

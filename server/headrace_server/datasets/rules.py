@@ -8,7 +8,7 @@ import numpy as np
 
 from headrace.errors import JobError
 from headrace.job import Batching, Column, Source
-from headrace.job.roles import ATTENTION_MASK, IDS, LABELS, beside, is_ids, is_labels
+from headrace.job.roles import ATTENTION_MASK, IDS, LABELS, beside, is_ids, is_labels, names_a_label
 from headrace.job.sources import LengthSum
 from headrace_server.core.arrays import Ints
 from headrace_server.core.columns import ColumnType
@@ -249,7 +249,7 @@ class Role(NamedTuple):
 def role_of(name: str, source: Source) -> Role:
     column = (source.columns or {}).get(name) or Column()
     is_tag = name in source.tasks.values() or bool(column.classes or column.per)
-    is_label = is_labels(name) or name.endswith("label") or is_tag
+    is_label = names_a_label(name) or is_tag
     return Role(
         has_tokens=is_ids(name) or column.is_tokenized,
         is_sequence=is_ids(name) or (column.is_tokenized and not is_labels(name)),

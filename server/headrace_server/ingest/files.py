@@ -9,7 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from headrace.errors import AccessError, DataError, LimitError
-from headrace_server.ingest.stores import Entry, is_url, normalized_url, store_of
+from headrace_server.ingest.stores import DirEntry, is_url, normalized_url, store_of
 
 
 @dataclass(slots=True)
@@ -112,7 +112,7 @@ class Roots:
         self.admit(name, real)
         return real
 
-    def entry(self, name: str, location: str | None = None) -> Entry | None:
+    def entry(self, name: str, location: str | None = None) -> DirEntry | None:
         real = self._admitted(name, location or name)
         with explained(name):
             return store_of(name).look_up(real)

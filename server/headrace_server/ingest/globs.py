@@ -15,7 +15,7 @@ from dataclasses import replace
 from headrace.errors import DataError, LimitError
 from headrace_server.ingest.files import SIZES, File, Roots, describe_file, explained
 from headrace_server.ingest.ignore_rules import is_hidden, is_ignored
-from headrace_server.ingest.stores import Entry, is_url, store_of
+from headrace_server.ingest.stores import DirEntry, is_url, store_of
 
 MAX_STATE_BYTES = 64 * 2**20
 PARALLEL_REQUESTS = 32
@@ -60,7 +60,7 @@ def _matches(roots: Roots, path: str, ignored: set[str]) -> Iterator[tuple[str, 
     name, parts = "/".join(parts[:plain]) or "/", parts[plain:]
     pattern = [part for at, part in enumerate(parts) if not (at and part == parts[at - 1] == "**")]
     entry = roots.entry(name)
-    waiting: list[tuple[str, Entry, list[str], tuple[str, ...]]] = [(name, entry, pattern, ())] if entry else []
+    waiting: list[tuple[str, DirEntry, list[str], tuple[str, ...]]] = [(name, entry, pattern, ())] if entry else []
     # Several `**` reach one folder in very many ways.
     walked: set[tuple[str, int]] = set()
     while waiting:
@@ -78,7 +78,7 @@ def _matches(roots: Roots, path: str, ignored: set[str]) -> Iterator[tuple[str, 
 
 def _children(
     roots: Roots, name: str, folder: str, pattern: list[str], ignored: set[str]
-) -> Iterator[tuple[str, Entry, list[str]]]:
+) -> Iterator[tuple[str, DirEntry, list[str]]]:
     """What matches in one folder, each with the rest of the pattern."""
     part, *rest = pattern or ["*"]
     if not glob.has_magic(part):
@@ -103,7 +103,7 @@ def _children(
                 ignored.add(f"{name}/{child}")
 
 
-def _data_in(roots: Roots, name: str, entries: dict[str, Entry], takes_all: bool) -> list[str]:
+def _data_in(roots: Roots, name: str, entries: dict[str, DirEntry], takes_all: bool) -> list[str]:
     if "_delta_log" in entries and takes_all:
         raise DataError(f"{name} is a Delta table, whose folder also holds old versions of rows; list its files")
     if "dataset_dict.json" in entries:
@@ -117,7 +117,7 @@ def _data_in(roots: Roots, name: str, entries: dict[str, Entry], takes_all: bool
     return list(entries)
 
 
-def _saved_files(roots: Roots, name: str, entries: dict[str, Entry]) -> list[str]:
+def _saved_files(roots: Roots, name: str, entries: dict[str, DirEntry]) -> list[str]:
     roots.admit(state := f"{name}/state.json", location := entries["state.json"].location)
     try:
         listed = json.loads(describe_file(state, location).read(MAX_STATE_BYTES))["_data_files"]

@@ -15,10 +15,10 @@ from headrace.errors import AccessError, DataError, JobError
 # Each read of an object is one request.
 READ_AHEAD_BYTES = 8 * 2**20
 
-_URL = re.compile(r"(\w+)://([\w.-]+)(?:/(.*))?", re.DOTALL)
+_URL = re.compile(r"([\w+.-]+)://([\w.-]+)(?:/(.*))?", re.DOTALL)
 
 
-class Entry(NamedTuple):
+class DirEntry(NamedTuple):
     location: str  # with links resolved
     is_folder: bool
 
@@ -33,10 +33,10 @@ class Store(Protocol):
     def resolve(self, location: str) -> str:
         """The location with its links resolved. This is what must lie under a data root."""
 
-    def look_up(self, location: str) -> Entry | None:
+    def look_up(self, location: str) -> DirEntry | None:
         """None if there is neither a file nor a folder."""
 
-    def entries(self, folder: str) -> dict[str, Entry]:
+    def entries(self, folder: str) -> dict[str, DirEntry]:
         """What lies directly in a folder, by name."""
 
     def describe(self, location: str) -> tuple[int, str]:
@@ -59,7 +59,8 @@ def store_of(location: str) -> Store:
 
 def normalized_url(url: str) -> str:
     found = _URL.fullmatch(url)
-    scheme = url.partition("://")[0].lower().replace("s3a", "s3").replace("gcs", "gs")
+    scheme = url.partition("://")[0].lower()
+    scheme = {"s3a": "s3", "gcs": "gs"}.get(scheme, scheme)
     if scheme not in STORES:
         known = " or ".join(f"{each}://" for each in STORES)
         raise JobError(f"{scheme}:// cannot be read; download the data, or use an {known} URL")
@@ -78,16 +79,16 @@ class _Disk:
             raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
         return real
 
-    def look_up(self, location: str) -> Entry | None:
+    def look_up(self, location: str) -> DirEntry | None:
         try:
-            return Entry(location, stat.S_ISDIR(os.stat(location).st_mode))  # noqa: PTH116 (a Path costs more)
+            return DirEntry(location, stat.S_ISDIR(os.stat(location).st_mode))  # noqa: PTH116 (a Path costs more)
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def entries(self, folder: str) -> dict[str, Entry]:
+    def entries(self, folder: str) -> dict[str, DirEntry]:
         with os.scandir(folder) as found:
             paths = ((each, self.resolve(each.path) if each.is_symlink() else each.path) for each in found)
-            return {each.name: Entry(path, each.is_dir()) for each, path in paths}
+            return {each.name: DirEntry(path, each.is_dir()) for each, path in paths}
 
     def describe(self, location: str) -> tuple[int, str]:
         status = os.stat(location)  # noqa: PTH116
@@ -109,23 +110,25 @@ class _ArrowStore(abc.ABC):
     def resolve(self, location: str) -> str:
         return location
 
-    def look_up(self, location: str) -> Entry | None:
+    def look_up(self, location: str) -> DirEntry | None:
         system, path = self._reach(location)
         kind = system.get_file_info(path).type.name
-        return None if kind == "NotFound" else Entry(location, kind == "Directory")
+        return None if kind == "NotFound" else DirEntry(location, kind == "Directory")
 
-    def entries(self, folder: str) -> dict[str, Entry]:
+    def entries(self, folder: str) -> dict[str, DirEntry]:
         from pyarrow.fs import FileSelector
 
         system, path = self._reach(folder)
         found = system.get_file_info(FileSelector(path))
-        return {each.base_name: Entry(f"{folder}/{each.base_name}", not each.is_file) for each in found}
+        return {each.base_name: DirEntry(f"{folder}/{each.base_name}", not each.is_file) for each in found}
 
     def describe(self, location: str) -> tuple[int, str]:
         # A listing gives only the time of change, in whole seconds.
         with self.open(location) as file:
             metadata = {key.lower(): value for key, value in file.metadata().items()}
-            return file.size(), metadata.get("etag", b"").decode()
+            size, etag = file.size(), metadata.get("etag", b"").decode()
+        system, path = self._reach(location)
+        return size, etag or str(system.get_file_info(path).mtime_ns)
 
     def open(self, location: str) -> pa.NativeFile:
         system, path = self._reach(location)

@@ -16,6 +16,7 @@ import uvicorn
 
 from headrace_server.core.errors import logging_errors
 from headrace_server.core.settings import Token, bound, join_address
+from headrace_server.core.tasks import in_background
 from headrace_server.monitoring.metrics import exposition
 from headrace_server.monitoring.monitor import Monitor
 from headrace_server.pages import status_page
@@ -89,6 +90,7 @@ class HttpServer(contextlib.AbstractContextManager["HttpServer"]):
             self._application,
             interface="asgi3",
             loop="asyncio",  # uvloop would not call the listener's `accept`
+            http="h11",  # httptools, if it is installed, would take headers of any size
             ws="none",
             lifespan="off",
             log_config=None,
@@ -127,8 +129,8 @@ class HttpServer(contextlib.AbstractContextManager["HttpServer"]):
             return Response(403, "use localhost or an IP address, or start with --public-status\n")
         if path not in ROUTES:
             return Response(404, "no such page\n")
-        with logging_errors():  # on a thread, so that a slow page holds up no probe
-            return await asyncio.to_thread(ROUTES[path], self._monitor)
+        with logging_errors(), contextlib.suppress(asyncio.CancelledError):  # a slow page holds up no other
+            return await asyncio.wrap_future(in_background(lambda: ROUTES[path](self._monitor)))
         return Response(500, "monitoring failed; see the server's log\n")
 
 

@@ -10,6 +10,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
+from weakref import WeakMethod
 
 from headrace.errors import HeadraceError, UnavailableError
 from headrace.version import VERSION
@@ -71,7 +72,9 @@ class Monitor:
         self._builders: dict[TrainerGroup, JobStatusBuilder | JobStatus] = {}  # an ended job keeps its final status
         if sample_seconds:
             for name, task in ("headrace-monitor", self.sample), ("headrace-cache-size", self.cache.measure):
-                threading.Thread(target=_repeat, args=[task, sample_seconds], name=name, daemon=True).start()
+                threading.Thread(
+                    target=_repeat, args=[WeakMethod(task), sample_seconds], name=name, daemon=True
+                ).start()
 
     def jobs(self, history: bool = False) -> ServerStatus:
         """What `headrace jobs --json` prints."""
@@ -158,8 +161,9 @@ def _was_only_opened(job: JobStatus) -> bool:
     return job["state"] == "stopped" and not (job["received"]["batches"] or job["received"]["reconnects"])
 
 
-def _repeat(task: Callable[[], None], seconds: float) -> None:
-    while True:
+def _repeat(method: "WeakMethod[Callable[[], None]]", seconds: float) -> None:
+    while task := method():  # for as long as its owner lives
         with logging_errors():
             task()
+        del task
         time.sleep(seconds)

@@ -16,10 +16,10 @@ class Mixer(Protocol):
     steps_hold_all: bool  # every step has every source, and `accumulate` counts the rounds of each
 
     def mix(self, catalog: PassCatalog) -> Iterator[StepChunk]:
-        """The run's steps, without end."""
+        """The run's steps, without end: with epochs, one chunk for each. `group_into_steps` applies `accumulate`."""
 
     def most_rounds(self, catalog: PassCatalog, passes: Sequence[Sequence[Array]], step_rounds: int) -> list[list[int]]:
-        """For each mixture in the run, a bound on each source's rounds in a step, from those of its first passes."""
+        """For each stage of the weights, the most rounds that each source can have in a step of `step_rounds`."""
 
 
 MIXERS: dict[str, Mixer] = {

@@ -85,6 +85,7 @@ class Schedule:
         self._timeline = self._builder.timeline(stop)
 
     def _add(self, chunk: StepChunk) -> None:
+        assert not self.mixer.has_epochs or chunk.epoch == self._reached.epochs, "a mixer yields one chunk an epoch"
         ramp = self.job.ramp
         steps = np.empty(len(chunk.sizes), STEP)
         steps["epoch"] = chunk.epoch

@@ -171,7 +171,7 @@ def check_resume(run: Run, now: Identity, saved: Identity, step: int) -> list[st
     corrected = [
         name
         for name, own in before.items()
-        if saved.reader < now.reader
+        if saved.reader < FIRST_CHECKING_READER <= now.reader
         and (own.data, own.index) != (after[name].data, after[name].index)
         and (own.data == after[name].data or may_read_otherwise(run.record.sources[name]))
     ]

@@ -163,7 +163,8 @@ class Cache:
         return _statuses((self.folder / kind).glob("??/*"))
 
     def size(self) -> int:
-        return sum(own.size for kind in self.folder.glob("*") for own in self.files(kind.name).values())
+        files = (Path(parent, name) for parent, _, names in os.walk(self.folder) for name in names)
+        return sum(own.size for file in files for own in _statuses([file]).values())
 
     def remove_leftovers(self, dry_run: bool) -> int:
         """Removes what dead processes left behind, and gives its size."""

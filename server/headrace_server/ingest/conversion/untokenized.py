@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from headrace.job.roles import IDS, LABELS, is_ids, is_labels
+from headrace.job.roles import IDS, LABELS, is_ids, names_a_label
 from headrace_server.core.columns import Column
 from headrace_server.ingest.conversion import arrays, cells, objects
 from headrace_server.ingest.conversion.verbatim import object_column
@@ -35,7 +35,7 @@ def _parsed(name: str, values: Values, column: ColumnRecipe, recipe: Recipe, row
     if isinstance(values, list):
         values, spelt = objects.to_arrow(values, as_text=dtype == "string" or bool(column.classes))
         # A number in quotes is text, but nobody means a label so.
-        is_quoted = not (are_cells or spelt) and (name.endswith("label") or is_labels(name) or is_ids(name))
+        is_quoted = not (are_cells or spelt) and (names_a_label(name) or is_ids(name))
         are_cells |= spelt or is_quoted
     if values is None:
         return None, 0

@@ -9,7 +9,7 @@ import pyarrow as pa
 from headrace.errors import DataError
 from headrace_server.ingest.files import SIZES, File
 from headrace_server.ingest.formats import base, concatenation
-from headrace_server.ingest.formats.base import Piece, Split, StoredBatch
+from headrace_server.ingest.formats.base import Piece, Pieces, StoredBatch
 from headrace_server.ingest.formats.streams import decompressed, is_compressed
 from headrace_server.ingest.raw_batch import RawBatch, paths_in
 from headrace_server.ingest.recipe import Recipe
@@ -19,7 +19,7 @@ IS_TEXT = False
 FILE_MAGIC = b"ARROW1\0\0"
 
 
-def split(file: File, recipe: Recipe) -> Split:
+def split(file: File, recipe: Recipe) -> Pieces:
     with _opened(file, recipe, check_concatenation=True) as reader:
         if reader.can_seek:
             units = (

@@ -43,28 +43,29 @@ class Piece:
     is_followed: bool = False  # by another piece; only a table needs to know
 
 
-Split = Iterator[tuple[Piece, bytes | None]]
+Pieces = Iterator[tuple[Piece, bytes | None]]
 
 
 class Format(Protocol):
     """To add a format, write a module with these three names, and add a line to FORMATS. parquet.py is an example.
 
-    The two functions may run on different machines. They raise DataError for a fault of the whole file.
+    The two functions may run on different machines. For a fault of the whole file they raise DataError, naming it.
     """
 
     IS_TEXT: bool  # it has lines, and leaves its columns' types to be seen from the values
 
-    def split(self, file: File, recipe: Recipe) -> Split:
+    def split(self, file: File, recipe: Recipe) -> Pieces:
         """Pieces of about `SIZES.piece_bytes` in order, each with a copy of its content if it is `spooled`.
 
         A format that cannot be cut yields `Piece(), None`. A small file is never split, and is read as `Piece()`.
         """
 
     def read(self, file: File, piece: Piece, recipe: Recipe, copy: bytes | None) -> Iterator[RawBatch]:
-        """The piece's rows, in batches of about `SIZES.batch_bytes`. `batches.numbered` makes them from Arrow's.
+        """The piece's rows, in batches of about `SIZES.batch_bytes`. `numbered` makes them from Arrow's.
 
         They hold `recipe.fields` (see `check_fields`; None means all), and those of `recipe.optional` that exist.
-        A row that cannot be parsed keeps its place, with the reason in `unread`.
+        A row that cannot be parsed keeps its place, with the reason in `unread`. The file comes as it is stored, so
+        open it with `streams.decompressed` if it may be compressed.
         """
 
 
@@ -130,14 +131,14 @@ def numbered(batches: Iterable[pa.RecordBatch], first_row: int) -> Iterator[RawB
         first_row += batch.num_rows
 
 
-def copied_pieces(batches: Iterable[pa.RecordBatch], first_row: int) -> Split:
+def copied_pieces(batches: Iterable[pa.RecordBatch], first_row: int) -> Pieces:
     """Pieces for rows that can only be reached one after another. Each copy is an Arrow stream."""
     for held in in_groups(small_batches(batches), lambda batch: _bytes_in(batch) or batch.num_rows, SIZES.piece_bytes):
         yield Piece(before=first_row, spooled=True), _serialized(held)
         first_row += sum(batch.num_rows for batch in held)
 
 
-def split_at_batches(units: Iterable[StoredBatch], recipe: Recipe) -> Split:
+def split_at_batches(units: Iterable[StoredBatch], recipe: Recipe) -> Pieces:
     """Pieces of whole row groups or record batches, whose `start` and `stop` are the format's positions."""
     start = stop = before = rows = size = 0
     for unit in units:

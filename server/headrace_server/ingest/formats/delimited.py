@@ -11,7 +11,7 @@ import numpy as np
 
 from headrace.errors import DataError
 from headrace_server.ingest.files import File
-from headrace_server.ingest.formats.base import BATCH_ROWS, Dialect, Piece, Split, check_fields
+from headrace_server.ingest.formats.base import BATCH_ROWS, Dialect, Piece, Pieces, check_fields
 from headrace_server.ingest.formats.cells import CsvError, folded, is_blank, looks_like_data, reader_of, without_lines
 from headrace_server.ingest.formats.dialects import dialect_of
 from headrace_server.ingest.formats.streams import NOT_UTF8, Chunk, Cutter, TextFile, after_last_line
@@ -27,7 +27,7 @@ _QUOTING = "enclose the cell in double quotes and double those within it, or set
 Record = tuple[int, list[str] | str]
 
 
-def split(file: File, recipe: Recipe) -> Split:
+def split(file: File, recipe: Recipe) -> Pieces:
     text = TextFile(file, recipe.reading)
     dialect = dialect_of(text, recipe)
     pieces = itertools.chain(text.split(_cutter(dialect), dialect), [None])

@@ -14,7 +14,7 @@ from pydantic_core import from_json
 
 from headrace.errors import DataError
 from headrace_server.ingest.files import SIZES, File
-from headrace_server.ingest.formats.base import BATCH_ROWS, Piece, Split, in_groups
+from headrace_server.ingest.formats.base import BATCH_ROWS, Piece, Pieces, in_groups
 from headrace_server.ingest.formats.json_arrays import Elements, marked_in, with_marks
 from headrace_server.ingest.formats.streams import NOT_UTF8, TextFile, lines_of
 from headrace_server.ingest.raw_batch import RawBatch, brief, listed
@@ -30,7 +30,7 @@ _OPENS_AN_ARRAY = re.compile(rb"\s*\[\s*(\{\s*|\{.*\}\s*,\s*)?")
 _POSITION = re.compile(r" at line \d+ (column \d+)")
 
 
-def split(file: File, recipe: Recipe) -> Split:
+def split(file: File, recipe: Recipe) -> Pieces:
     text = TextFile(file, recipe.reading)
     if not _SPREAD_OUT.match(text.head()):
         yield from text.split()

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from headrace_server.ingest.files import SIZES, File
 from headrace_server.ingest.formats import base, concatenation
-from headrace_server.ingest.formats.base import Piece, Split, StoredBatch
+from headrace_server.ingest.formats.base import Piece, Pieces, StoredBatch
 from headrace_server.ingest.raw_batch import RawBatch, paths_in
 from headrace_server.ingest.recipe import Recipe
 from headrace_server.ingest.stores import READ_AHEAD_BYTES, is_url
@@ -16,7 +16,7 @@ from headrace_server.ingest.stores import READ_AHEAD_BYTES, is_url
 IS_TEXT = False
 
 
-def split(file: File, recipe: Recipe) -> Split:
+def split(file: File, recipe: Recipe) -> Pieces:
     with _opened(file, recipe, check_concatenation=True) as reader:
         groups = range(reader.parquet.num_row_groups)
         units = (StoredBatch(*reader.measure(at), at + 1, reader.batches(at)) for at in groups)

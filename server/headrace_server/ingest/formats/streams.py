@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from headrace.errors import DataError, LimitError
 from headrace_server.ingest.files import SIZES, File
-from headrace_server.ingest.formats.base import Dialect, Piece, Split, check_is_data, in_groups
+from headrace_server.ingest.formats.base import Dialect, Piece, Pieces, check_is_data, in_groups
 from headrace_server.ingest.recipe import Reading
 from headrace_server.ingest.stores import READ_AHEAD_BYTES, is_url
 
@@ -102,7 +102,7 @@ class TextFile:
         if size:
             yield Chunk(b"".join(held), before)
 
-    def split(self, cut: Cutter = after_last_line, dialect: Dialect | None = None) -> Split:
+    def split(self, cut: Cutter = after_last_line, dialect: Dialect | None = None) -> Pieces:
         """Ranges of the file where its bytes are the text, and otherwise copies."""
         start = self._text_start()
         for chunks in in_groups(self.chunks(cut=cut), lambda chunk: len(chunk.data), SIZES.piece_bytes):

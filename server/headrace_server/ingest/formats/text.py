@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from headrace.errors import DataError
 from headrace_server.ingest.files import SIZES, File
-from headrace_server.ingest.formats.base import BATCH_ROWS, Piece, Split, check_fields, copied_pieces, in_groups
+from headrace_server.ingest.formats.base import BATCH_ROWS, Piece, Pieces, check_fields, copied_pieces, in_groups
 from headrace_server.ingest.formats.streams import NOT_UTF8, TextFile, lines_of
 from headrace_server.ingest.raw_batch import RawBatch
 from headrace_server.ingest.recipe import Recipe
@@ -18,7 +18,7 @@ FIELD = "text"
 Lines = Sequence[Sequence[bytes]]  # by file
 
 
-def split(file: File, recipe: Recipe) -> Split:
+def split(file: File, recipe: Recipe) -> Pieces:
     if not file.beside:
         return TextFile(file, recipe.reading).split()
     names = recipe.reading.aligned
