@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests.integrations.reference import Reference, write_job
+from tests.integrations.trl_support import save_model
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -19,3 +20,8 @@ def reference(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HEADRACE_CACHE", str(folder / "cache"))
         return Reference(write_job(folder))
+
+
+@pytest.fixture(scope="package")
+def model_folder(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"))

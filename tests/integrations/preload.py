@@ -9,6 +9,8 @@ for name in [
     "headrace.integrations.checkpoint",
     "headrace.integrations.lightning",
     "headrace.integrations.transformers",
+    "trl.trainer.dpo_trainer",
+    "trl.trainer.sft_trainer",
     "headrace_server.local",
 ]:
     importlib.import_module(name)

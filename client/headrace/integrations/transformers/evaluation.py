@@ -18,14 +18,21 @@ from headrace._wire.frames import Array
 from headrace.batch import Batch
 from headrace.errors import UsageError
 from headrace.integrations.evaluation import mean_loss
+from headrace.integrations.transformers.bases import Base
 from headrace.loader import Evaluation
 
-# A batch's rows as [id, offset] (None if it is packed), its predictions and its labels.
+# A batch's rows as [id, offset] (None if its tensors have no line for each), its predictions and its labels.
 Part = tuple[Array | None, Any, Any]
 
 
 def evaluate_steps(
-    trainer: Trainer, steps: Evaluation, rank: int, loss_only: bool | None, ignore_keys: list[str] | None, prefix: str
+    trainer: Trainer,
+    base: Base,
+    steps: Evaluation,
+    rank: int,
+    loss_only: bool | None,
+    ignore_keys: list[str] | None,
+    prefix: str,
 ) -> EvalLoopOutput:
     args, model = trainer.args, trainer.model
     loss_only = args.prediction_loss_only if loss_only is None else loss_only
@@ -37,11 +44,13 @@ def evaluate_steps(
 
     def loss_of(batch: Batch) -> torch.Tensor:
         nonlocal has_loss
-        loss, logits, labels = trainer.prediction_step(model, batch, loss_only, ignore_keys)  # type: ignore[arg-type]
+        base.convert(batch)
+        with base.running(trainer, batch):
+            loss, logits, labels = trainer.prediction_step(model, batch, loss_only, ignore_keys)  # type: ignore[arg-type]
         if logits is not None and not batch.is_dummy:
             if trainer.preprocess_logits_for_metrics:
                 logits = trainer.preprocess_logits_for_metrics(logits, labels)  # type: ignore[arg-type]
-            parts.append(_part(batch, logits, labels))
+            parts.append(_part(batch, logits, labels, base.joins_pairs or "cu_seq_lens_q" in batch))
         has_loss = loss is not None
         return torch.zeros(()) if loss is None else loss
 
@@ -63,9 +72,8 @@ def evaluate_steps(
     return EvalLoopOutput(predictions, labels, named, rows)
 
 
-def _part(batch: Batch, logits: Any, labels: Any) -> Part:
-    packed = "cu_seq_lens_q" in batch
-    rows = None if packed else np.stack([batch.row_ids, batch.offsets], axis=1)
+def _part(batch: Batch, logits: Any, labels: Any, joined: bool) -> Part:
+    rows = None if joined else np.stack([batch.row_ids, batch.offsets], axis=1)
     real = slice(None if rows is None else len(rows))
     kept = recursively_apply(lambda each: nested_numpify(each[real] if each.ndim else each), (logits, labels))  # type: ignore[no-untyped-call]
     return rows, kept[0], kept[1]

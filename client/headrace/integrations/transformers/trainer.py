@@ -4,9 +4,11 @@ The Trainer fixes its accumulation for the whole run, so a ramp can only live in
 """
 
 import copy
+import functools
+import inspect
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +17,17 @@ from transformers import PreTrainedModel, Trainer, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
 from headrace import optim
+from headrace._wire.protocol import IGNORED_LABEL
 from headrace.batch import Batch, Step
 from headrace.errors import StateError, UsageError, VersionError
-from headrace.integrations.accelerate import accumulated, check_accumulation, check_whole_rows
-from headrace.integrations.common import check_epochs, check_world, schedules_rate, steps_to_run
-from headrace.integrations.deepspeed import check_deepspeed
+from headrace.integrations.accelerate import accumulated
+from headrace.integrations.common import epoch_around, schedules_rate, steps_to_run
 from headrace.integrations.packing import check_packing
+from headrace.integrations.transformers.arguments import check_arguments, check_collator, warn_of_unused
+from headrace.integrations.transformers.bases import Base, base_of
 from headrace.integrations.transformers.epochs import follow_epochs
 from headrace.integrations.transformers.evaluation import evaluate_steps
+from headrace.integrations.transformers.metrics import gathering_real_rows
 from headrace.loader import Evaluation, Loader
 
 STATE_FILE = "headrace.json"
@@ -35,6 +40,10 @@ class HeadraceTrainer(Trainer):
     """
 
     checks_packing = True  # whether the first packed batch has the model tested for leaks between rows
+    _base: Base
+    _stand_in: Any = None
+    _steps: "_TrainDataLoader | None" = None
+    _rows_seen = 0
 
     def __init__(self, *args: Any, train_dataset: Loader, eval_dataset: Any = None, **kwargs: Any) -> None:
         if not hasattr(Trainer, "get_resumed_dataloader"):
@@ -46,15 +55,19 @@ class HeadraceTrainer(Trainer):
             raise UsageError(
                 "eval_dataset is a Loader; pass `loader.eval(name)`, or leave it out for all the job's sets"
             )
-        self.loader = train_dataset
-        if eval_dataset is None and (sets := {name: self.loader.eval(name) for name in self.loader.job.eval}):
+        self.loader, job = train_dataset, train_dataset.job
+        self._base = base_of(type(self))
+        named = dict(zip(inspect.signature(super().__init__).parameters, args)) | kwargs
+        self._base.check_preparation(named.get("args"), named, job)
+        if named.get("data_collator") is not None:
+            check_collator(named["data_collator"], job)
+        if eval_dataset is None and (sets := {name: self.loader.eval(name) for name in job.eval}):
             eval_dataset = sets if len(sets) > 1 else next(iter(sets.values()))
-        # The Trainer would ask a data set for its length, which opens the loader before a checkpoint is loaded.
-        super().__init__(*args, eval_dataset=eval_dataset, **kwargs)  # type: ignore[misc]
-        self._check_arguments()
-        self._steps: _TrainDataLoader | None = None
-        self._rows_seen = 0
-        follow_epochs(self.callback_handler, self.loader)
+        # The Trainer would ask the loader for its length, which opens it before a checkpoint is loaded.
+        self._stand_in = self._base.stand_in(job)
+        super().__init__(*args, train_dataset=self._stand_in, eval_dataset=eval_dataset, **kwargs)  # type: ignore[misc]
+        self.train_dataset = None
+        self._follow(self.loader, [each for each in given if each is not None])
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         checkpoint = resume_from_checkpoint
@@ -77,7 +90,7 @@ class HeadraceTrainer(Trainer):
                 self._steps.close()
 
     def get_train_dataloader(self) -> Any:
-        self._steps = _TrainDataLoader(self.loader, steps_to_run(self.loader, self.args.max_steps))
+        self._steps = _TrainDataLoader(self.loader, self._steps_to_run())
         return self._steps
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -100,12 +113,15 @@ class HeadraceTrainer(Trainer):
             self.checks_packing = False
             if isinstance(self.accelerator.unwrap_model(self.model), PreTrainedModel):
                 check_packing(self.model)  # type: ignore[arg-type]
+        for batch in step:
+            self._base.convert(batch)
         losses = []
         for batch in accumulated(self.accelerator, step, model):
             # The Trainer divides a mean loss by this. Weighting here holds even if `compute_loss` is overridden.
             self.loss_is_scaled_for_ga = False
             self.current_gradient_accumulation_steps = 1 / batch.weight if batch.weight else math.inf  # type: ignore[assignment]
-            losses.append(super().training_step(model, batch))  # type: ignore[arg-type]
+            with self._base.running(self, batch):
+                losses.append(super().training_step(model, batch))  # type: ignore[arg-type]
         self._rows_seen += step.rows
         return torch.stack(losses).sum()
 
@@ -139,7 +155,7 @@ class HeadraceTrainer(Trainer):
             return super().evaluation_loop(dataloader, description, *rest)
         # On no data, the Trainer's own loop only gets the model ready.
         super().evaluation_loop([], description, *rest)  # type: ignore[arg-type]
-        return evaluate_steps(self, dataloader, self.loader.rank, *rest)
+        return evaluate_steps(self, self._base, dataloader, self.loader.rank, *rest)
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         if batch_samples and isinstance(batch_samples[0], Step | Batch):
@@ -154,11 +170,12 @@ class HeadraceTrainer(Trainer):
         return batch
 
     def _track_num_input_tokens(self, inputs: Step) -> None:
-        if self.args.include_num_input_tokens_seen == "non_padding":
+        if self.args.include_num_input_tokens_seen == "non_padding" and not self._base.joins_pairs:
             self.state.num_input_tokens_seen += inputs.tokens
             return
         for batch in inputs:
-            super()._track_num_input_tokens(batch)  # type: ignore[no-untyped-call]
+            with gathering_real_rows(self.accelerator, batch):
+                super()._track_num_input_tokens(batch)  # type: ignore[no-untyped-call]
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
         if self.args.should_save:
@@ -169,27 +186,33 @@ class HeadraceTrainer(Trainer):
             (folder / STATE_FILE).write_text(json.dumps(self.loader.state_dict(step)))
         super()._save_checkpoint(model, trial)
 
-    def _check_arguments(self) -> None:
-        args, job = self.args, self.loader.job
-        check_accumulation(args.gradient_accumulation_steps)
-        check_whole_rows(self.get_cp_size() * self.get_sp_size())
-        check_world(self.loader, args.world_size, self.get_tp_size())
-        check_deepspeed(self.accelerator, self.loader)
-        if args.num_train_epochs != TrainingArguments.num_train_epochs and args.max_steps <= 0:
-            check_epochs(job, "num_train_epochs", args.num_train_epochs)
-        own_rate = args.lr_scheduler_type != TrainingArguments.lr_scheduler_type or args.warmup_steps
-        given = self.lr_scheduler is not None and not isinstance(self.lr_scheduler, optim.Scheduler)
-        for wrong, message in [
-            (args.n_gpu > 1, "one process has several GPUs, which would split each batch; launch one process for each"),
-            (args.auto_find_batch_size, "`auto_find_batch_size` cannot change the job; set its `batch` instead"),
-            (args.ignore_data_skip, "`ignore_data_skip` would repeat data, and the loader resumes at once; remove it"),
-            (
-                schedules_rate(job) and (own_rate or given),
-                "the job has `lr`, and the Trainer has a scheduler, `lr_scheduler_type` or `warmup_steps`; keep one",
-            ),
-        ]:
-            if wrong:
-                raise UsageError(message)
+    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """TRL's trainers have this method. What a job serves needs no preparing."""
+        if isinstance(dataset, Evaluation) or dataset is self._stand_in:
+            return dataset
+        return super()._prepare_dataset(dataset, *args, **kwargs)  # type: ignore[misc]
+
+    def _reject_skip_prepare_without_labels(self, datasets: dict[str, Any], *args: Any) -> None:
+        """SFTTrainer's, too."""
+        ordinary = {name: each for name, each in datasets.items() if not isinstance(each, Evaluation)}
+        super()._reject_skip_prepare_without_labels(ordinary, *args)  # type: ignore[misc]
+
+    def _follow(self, loader: Loader, sets: Iterable[Any]) -> None:
+        """Completes a Trainer that has been made. `sets` are what it evaluates on."""
+        self.loader = loader
+        check_arguments(self, loader)
+        self._base.check(self, loader.job)
+        warn_of_unused(self, loader.job, sets)
+        if self.compute_loss_func:
+            self.compute_loss_func = _with_count(self.compute_loss_func, self._loss_shifts_labels)
+        follow_epochs(self.callback_handler, loader)
+
+    def _steps_to_run(self) -> int:
+        steps, epochs = steps_to_run(self.loader, self.args.max_steps), self.args.num_train_epochs
+        if self.args.max_steps > 0 or not epochs % 1:
+            return steps
+        _, first, _ = epoch_around(self.loader, steps - 1)
+        return first + math.ceil(round((steps - first) * (epochs % 1), 6))
 
 
 class _TrainDataLoader:
@@ -220,3 +243,15 @@ def _saved_state(checkpoint: Path) -> Any:
             f"{checkpoint} holds no position of a loader ({error}); resume from a checkpoint of a HeadraceTrainer, "
             "or load only its weights, with `from_pretrained`"
         ) from None
+
+
+def _with_count(loss_of: Callable[..., Any], shifts: bool) -> Callable[..., Any]:
+    """A `compute_loss_func` divides its sum by `num_items_in_batch`. With the batch's own count, that is the mean."""
+
+    @functools.wraps(loss_of)
+    def counted(outputs: Any, labels: Any, num_items_in_batch: Any = None) -> Any:
+        if num_items_in_batch is None and labels is not None:
+            num_items_in_batch = (labels[..., 1:] if shifts else labels).ne(IGNORED_LABEL).sum()
+        return loss_of(outputs, labels, num_items_in_batch=num_items_in_batch)
+
+    return counted
