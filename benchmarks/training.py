@@ -14,7 +14,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,14 +54,18 @@ class Result(NamedTuple):
     loss: float
 
 
-def sample(count: int) -> list[np.ndarray]:
-    column = pq.read_table(corpus("dictionary"), columns=["input_ids"])["input_ids"].combine_chunks()
-    values, offsets = column.values.to_numpy(), column.offsets.to_numpy()
-    renamed = np.zeros(values.max() + 1, np.int64)
-    renamed[np.argsort(-np.bincount(values), kind="stable")[: VOCABULARY - 1]] = np.arange(1, VOCABULARY)
-    fitting = np.flatnonzero((np.diff(offsets) > 1) & (np.diff(offsets) <= LONGEST))
-    chosen = np.random.default_rng(0).permutation(fitting)[:count]
-    return [renamed[values[offsets[row] : offsets[row + 1]]] for row in chosen]
+def sample(names: Iterable[str], count: int) -> dict[str, list[np.ndarray]]:
+    """Random rows of each corpus, in one vocabulary."""
+    columns = {name: pq.read_table(corpus(name), columns=["input_ids"])["input_ids"].combine_chunks() for name in names}
+    counts = np.bincount(np.concatenate([column.values.to_numpy() for column in columns.values()]))
+    renamed, found = np.zeros(len(counts), np.int64), {}
+    renamed[np.argsort(-counts, kind="stable")[: VOCABULARY - 1]] = np.arange(1, VOCABULARY)
+    for name, column in columns.items():
+        values, offsets = column.values.to_numpy(), column.offsets.to_numpy()
+        fitting = np.flatnonzero((np.diff(offsets) > 1) & (np.diff(offsets) <= LONGEST))
+        chosen = np.random.default_rng(0).permutation(fitting)[:count]
+        found[name] = [renamed[values[offsets[row] : offsets[row + 1]]] for row in chosen]
+    return found
 
 
 def collate(rows: list[torch.Tensor]) -> Inputs:
@@ -100,12 +104,25 @@ def accumulating(job: dict, batches: int, steps: int) -> dict:
     return jobs[bisect.bisect_left(jobs, True, key=lambda each: length_of(each) <= steps)]
 
 
-def train(batches: Iterable[list[tuple[Inputs, float]]], steps: int, held_out: list[np.ndarray], seed: int) -> Result:
+def learner(seed: int, steps: int, heads: int = 3) -> tuple[LlamaForCausalLM, Callable[[], None]]:
+    """A model, and the function that makes an update from its gradients."""
     torch.manual_seed(seed)
-    sizes = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 3}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, use_cache=False, **sizes))
+    sizes = {"hidden_size": 32 * heads, "intermediate_size": 256 * heads // 3, "num_attention_heads": heads}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=2, use_cache=False, **sizes))
     optimizer = headrace.optim.adamw(model, RATE, weight_decay=0.01, betas=(0.9, 0.95))
     schedule = get_cosine_schedule_with_warmup(optimizer, int(WARM_UP * steps), steps)
+
+    def update() -> None:
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+
+    return model, update
+
+
+def train(batches: Iterable[list[tuple[Inputs, float]]], steps: int, held_out: list[np.ndarray], seed: int) -> Result:
+    model, update = learner(seed, steps)
     done = tokens = slots = waited = 0
     cpu_start = time.process_time()
     start = asked = time.perf_counter()
@@ -114,10 +131,7 @@ def train(batches: Iterable[list[tuple[Inputs, float]]], steps: int, held_out: l
         for batch, weight in step:
             (model(**batch).loss * weight).backward()
             tokens, slots = tokens + int(batch["attention_mask"].sum()), slots + batch["input_ids"].numel()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
+        update()
         done += 1
         asked = time.perf_counter()
     wall, cpu = time.perf_counter() - start, time.process_time() - cpu_start
@@ -155,7 +169,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     os.environ.pop("HEADRACE_SERVER", None)
-    everything = sample(HELD_OUT_ROWS + options.rows)
+    everything = sample(["dictionary"], HELD_OUT_ROWS + options.rows)["dictionary"]
     held_out, rows = everything[:HELD_OUT_ROWS], everything[HELD_OUT_ROWS:]
     results: dict[str, list[Result]] = {method: [] for method in options.methods}
     with tempfile.TemporaryDirectory() as folder:
