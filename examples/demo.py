@@ -21,7 +21,7 @@ from torch import nn
 
 import headrace
 
-RANKS, LONGEST, SLOTS, WIDTH = 2, 512, 4096, 96
+RANKS, LONGEST, SLOTS, WIDTH = 2, 512, 2048, 96
 
 
 def write_docstrings(path: Path) -> np.ndarray:
@@ -128,6 +128,8 @@ def main() -> None:
             "sources": {"docstrings": {"path": "docstrings.parquet", "max_length": LONGEST, "too_long": "truncate"}},
             "loss": "causal",
             "batch": {"max_tokens": SLOTS},
+            "accumulate": 2,
+            "stratify": True,
             "epochs": options.epochs,
             "lr": {"schedule": "cosine", "warmup_ratio": 0.05},
         }

@@ -141,6 +141,56 @@ def test_no_other_bounds_cost_less_than_those_proposed(seed):
     assert paid(bounds) == pytest.approx(best)
 
 
+def between_steps(steps, value):
+    """The share of the variance over tokens of a value of each row."""
+    rows = [
+        (number, length, value(batch, length))
+        for number, step in enumerate(steps)
+        for batch in step
+        for length in batch.lengths().tolist()
+        if length and not batch.is_dummy
+    ]
+    numbers, tokens, values = np.array(rows, float).T
+    means = np.bincount(numbers.astype(int), tokens * values) / np.bincount(numbers.astype(int), tokens)
+    return np.cov(means[numbers.astype(int)], aweights=tokens, ddof=0) / np.cov(values, aweights=tokens, ddof=0)
+
+
+@pytest.mark.parametrize("name", ["tokens", "stratified", "stratified shapes"])
+@pytest.mark.slow
+def test_the_plan_says_how_alike_the_served_steps_are(tmp_path, sources, name):
+    job = {"sources": sources} | JOBS[name]
+    plan = ask("plan", saved(tmp_path, job), "--ranks", 3)
+    steps = [[batch for own in step for batch in own] for step in zip(*served(job, 3))]
+    assert plan["length_variance_between_steps"] == pytest.approx(between_steps(steps, lambda _, own: np.log(own)))
+    assert plan["source_variance_between_steps"] == pytest.approx(between_steps(steps, lambda b, _: b.source == "web"))
+    assert plan["shapes"] == len({batch["input_ids"].shape for step in steps for batch in step if not batch.is_dummy})
+
+
+@pytest.mark.parametrize("keys", [{}, {"mix": "weighted", "steps": 30}], ids=["epochs", "weighted"])
+def test_suggested_settings_can_be_pasted_into_the_job_and_do_as_promised(tmp_path, sources, keys):
+    job = {"sources": sources, "batch": {"max_tokens": 1024}} | keys
+    plan, shown = ask("plan", saved(tmp_path, job), "--ranks", 2), run_command("plan", saved(tmp_path, job))
+    assert "`stratify: true, accumulate: 4, batch: {max_tokens: 256}`" in " ".join(shown.split())
+    assert [own["settings"] for own in plan["suggestions"]] == [
+        {"stratify": True, "accumulate": 2, "batch": {"max_tokens": 512}},
+        {"batch": {"shapes": 16}},
+    ]
+    for trial in plan["suggestions"]:
+        changed = job | trial["settings"] | {"batch": job["batch"] | trial["settings"]["batch"]}
+        got = ask("plan", saved(tmp_path, changed), "--ranks", 2)
+        for name in "useful_compute", "length_variance_between_steps", "shapes":
+            assert got[name] == pytest.approx(trial[name])
+        step_tokens = [own["tokens"] / own["steps"] for own in (plan, got)]
+        assert trial["steps_factor"] == pytest.approx(step_tokens[0] / step_tokens[1])
+        assert trial["key"] not in [own["key"] for own in got["suggestions"]]
+
+
+@pytest.mark.parametrize("keys", [{"shuffle": False}, {"batch": {"max_tokens": 1024, "pool": 0}}])
+def test_nothing_is_suggested_that_the_job_would_refuse_or_does_not_need(tmp_path, sources, keys):
+    job = {"sources": {"web": sources["web"]}, "batch": {"max_tokens": 1024, "pool": 4}, "accumulate": 4} | keys
+    assert ask("plan", saved(tmp_path, job))["suggestions"] == []
+
+
 def test_proposed_buckets_can_be_pasted_into_the_job_and_do_as_promised(tmp_path):
     job = {"sources": write_tokens(tmp_path / "a.parquet", LONG_TAIL * 4), "batch": {"max_tokens": 512}}
     promised = ask("plan", saved(tmp_path, job), "--buckets", 5)["proposal"]["useful_compute"]

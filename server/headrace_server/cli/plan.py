@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import yaml
 from rich.console import RenderableType
 from rich.text import Text
 
@@ -98,6 +99,7 @@ def _parts(plan: Plan) -> Iterator[RenderableType]:
     if changed := list(_changed_rows(plan)):
         yield table(["in each pass over", ">rows", "are", ">tokens lost", ">targets lost"], changed)
     yield from _samples(plan)
+    yield from (_suggestion(plan, own) for own in plan.get("suggestions", []))
     if proposal := plan["proposal"]:
         yield plain(
             f"These buckets give at most {percent(proposal['useful_compute'])} useful compute. That leaves out the "
@@ -126,6 +128,10 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "useful compute", f"{percent(plan['useful_compute'])} (random batches of as many rows: {random})"
     yield "padding", f"{percent(plan['padding_share'])} of the slots"
     yield "balance", f"the mean batch is {percent(plan['balance'])} of the largest in its round"
+    if "shapes" in plan:  # an older server does not say
+        measured = f" in {plan['measured_steps']:,} of the steps" * (plan["measured_steps"] < steps)
+        yield "between steps", f"{_variances(plan, plan)} (0% if all steps are alike)"
+        yield "shapes", f"{plan['shapes']:,}{measured}"
     shape = " x ".join(f"{extent:,}" for extent in largest["shape"])
     if widths := largest.get("widths"):
         shape = " + ".join(f"{largest['rows']:,} x {width:,} ({name})" for name, width in widths.items())
@@ -133,6 +139,22 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
     searched = "" if largest.get("exact", True) else "; later steps were not searched"
     yield "largest batch", f"{shape} = {largest['slots']:,} slots, {where}{searched}"
     yield "cache", size(plan["cache_bytes"])
+
+
+def _variances(plan: Plan, figures: Plan) -> str:
+    sources = f", {percent(figures['source_variance_between_steps'])} of that in source" * (len(plan["sources"]) > 1)
+    return f"{percent(figures['length_variance_between_steps'])} of the variance in length{sources}"
+
+
+def _suggestion(plan: Plan, trial: Plan) -> RenderableType:
+    settings = yaml.safe_dump(trial["settings"], default_flow_style=True, sort_keys=False, width=200).strip()[1:-1]
+    gain = f"For a compiled model, `{settings}` serves {counted(trial['shapes'], 'shape')}"
+    if trial["key"] == "stratify":
+        gain = f"For steps that are fair samples, `{settings}` leaves {_variances(plan, trial)} between steps"
+    return plain(
+        f"{gain}. Useful compute would be about {percent(trial['useful_compute'])}, "
+        f"in {trial['steps_factor']:.2f} times the steps."
+    )
 
 
 def _epochs(lengths: list[int]) -> str:

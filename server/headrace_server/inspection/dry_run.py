@@ -12,6 +12,7 @@ from headrace_server.inspection.lengths import (
     random_useful_compute,
     spread_of,
 )
+from headrace_server.inspection.likeness import describe_steps, suggest
 from headrace_server.inspection.options import DEFAULT_BUDGET, Budget, PlanOptions
 from headrace_server.inspection.sampling import amounts_of
 from headrace_server.planning.limits import UNLIMITED, cost_of
@@ -76,6 +77,7 @@ def describe_run(run: Run, options: PlanOptions, budget: Budget = DEFAULT_BUDGET
     useful = sums.by_source["useful"].tolist()
     random_paid = sum(cost / (source["random_useful_compute"] or 1) for cost, source in zip(useful, sources) if cost)
     largest, ramped = _largest_batch(split, *sums.largest), timeline.steps["ramp"]
+    likeness = describe_steps(split.plan, stop, budget.sampled_rows)
     return {
         "name": job.name,
         "fingerprint": run.record.fingerprint,
@@ -90,6 +92,8 @@ def describe_run(run: Run, options: PlanOptions, budget: Budget = DEFAULT_BUDGET
         "useful_compute": _ratio(sums.total("useful"), sums.total("paid")),
         "random_useful_compute": _ratio(sums.total("useful"), random_paid),
         "balance": _ratio(sums.total("slots"), schedule.catalog.width * sums.total("largest")),
+        **likeness,
+        "suggestions": list(suggest(job, split.plan, stop, samples, likeness)),
         "largest_batch": _with_all_sequences(split, largest, stop),
         "mix": job.mix.mode,
         "mix_unit": job.mix.unit,

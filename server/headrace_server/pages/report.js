@@ -17,6 +17,7 @@ function render(plan) {
       ),
       plan.warnings.map((warning) => el("p.note.warn", warning)),
       el("section.card", planFigures(plan), comparison(plan)),
+      plan.suggestions && likenessCard(plan),
       el("section.card", el("h2", "Over the run"), el("div.columns", courseCharts(plan))),
       el(
         "section.card",
@@ -66,6 +67,32 @@ function comparison(plan) {
     "the cost of the real rows over the cost paid, when every rank waits for the costliest batch",
     row("This plan", plan.useful_compute, ""),
     row("Random batches of as many rows", plan.random_useful_compute, "faint"),
+  );
+}
+
+const settingsText = (settings) =>
+  Object.entries(settings)
+    .map(([key, value]) => `${key}: ${typeof value === "object" ? `{${settingsText(value)}}` : value}`)
+    .join(", ");
+
+function likenessCard(plan) {
+  const variances = plan.sources.length > 1 ? ["length", "source"] : ["length"];
+  const row = (label, figures) => [
+    label,
+    ...variances.map((name) => percent(figures[`${name}_variance_between_steps`])),
+    whole(figures.shapes),
+    percent(figures.useful_compute),
+    `× ${(figures.steps_factor ?? 1).toFixed(2)}`,
+  ];
+  const trials = plan.suggestions.map((trial) => row(`With ${settingsText(trial.settings)}`, trial));
+  const detail = "The share of each variance that lies between steps is near 0% if every step is a fair sample.";
+  return el(
+    "section.card",
+    el("div.head", el("h2", "How alike the steps are"), el("span.faint", detail)),
+    table(
+      ["", ...variances.map((name) => `>variance in ${name}`), ">shapes", ">useful compute", ">steps"],
+      [row("This plan", plan), ...trials],
+    ),
   );
 }
 

@@ -121,9 +121,6 @@ class Dealer:
         for batch, part, (source, rounds, at) in zip(batches[wanted], parts[wanted], self._located(references[wanted])):
             yield PlannedBatches(int(batch), source, part + columns, rounds, rounds.grid[at, columns])
 
-    def rounds_of(self, step: int) -> list[tuple[int, Rounds, int]]:
-        return self._located(self._references_of(step))
-
     def _batches(self, first: int, stop: int, rank_spec: RankSpec) -> tuple[Ints, list[BatchGroup], RankSpec]:
         """A rank's batches in each step, where they are, and which part of those rounds is this rank's."""
         if rank_spec.devices != self.schedule.catalog.ranks:

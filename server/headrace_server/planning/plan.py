@@ -49,7 +49,7 @@ class Plan:
         self.schedule = Schedule(self.catalog, mixer)
         self.length = self.schedule.length  # None if the run is endless
         dealer = dealer_type(self.schedule, memoize)
-        self.deal, self.batches_of, self.rounds_of = dealer.deal, dealer.batches_of, dealer.rounds_of
+        self.deal, self.batches_of = dealer.deal, dealer.batches_of
         self.find = functools.partial(find_servings, self.schedule)
 
     def steps(self, first: int, stop: int) -> Array:
