@@ -68,11 +68,12 @@ def steps_of(job, **options):
         ({"columns": {"input_ids": {"side": "left"}}}, PADDED, 0.5),
         ({}, PACKED, 1),
         ({}, BUCKETS, 0.001),
+        ({}, PADDED | {"shapes": 3}, 0.15),
         ({"chunk": 30}, PACKED, 0.15),
         ({"columns": {"input_ids": {"max_length": 10}}, "too_long": "truncate"}, BUCKETS, 0.25),
         ({"max_length": 10, "too_long": "split"}, PACKED, 0.15),
     ],
-    ids=["padded", "left", "packed", "buckets", "chunk", "truncate", "split"],
+    ids=["padded", "left", "packed", "buckets", "shapes", "chunk", "truncate", "split"],
 )
 def test_counts_and_weights_are_exact(keys, batch, share, source, address):
     job = job_of(source | keys, batch=batch, mask_share=share, accumulate=2)
@@ -119,7 +120,11 @@ def test_the_draws_never_change(source):
     ]
 
 
-@pytest.mark.parametrize("mix", [{"epochs": 3}, {"steps": 90, "mix": "weighted"}], ids=["epochs", "weighted"])
+@pytest.mark.parametrize(
+    "mix",
+    [{"epochs": 3}, {"steps": 90, "mix": "weighted"}, {"epochs": 3, "stratify": True}],
+    ids=["epochs", "weighted", "stratified"],
+)
 def test_masks_follow_the_seed_the_source_and_the_pass_and_nothing_else(mix, source, address):
     job = job_of(source, sources={"a": source, "b": source}, ranks=2, **mix)
     masks = masks_of(whole := steps_of(job))
@@ -154,12 +159,13 @@ def test_an_evaluation_set_always_has_the_same_masks(source, address):
     assert sum(label != -100 for label in before["held", 40][0][1]) == round(sum(each < STOP for each in ROWS[40]) / 2)
 
 
-def test_rows_shows_the_targets_of_that_step(source, tmp_path):
-    job = job_of(source, epochs=2)
+@pytest.mark.parametrize("stratify", [False, True])
+def test_rows_shows_the_targets_of_that_step(stratify, source, tmp_path):
+    job = job_of(source, sources={"a": source, "b": source}, epochs=2, accumulate=2, stratify=stratify)
     step, path = steps_of(job)[-1], str(write(tmp_path / "job.yaml", json.dumps(job)))
     shown = json.loads(CliRunner().invoke(command, ["rows", path, "--step", str(step.index), "--json"]).stdout)["rows"]
     trained = [[span["trained"] for span in row["spans"] for _ in range(span["tokens"])] for row in shown]
-    assert trained == [(labels != -100).tolist() for *_, labels in rows_in(step[0])]
+    assert trained == [(labels != -100).tolist() for batch in step for *_, labels in rows_in(batch)]
     assert "⟦" in CliRunner().invoke(command, ["plan", path]).stdout
 
 

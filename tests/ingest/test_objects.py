@@ -9,8 +9,10 @@ from decimal import Decimal
 
 import pyarrow as pa
 import pytest
+from click.testing import CliRunner
 
 import headrace
+from headrace_server.cli.main import headrace as command
 from tests.ingest.support import job_of, refusal, warnings_of, write, write_arrow, write_csv, write_jsonl, write_parquet
 
 COLUMNS = {"input_ids": None, "tests": {"dtype": "object"}}
@@ -93,6 +95,14 @@ def test_files_of_a_source_may_differ_and_a_cell_stays_text(tmp_path):
     write_parquet(tmp_path / "rest.parquet", {"input_ids": [[1]], "tests": [[0.5]]})
     with pytest.warns(headrace.HeadraceWarning, match="broken"):
         assert json.dumps(objects_of(tmp_path, on_error="skip")) == '["007", "[1]", "", NaN, null, [0.5]]'
+
+
+def test_plan_and_rows_show_objects_as_json(tmp_path):
+    path = write_parquet(tmp_path / "a.parquet", {"tests": [{"in": [1, None]}], "raw": [b"\0"]})
+    job = job_of(str(path), columns={name: {"dtype": "object"} for name in ("tests", "raw")})
+    job_file = str(write(tmp_path / "job.yaml", json.dumps(job)))
+    for words in ["plan", job_file], ["rows", job_file, "--step", "0"]:
+        assert """tests='{"in":[1,null]}'  raw='{"bytes":"AA=="}'""" in CliRunner().invoke(command, words).stdout
 
 
 def test_a_misspelt_field_is_told_and_a_value_that_would_change_is_refused(tmp_path):

@@ -172,6 +172,7 @@ def test_nothing_is_lost_in_silence(tmp_path):
             "1 of 2 rows: column 'input_ids' has empty turns"
             in serve(tmp_path, blank, keys | {"accept": "empty_turns"})[1][0]
         )
+    assert "double quotes" in serve(tmp_path, [row], {"template": r"{instruction}\n{input}"})[1][0]
     assert "write {input} in" in serve(tmp_path, [row], {"chat": ALPACA | {"user": "{instruction}"}})[1][0]
     assert "write {output} in" in serve(tmp_path, [row], {"chat": ALPACA | {"assistant": "output"}})[1][0]
     assert "no row has a value in the field 'input'" in serve(tmp_path, [row | {"input": None}], {"chat": ALPACA})[1][0]

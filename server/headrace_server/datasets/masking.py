@@ -18,7 +18,7 @@ from headrace_server.core.arrays import Array, Ints, expand_ranges, offsets_of, 
 from headrace_server.core.columns import Column, ColumnType
 from headrace_server.core.hashing import Seeds, derived, permuted
 from headrace_server.ingest.recipe import Vocabulary
-from headrace_server.ingest.tokenizing import tokenizer_of
+from headrace_server.ingest.tokenizing.encoder import tokenizer_of
 from headrace_server.storage.cache import Cache
 
 # For tokenizers whose files leave the name to a class in `transformers`.

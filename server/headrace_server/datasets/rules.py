@@ -144,7 +144,8 @@ def row_rules(
     for name in targets_from if usage.loss == "masked" else ():
         if (labels := beside(name, LABELS)) in types:
             raise JobError(
-                f"`loss: masked` makes {labels!r} itself; serve no other, or give it another name in `columns`"
+                f"`loss: masked` makes {labels!r} itself; in `columns`, leave out or rename the other, "
+                "and use no `chat` or `train_on`"
             )
     own_labels = [beside(name, LABELS) for name in groups if is_ids(name) and beside(name, LABELS) in groups]
     sides = _sides(source, targets_from if usage.loss == "causal" else own_labels)

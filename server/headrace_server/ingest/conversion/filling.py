@@ -17,10 +17,11 @@ from headrace_server.ingest.tokenizing.messages import parse_json
 
 # The turns whose fields must not all be blank. The literal text around them would hide that from the later checks.
 _SUBJECTS = {"user": "user's turn", "assistant": "answer", "completion": "completion"}
+ESCAPED_LINES = "has a backslash and an n in its template; for a new line, YAML needs the template in double quotes"
 
 
 def filled(rows: RawBatch, recipe: TemplateRecipe, accept: list[str]) -> tuple[dict[str, list[str]], Counter[str]]:
-    """Each turn's text in each row, and the warning for the faults that the job accepts."""
+    """Each turn's text in each row, and the warnings."""
     values = {name: _texts(rows, name, name in recipe.optional) for name in recipe.fields}
     blank = {name: np.array([not text.strip() for text in texts]) for name, texts in values.items()}
     made, accepted = {}, set[int]()
@@ -41,7 +42,9 @@ def filled(rows: RawBatch, recipe: TemplateRecipe, accept: list[str]) -> tuple[d
                 reason = f"has nothing in {listed(names)} for its {_SUBJECTS[turn]}; fill it in, or remove the row"
                 raise RowError(empty, with_accept_hint("empty_turns", reason))
             accepted.update(empty)
-    return made, Counter({accepted_remark("empty_turns"): len(accepted)})
+    whole = "".join(part for parts in recipe.turns.values() for part in parts)
+    is_escaped = "\\n" in whole and "\n" not in whole
+    return made, Counter({accepted_remark("empty_turns"): len(accepted), ESCAPED_LINES: len(rows) * is_escaped})
 
 
 def _texts(rows: RawBatch, name: str, is_optional: bool) -> list[str]:
