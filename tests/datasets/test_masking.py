@@ -120,6 +120,7 @@ def test_the_draws_never_change(source):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mix",
     [{"epochs": 3}, {"steps": 90, "mix": "weighted"}, {"epochs": 3, "stratify": True}],

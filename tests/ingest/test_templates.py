@@ -45,6 +45,7 @@ def prompts(folder, rows, chat, template=PLAIN, **keys):
     return [TOKENIZER.decode(row["input_ids"], False) for row in found]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("known_tokenizers")
 @pytest.mark.parametrize("ending", WRITERS)
 def test_a_template_gives_the_ids_of_the_formatted_text(ending, tmp_path):
@@ -66,6 +67,7 @@ def test_a_template_gives_the_ids_of_the_formatted_text(ending, tmp_path):
     assert served(path, tokenizer=GPT2, columns=columns) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("known_tokenizers")
 def test_a_truncated_template_keeps_its_closing_token(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", rows := [{"a": text} for text in sentences(20)])

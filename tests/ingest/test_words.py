@@ -27,7 +27,7 @@ from tests.ingest.support import (
     write_parquet,
 )
 
-pytestmark = pytest.mark.usefixtures("known_tokenizers")
+pytestmark = [pytest.mark.usefixtures("known_tokenizers"), pytest.mark.slow]
 
 CLASSES = ["O", "B-PER", "I-PER"]
 COLUMNS = {"input_ids": {"words": "tokens"}, "labels": {"from": "tags", "per": "word", "classes": CLASSES}}
