@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 from pydantic import BaseModel
 
-from headrace.job import Batching, Bucket, Column, Job, LearningRate, Mix, Ramp, Source
+from headrace.job import Batching, Bucket, Column, Condition, Job, LearningRate, Mix, Ramp, Source
 from headrace_server.cli.main import headrace
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -50,6 +50,7 @@ SECTIONS = {
     "At the top": Job,
     "Each of `sources` and `eval`": Source,
     "Each of `columns`": Column,
+    "Each of `where`": Condition,
     "`batch`": Batching,
     "Each of `buckets`": Bucket,
     "`ramp`": Ramp,

@@ -52,6 +52,8 @@ class Loader(NotADataset):
             raise LimitError(f"the world is past the limit of {MAX_RANKS:,} ranks; use model parallelism")
         server = server or os.environ.get("HEADRACE_SERVER")
         self.job = Job.load(job)
+        if server:
+            self.job.refuse_objects()
         self._world = WorldConfig(rank, world_size, group, split_size)
         endpoint = Endpoint.of(server, token, tls) if server else None
         config = LoaderConfig(self.job, self._world, endpoint, timeout, infeed, device, _tuning or Tuning())

@@ -23,7 +23,7 @@ REFUSALS = {
     "sources: {a: {path: x, colums: [y]}}": "sources.a.colums: unknown key; did you mean `columns`?",
     "sources: {a: {path: x, columns: {y: {sid: left}}}}": "did you mean `side`?",
     "sources: {path: x, columns: [y]}": "give the source a name",
-    "sources: {a: {columns: [y]}}": "sources.a.path: this key is required",
+    "sources: {a: {columns: [y]}}": "sources.a: the key `path` is required",
     "sources: {}": "sources: ",
     "batch: {max_tokens: 0}": "batch.max_tokens: expected greater than or equal to 1, found 0",
     "batch: {max_tokens: true}": "batch.max_tokens: expected a whole number",

@@ -13,7 +13,7 @@ from headrace._padding import Padder, padder_for
 from headrace._runtime.cursor import Cursor, steps_of
 from headrace._runtime.prefetch import Prefetcher
 from headrace._runtime.progress import ProgressBar, printable
-from headrace._runtime.world import WorldConfig, refuse_data_loader
+from headrace._runtime.world import WorldConfig, check_same_on_all_ranks, refuse_data_loader
 from headrace._transport.backend import LOCAL_BACKEND, Backend, CancelToken
 from headrace._transport.channels import Endpoint
 from headrace._transport.tuning import Tuning
@@ -53,6 +53,8 @@ class Session:
         try:
             with self.recorder.opening.running():
                 self.opened = self.backend.open(self._cancel_token)
+            if config.job.in_memory and config.world == WorldConfig():
+                check_same_on_all_ranks(config.job.to_json(), self.opened.state.identity)
             if self.rank_info.rank == 0:
                 self._show_warnings()
         except BaseException:

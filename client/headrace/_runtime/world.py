@@ -2,10 +2,13 @@
 
 import operator
 import os
+import re
 import sys
 import traceback
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
+
+import xxhash
 
 from headrace.errors import UsageError
 
@@ -13,6 +16,7 @@ INSIDE_DATA_LOADER = (
     "a Loader is inside a DataLoader, which would shard and batch its steps again; loop over the Loader itself, "
     "which already prefetches. For Hugging Face's Trainer, use `HeadraceTrainer`. For one step, call `loader.step(i)`"
 )
+_HANDLE = re.compile(r"memory://\w+")
 
 
 class RankInfo(NamedTuple):
@@ -96,6 +100,28 @@ def _check_rank(rank: Any, size: int) -> None:
             f"rank {rank} is outside a world of {size}; ranks count from 0, and come from `rank` or the variable RANK"
         )
     whole_number("rank", rank)
+
+
+_identities: dict[str, list[str]] = {}  # those that this process has opened, by the settings of their jobs
+
+
+def check_same_on_all_ranks(job: str, identity: str) -> None:
+    """Ranks that make their own rows, as by an unseeded shuffle, would plan different steps and then hang.
+
+    The first rank leaves its hash in torch's store, so none has to wait for another.
+    """
+    distributed = sys.modules.get("torch.distributed")
+    if not (distributed and distributed.is_available() and distributed.is_initialized()):
+        return
+    settings, own = (xxhash.xxh3_64_hexdigest(text.encode()) for text in (_HANDLE.sub("", job), identity))
+    known = _identities.setdefault(settings, [])
+    known += [own] * (own not in known)
+    store = distributed.distributed_c10d._get_default_store()
+    if store.compare_set(f"headrace/{settings}/{known.index(own)}", "", own).decode() != own:
+        raise UsageError(
+            "this rank has other rows than another one, and all must plan from the same; pass the whole data set on "
+            "every rank, and give `shuffle` and `train_test_split` a `seed`"
+        )
 
 
 def refuse_data_loader() -> None:

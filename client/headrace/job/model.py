@@ -17,6 +17,8 @@ from pydantic import (
 
 from headrace.errors import JobError
 from headrace.job.batching import Batching, Ramp
+from headrace.job.evaluation import with_inherited
+from headrace.job.memory import is_data
 from headrace.job.reading import explain, read_yaml
 from headrace.job.schedules import LearningRate, Mix
 from headrace.job.sources import Loss, MaskShare, Source
@@ -80,7 +82,9 @@ class Job(Section):
     mix: Mix = Field(default_factory=Mix, description="How several sources are mixed.")
     lr: LearningRate = Field(default_factory=LearningRate, description="The learning-rate schedule.")
     eval: Annotated[dict[Name, Source], Field(max_length=MAX_SOURCES)] = Field(
-        default_factory=dict, description="Evaluation sets by name. They are never shuffled, ramped or dropped."
+        default_factory=dict,
+        validate_default=True,
+        description="Evaluation sets by name. They are never shuffled, ramped or dropped.",
     )
 
     @field_validator("epochs", mode="before")
@@ -93,19 +97,23 @@ class Job(Section):
     @field_validator("sources", "eval", mode="before")
     @classmethod
     def _named(cls, given: Any, info: ValidationInfo) -> Any:
-        bare = isinstance(given, PATHS)
+        bare = isinstance(given, PATHS) or is_data(given)
         if bare and info.field_name == "sources":
             return {"train": given}
         # Read as names, the keys of one source would make a source called `path` and another called `columns`.
-        if bare or (isinstance(given, Mapping) and isinstance(given.get("path"), PATHS)):
+        if bare or _has_keys_of_a_source(given):
             what, name = ("source", "train") if info.field_name == "sources" else ("set", "valid")
             raise ValueError(f"give the {what} a name, as in `{info.field_name}: {{{name}: {{path: ...}}}}`")
+        if info.field_name == "eval" and isinstance(given, Mapping):
+            # Where the sources were refused, that is the fault to tell.
+            return with_inherited(given, info.data["sources"]) if "sources" in info.data else {}
         return given
 
     @field_serializer("sources", "eval", mode="wrap")
     def _only_stated_overrides(self, sources: dict[str, Source], dump: SerializerFunctionWrapHandler) -> Any:
         """Written out, a default in a source's `batch` would override the job's setting when it is read back."""
-        dumped = dump(sources)
+        # Held-out sets are made again from their sources.
+        dumped = dump({name: own for name, own in sources.items() if not (own.holdout and sources is self.eval)})
         for name, keys in dumped.items():
             if (own := sources[name].batch) and "batch" in keys:
                 keys["batch"] = {key: value for key, value in keys["batch"].items() if key in own.model_fields_set}
@@ -156,6 +164,23 @@ class Job(Section):
     def all_sources(self) -> list[Source]:
         return [*self.sources.values(), *self.eval.values()]
 
+    @property
+    def in_memory(self) -> list[str]:
+        """The keys that hold Python objects, which only a loader without a server can read."""
+        sections = {"sources": self.sources, "eval": self.eval}.items()
+        return [f"{top}.{name}.{key}" for top, own in sections for name in own for key in own[name].in_memory]
+
+    def refuse_objects(self) -> None:
+        """For a job that goes to a server, or arrives at one."""
+        remedies = {
+            "data": "save the rows under a data root, as with `to_parquet`, and name them in `path`",
+            "tokenizer": "write it under a data root with `save_pretrained`, and name that folder",
+            "transform": "install it on the server as a `headrace.transforms` entry point, and give its name",
+        }
+        for key in self.in_memory:
+            remedy = remedies[key.rpartition(".")[2]]
+            raise JobError(f"{key} is in this process's memory, which a server cannot read; {remedy}, or use no server")
+
     def loss_of(self, source: Source) -> str:
         return source.loss or self.loss or "rows"
 
@@ -174,6 +199,13 @@ class Job(Section):
         """An evaluation set's settings: where the ramp ends, and with nothing dropped."""
         batch = self.batch_of(source, self.ramp.extremes[-1] if self.ramp else None)
         return batch.model_copy(update={"drop_remainder": False})
+
+
+def _has_keys_of_a_source(given: Any) -> bool:
+    if not isinstance(given, Mapping):
+        return False
+    settings = given.keys() & {"columns", "tokenizer", "where", "holdout", "like", "max_length"}
+    return isinstance(given.get("path"), PATHS) or (is_data(given.get("data")) and bool(settings))
 
 
 def _length_errors(job: Job) -> Iterator[str]:
@@ -245,11 +277,13 @@ def _stratify_errors(job: Job) -> Iterator[str]:
 
 
 def _source_errors(job: Job) -> Iterator[str]:
-    sources = [*job.sources.values(), *job.eval.values()]
+    sources = job.all_sources
     unmasked = [source for source in sources if job.loss_of(source) != "masked"]
     if any(source.mask_share for source in unmasked) or (job.stated("mask_share") and unmasked == sources):
         yield "`mask_share` has a meaning only with `loss: masked`; set that, or remove it"
     for name, source in job.sources.items():
+        if source.like:
+            yield f"sources.{name}.like has a meaning only for an evaluation set; repeat the settings instead"
         yield from _batch_errors(job, f"sources.{name}", source, job.smallest_batch_of(source))
     for name, source in job.eval.items():
         for key in source.stated("weight", "rounds", "rotate", "loss_weight"):

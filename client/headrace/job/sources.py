@@ -2,14 +2,25 @@
 
 import os
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 
 from headrace.job.batching import Batching
 from headrace.job.columns import ORIGINS
 from headrace.job.columns import Column as Column
+from headrace.job.memory import MEMORY, Handle, data_handle, function_handle, is_data, tokenizer_handle
 from headrace.job.roles import LABELS, beside, is_ids
+from headrace.job.selection import Condition, HoldoutSize
 from headrace.job.values import (
     MAX_STAGES,
     MAX_STEPS,
@@ -40,6 +51,19 @@ def _without_secrets(location: str) -> str:
 
 
 Location = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$"), AfterValidator(_without_secrets)]
+# Keys that say how files are read, and so have no meaning for rows in memory.
+FILE_KEYS = "format", "encoding", "delimiter", "quotes", "column_names", "header", "aligned", "rotate"
+
+
+def _or_object(handle_of: Callable[[Any], Handle], takes_text: bool = True) -> WrapValidator:
+    def validate(given: Any, as_text: ValidatorFunctionWrapHandler) -> Any:
+        if isinstance(given, Handle):
+            return given
+        if isinstance(given, str | bytes | os.PathLike) and (takes_text or str(given).startswith(MEMORY)):
+            return as_text(os.fspath(given))
+        return handle_of(given)
+
+    return WrapValidator(validate)
 
 
 class LengthSum(Section):
@@ -47,14 +71,24 @@ class LengthSum(Section):
 
 
 class Source(Section):
-    path: Annotated[list[Location], BeforeValidator(as_list), Field(min_length=1, max_length=100_000)] = Field(
-        description="A file, folder, glob or URL, or a list of them."
+    path: Annotated[list[Location], BeforeValidator(as_list), Field(max_length=100_000)] = Field(
+        default_factory=list, description="A file, folder, glob or URL, or a list of them."
+    )
+    data: Annotated[str, _or_object(data_handle, takes_text=False)] | None = Field(
+        None, description="In place of `path`: a Dataset, an Arrow table, a DataFrame or a list of dicts in memory."
+    )
+    like: Name | None = Field(None, description="For an evaluation set: take the other settings from this source.")
+    where: Annotated[dict[Name, Condition], Field(max_length=256)] | None = Field(
+        None, description="Use only the rows whose fields meet all of these conditions."
+    )
+    holdout: Annotated[dict[Name, HoldoutSize], Field(max_length=16)] | None = Field(
+        None, description="Evaluation sets to take out of this source, each as a share or a number of rows."
     )
     columns: Annotated[dict[Name, Column], Field(min_length=1, max_length=256)] | None = Field(
         None, description="A list of the columns to serve, or a mapping that says how each is made. Default: all."
     )
-    tokenizer: Location | None = Field(
-        None, description="A name on the Hugging Face hub, as `name` or `name@revision`, or a folder."
+    tokenizer: Annotated[Location, _or_object(tokenizer_handle)] | None = Field(
+        None, description="A name on the Hugging Face hub, as `name` or `name@revision`, a folder, or a tokenizer."
     )
     chat_template: Location | None = Field(
         None, description="A Jinja file to use in place of the tokenizer's template."
@@ -82,7 +116,9 @@ class Source(Section):
     aligned: Annotated[Names, Field(min_length=2, max_length=16)] | None = Field(
         None, description="With `[de, en]`, the lines of train.de and train.en are the fields `de` and `en` of a row."
     )
-    transform: Name | None = Field(None, description="An installed `headrace.transforms` entry point to run first.")
+    transform: Annotated[Name, _or_object(function_handle)] | None = Field(
+        None, description="An installed `headrace.transforms` entry point, or a function, to run first."
+    )
     on_error: Annotated[Literal["error", "skip"], AnyCase] = Field(
         "error", description="What to do with a broken row. Skipped rows are counted, and keep their ids."
     )
@@ -112,7 +148,25 @@ class Source(Section):
     @model_validator(mode="before")
     @classmethod
     def _bare_path(cls, given: Any) -> Any:
+        if is_data(given):
+            return {"data": given}
         return {"path": given} if isinstance(given, str | os.PathLike | list | tuple) else given
+
+    @field_validator("holdout", mode="before")
+    @classmethod
+    def _named_holdout(cls, given: Any) -> Any:
+        if isinstance(given, str | int | float):
+            raise ValueError(f"give the evaluation set a name, as in `holdout: {{valid: {str(given)[:20]}}}`")
+        return given
+
+    @property
+    def locations(self) -> list[str]:
+        return [self.data] if self.data else self.path
+
+    @property
+    def in_memory(self) -> list[str]:
+        """The keys that hold Python objects."""
+        return [key for key in ("data", "tokenizer", "transform") if (getattr(self, key) or "").startswith(MEMORY)]
 
     @field_validator("columns", mode="before")
     @classmethod
@@ -138,6 +192,12 @@ class Source(Section):
 
     @model_validator(mode="after")
     def _check(self) -> "Source":
+        if bool(self.path) == bool(self.data):
+            raise ValueError("give `path` or `data`, not both" if self.data else "the key `path` is required; add it")
+        for key in self.stated(*FILE_KEYS) if self.data else ():
+            raise ValueError(f"`{key}` has a meaning only for files, and `data` has none; remove it")
+        if sum(size for size in (self.holdout or {}).values() if isinstance(size, float)) >= 1:
+            raise ValueError("the shares of `holdout` add up to all rows; lower them")
         if self.weight is not None and 0 not in self.weight:
             raise ValueError("the stages of `weight` must begin at 0, as in {0: 0.9, 8000: 0.5}")
         limited = any(column.max_length for column in (self.columns or {}).values())
@@ -157,6 +217,8 @@ class Source(Section):
 
     @model_validator(mode="after")
     def _check_reading(self) -> "Source":
+        if self.like:  # it is checked once it has the other source's settings
+            return self
         columns = self.columns or {}
         for name, column in columns.items():
             if column.is_tokenized and not self.tokenizer:

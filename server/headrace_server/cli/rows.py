@@ -18,6 +18,9 @@ WHY_SKIPPED = {
     "too_long": "it is too long, and the source has `too_long: skip`",
     "no_target": "it has no target",
     "broken": "it cannot be read, and the source has `on_error: skip`",
+    "filtered": "it does not meet the source's `where`",
+    "held_out": "it is held out for evaluation",
+    "not_held_out": "it is not among the rows that are held out for this set",
 }
 NO_LINE_NUMBER = "A row's number in its file is no line number: it counts from 0, without blank lines or a header."
 WITHOUT_LINES = tuple(f".{ending}" for ending, own in FORMATS.items() if not own.IS_TEXT)

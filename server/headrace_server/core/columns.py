@@ -10,8 +10,9 @@ from headrace_server.core.arrays import Array, offsets_of
 
 # A missing string is stored as this one byte, which UTF-8 never uses.
 NULL_STRING = b"\xff"
-# A column of booleans that marks rows which could not be read. They keep their ids, hold nothing, and are counted.
+# A column that says why a row holds nothing, by the numbers of ABSENCES. Such rows keep their ids, and are counted.
 BROKEN = "\x00broken"
+ABSENCES = {"broken": 1, "filtered": 2, "held_out": 3, "not_held_out": 4}
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from headrace_server.core.arrays import Array, offsets_of
-from headrace_server.core.columns import BROKEN, Column, ColumnType
+from headrace_server.core.columns import ABSENCES, ColumnType
 from headrace_server.core.digests import key_of
 from headrace_server.core.tasks import TaskRunner
-from headrace_server.storage.blocks import Block, BlockWriter, all_present, broken_block
+from headrace_server.storage.blocks import Block, BlockWriter, all_present, empty_block
 from headrace_server.storage.cache import Cache
-from headrace_server.storage.tables import Table
+from headrace_server.storage.tables import Table, absences_in, columns_at
 
 BLOCKS_PER_TASK = 16
 
@@ -75,22 +75,17 @@ def _compare(cache: Cache, types: Types, pairs: list[Pair], mark: bool, block: B
         first_lengths = int(lengths[one][row]), int(lengths[other][row])
         differences.append(Difference(int(differs.sum()), row, first_lengths) if differs[row] else None)
         odd |= differs
-    blocks = _with_broken(cache, types, table, odd) if mark and odd.any() else [block]
-    return Comparison(differences, {name: int(own.max()) for name, own in lengths.items()}, blocks)
+    if mark and odd.any():
+        block = without_rows(
+            cache, types, block, np.where(odd, np.uint8(ABSENCES["broken"]), absences_in(cache, block))
+        )
+    return Comparison(differences, {name: int(own.max()) for name, own in lengths.items()}, [block])
 
 
-def _with_broken(cache: Cache, types: Types, table: Table, broken: Array) -> list[Block]:
+def without_rows(cache: Cache, types: Types, block: Block, absences: Array) -> Block:
     """A copy, as chunks are cut from a block's elements and could not pass over a row that is only flagged."""
-    if table.blocks[0].broken:
-        broken = broken | table.scalars(BROKEN, table.locate(np.arange(len(broken)))).astype(bool)
-    if broken.all():
-        return [broken_block(cache, types, len(broken))]
-    sound, columns, writer = table.locate(np.flatnonzero(~broken)), {}, BlockWriter(cache)
-    for name, own in types.items():
-        if own.kind == "scalar":
-            columns[name] = Column(own, table.scalars(name, sound))
-        else:
-            starts, lengths = table.extents(name, sound)
-            columns[name] = Column(own, table.elements(name, sound.numbers, starts, lengths), lengths)
-    writer.add(columns, broken)
-    return writer.finish()
+    if absences.all():
+        return empty_block(cache, types, absences)
+    writer = BlockWriter(cache)
+    writer.add(columns_at(Table(cache, [block]), types, np.flatnonzero(absences == 0)), absences)
+    return writer.finish()[0]

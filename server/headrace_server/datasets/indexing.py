@@ -8,13 +8,13 @@ import numpy as np
 from headrace._wire.protocol import IGNORED_LABEL
 from headrace.job.roles import is_ids
 from headrace_server.core.arrays import Array, Ints, expand_ranges, reduce_pieces
-from headrace_server.core.columns import BROKEN, Column, ColumnType
+from headrace_server.core.columns import ABSENCES, BROKEN, Column, ColumnType
 from headrace_server.core.digests import key_of
 from headrace_server.datasets.prepared import Amount
 from headrace_server.datasets.rules import RowRules
 from headrace_server.storage.blocks import Block, all_present, write_block
 from headrace_server.storage.cache import Cache
-from headrace_server.storage.tables import Table
+from headrace_server.storage.tables import Table, absences_in
 
 INDEX_FIELDS = ("row", "offset", "length", "targets")
 # Raise this when the same block and rules would give another record than before.
@@ -81,13 +81,14 @@ def _screen(table: Table, rules: RowRules, rows: Ints) -> _Screened:
     extents = {name: table.extents(name, located) for name in rules.groups}
     lengths = {name: own for name, (_, own) in extents.items()}
     whole = rules.length_of(lengths, len(rows))
-    broken = table.scalars(BROKEN, located).astype(bool) if table.blocks[0].broken else np.zeros(len(rows), bool)
+    absences = table.scalars(BROKEN, located) if table.blocks[0].broken else np.zeros(len(rows), np.uint8)
     for name, own, limit in [(None, whole, rules.max_length), *((n, lengths[n], m) for n, m in rules.limits.items())]:
-        if limit and (over := (own > limit) & ~broken).any():
+        if limit and (over := (own > limit) & (absences == 0)).any():
             if rules.too_long == "error" or (rules.too_long == "split" and name and not rules.lines_up(name)):
                 refused = refused or TooLong(int(over.argmax()), name, int(own[over][0]), limit)
             long |= over
-    return _Screened(extents, whole, long, {"broken": broken, "too_long": long & (rules.too_long == "skip")}, refused)
+    skipped = {reason: absences == number for reason, number in ABSENCES.items()}
+    return _Screened(extents, whole, long, skipped | {"too_long": long & (rules.too_long == "skip")}, refused)
 
 
 def skip_reason(block: Table, rules: RowRules, row: Ints) -> tuple[str, int]:
@@ -102,7 +103,7 @@ def _index_rows(task: IndexTask) -> BlockIndex:
     if refused:
         return BlockIndex(None, 0, 0, {}, refused)
     reason = {"truncate": "truncated", "split": "split"}.get(rules.too_long, "too_long")
-    counts = {"broken": block.broken, reason: int(long.sum())}
+    counts = _absent(task) | {reason: int(long.sum())}
     rows = np.flatnonzero(~np.any(list(skipped.values()), axis=0))
     offsets = np.zeros(len(rows), np.int64)
     if rules.too_long == "split" and (size := rules.piece_length):
@@ -130,10 +131,16 @@ def _index_chunks(task: IndexTask, chunk: int) -> BlockIndex:
     bounds = table.first_elements(task.rules.measured[0])
     starts = np.arange(task.lead, bounds[1], chunk)
     lengths = np.minimum(chunk, bounds[-1] - starts)
-    counts = {"broken": task.blocks[0].broken}
+    counts = _absent(task)
     targets = _targets(table, task.rules, dict.fromkeys(task.rules.groups, (starts, lengths)), len(starts), counts)
     useful = (targets > 0) | task.rules.keep_untargeted
     return _finish(task, (np.arange(len(starts)), starts, lengths, targets), lengths, useful, counts, {})
+
+
+def _absent(task: IndexTask) -> Counts:
+    """What an evaluation set leaves to its source is no loss, and is not counted."""
+    absences = absences_in(task.cache, task.blocks[0])
+    return {reason: int((absences == own).sum()) for reason, own in ABSENCES.items() if reason != "not_held_out"}
 
 
 def _amount(table: Table, rules: RowRules, ranges: Ranges, entries: int) -> Amount:

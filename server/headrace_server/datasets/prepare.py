@@ -13,6 +13,7 @@ from headrace_server.core.digests import Digest, key_of
 from headrace_server.core.tasks import TaskRunner
 from headrace_server.datasets.alignment import ColumnAligner
 from headrace_server.datasets.comparison import BLOCKS_PER_TASK
+from headrace_server.datasets.holdout import held_out_contents
 from headrace_server.datasets.indexing import BlockIndex, IndexTask, TooLong, index_blocks
 from headrace_server.datasets.masking import masking_of
 from headrace_server.datasets.prepared import SKIP_REASONS, Amount, PreparedSource
@@ -27,7 +28,11 @@ from headrace_server.storage.cache import Cache
 def prepare_source(
     cache: Cache, name: str, source: Source, usage: SourceUsage, listing: Listing, runner: TaskRunner
 ) -> PreparedSource:
-    contents = prepare_contents(cache, name, listing, runner)
+    if source.holdout:
+        side = None if usage.training else name
+        contents = held_out_contents(cache, name, listing, source.holdout, side, bool(source.chunk), runner)
+    else:
+        contents = prepare_contents(cache, name, listing, runner)
     bounds = offsets_of(contents.shard_blocks).tolist()
     for files, blocks in zip(listing.shards, contents.shard_blocks):
         if not blocks:

@@ -9,7 +9,7 @@ from headrace_server.planning.passes import Shard
 from headrace_server.storage.blocks import Block
 
 # Reasons for which a row is not served. The other counts are of rows that are served in another form.
-SKIP_REASONS = ("too_long", "no_target", "broken", "repeated_header")
+SKIP_REASONS = ("too_long", "no_target", "broken", "repeated_header", "filtered", "held_out")
 
 
 @dataclass(frozen=True)

@@ -4,20 +4,26 @@ import itertools
 from dataclasses import replace
 
 from headrace.errors import DataError
+from headrace_server.core.columns import ColumnType
 from headrace_server.core.digests import key_of
 from headrace_server.core.tasks import TaskRunner
 from headrace_server.ingest.files import SIZES, File
 from headrace_server.ingest.formats.base import in_groups
 from headrace_server.ingest.pieces import PieceTask, prepare_piece, split_file
-from headrace_server.ingest.raw_batch import merge
+from headrace_server.ingest.raw_batch import listed, merge
 from headrace_server.ingest.records import Contents, Listing
 from headrace_server.ingest.schema_unification import Prepared, common_types, dtypes_to_unify
-from headrace_server.storage.blocks import all_present, broken_block
+from headrace_server.storage.blocks import Block, all_present, empty_block
 from headrace_server.storage.cache import Cache
+from headrace_server.storage.tables import absences_in
+
+
+def contents_key(listing: Listing) -> str:
+    return key_of(replace(listing, notes=[], commits={}))
 
 
 def prepare_contents(cache: Cache, name: str, listing: Listing, runner: TaskRunner) -> Contents:
-    key = key_of(replace(listing, notes=[]))
+    key = contents_key(listing)
     if (found := cache.load("contents", key, Contents)) and all_present(cache, found.blocks):
         cache.touch("contents", key)
         return found
@@ -32,10 +38,17 @@ def prepare_contents(cache: Cache, name: str, listing: Listing, runner: TaskRunn
         prepared |= _prepare(tasks, name, runner)
     types = common_types(prepared, left_out)
     findings = replace(merge([piece for file in files for piece in prepared[file]]), left_out=left_out)
+    rows = sum(block.rows for own in prepared.values() for piece in own for block in piece.blocks)
+    if recipe.where and rows and (findings.filled or not findings.first_fault):
+        for unseen in recipe.where.keys() - findings.filled:
+            raise DataError(f"no row has a value in the field {unseen!r}; check its name in `where`")
+        if not types:
+            broken = f" but broken ones ({findings.first_fault})" * bool(findings.first_fault)
+            raise DataError(f"`where` leaves none of the {rows:,} rows{broken}; check its {listed(recipe.where)}")
     if findings.first_fault and not types:
         raise DataError(f"every row is broken. The first is {findings.first_fault}")
     blocks = [
-        [broken_block(cache, types, block.rows) if block.broken == block.rows else block for block in own]
+        [_typed(cache, types, block) if block.broken == block.rows else block for block in own]
         for own in ([block for piece in prepared[file] for block in piece.blocks] for file in files)
     ]
     counts = iter(map(len, blocks))
@@ -50,6 +63,10 @@ def prepare_contents(cache: Cache, name: str, listing: Listing, runner: TaskRunn
     )
     cache.save("contents", key, contents)
     return contents
+
+
+def _typed(cache: Cache, types: dict[str, ColumnType], block: Block) -> Block:
+    return empty_block(cache, types, absences_in(cache, block))
 
 
 def _prepare(file_tasks: list[PieceTask], name: str, runner: TaskRunner) -> Prepared:

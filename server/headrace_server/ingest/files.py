@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from headrace.errors import AccessError, DataError, LimitError
+from headrace.errors import AccessError, DataError, LimitError, UsageError
+from headrace_server.ingest.hub import HUB, without_revision
 from headrace_server.ingest.stores import DirEntry, is_url, normalized_url, store_of
 
 
@@ -71,6 +72,9 @@ class Roots:
         given = [os.fspath(root).removeprefix("file://") for root in roots or ()]
         folders = [Path(root).expanduser().resolve() for root in given if not is_url(root)]
         urls = [normalized_url(root) for root in given if is_url(root)]
+        for url in urls:
+            if url != without_revision(url):
+                raise UsageError(f"a data root admits every revision, so write {url} as {without_revision(url)}")
         self.is_restricted = roots is not None
         self._prefixes = tuple(f"{root}".rstrip("/") + "/" for root in (*folders, *urls))
         here = Path.cwd()
@@ -96,7 +100,7 @@ class Roots:
         return str(self.base / (path if self.is_restricted else os.path.expanduser(path)))  # noqa: PTH111
 
     def _holds(self, real: str) -> bool:
-        return not self.is_restricted or f"{real}/".startswith(self._prefixes)
+        return not self.is_restricted or f"{without_revision(real)}/".startswith(self._prefixes)
 
     def admit(self, name: str, real: str) -> None:
         """`real` is the location with its links resolved."""
@@ -131,5 +135,6 @@ def explained(name: str) -> Iterator[None]:
         yield
     except (OSError, pa.ArrowException) as error:
         remedy = "the bucket, and the server's credentials and endpoint" if is_url(name) else "the path"
+        remedy = "the name and the revision, and HF_TOKEN where the data is read" if name.startswith(HUB) else remedy
         reason = error.strerror if isinstance(error, OSError) and error.strerror else error
         raise DataError(f"cannot read {name} ({reason}); check {remedy}") from None

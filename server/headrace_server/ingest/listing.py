@@ -1,5 +1,7 @@
 """Resolves a source's settings to its files and its recipe. No row is read yet."""
 
+from collections.abc import Mapping
+
 from headrace.job import Source
 from headrace_server.ingest.files import Roots
 from headrace_server.ingest.formats import COMPRESSED, FORMATS, format_of
@@ -7,6 +9,7 @@ from headrace_server.ingest.globs import find_files, grouped
 from headrace_server.ingest.ignore_rules import notes_on_duplicates, notes_on_ignored
 from headrace_server.ingest.recipe_builder import build_recipe
 from headrace_server.ingest.records import Listing
+from headrace_server.ingest.revisions import Revisions
 from headrace_server.ingest.splits import notes_on_splits
 from headrace_server.ingest.tokenizing import find_vocabulary
 from headrace_server.ingest.transforms import find_transform
@@ -14,12 +17,21 @@ from headrace_server.storage.cache import Cache
 
 
 def list_source(
-    source: Source, roots: Roots, cache: Cache, widest: int = 0, training: bool = True, loss: str | None = None
+    source: Source,
+    roots: Roots,
+    cache: Cache,
+    widest: int = 0,
+    training: bool = True,
+    loss: str | None = None,
+    commits: Mapping[str, str] | None = None,
 ) -> Listing:
+    """`commits` are those of the hub's data sets that a saved state names."""
     matches: dict[str, list[str]] = {}
     ignored: set[str] = set()
-    entries = [[path] for path in source.path] if source.rotate else [source.path]
-    shards = [find_files(roots, paths, ignored, matches) for paths in entries]
+    revisions = Revisions(roots, cache, commits or {})
+    paths = list(map(revisions.pinned, source.locations))
+    entries = [[path] for path in paths] if source.rotate else [paths]
+    shards = [find_files(roots, own, ignored, matches) for own in entries]
     if source.aligned:
         shards = [grouped(files, source.aligned, roots) for files in shards]
     vocabulary, tokenizer_files = find_vocabulary(source, roots, cache)
@@ -27,7 +39,8 @@ def list_source(
     recipe = build_recipe(source, vocabulary, transform, widest, loss)
     locations = {file.name: file.location for files in shards for file in files}
     notes = notes_on_ignored(ignored - locations.keys(), FORMATS, COMPRESSED) + notes_on_splits(matches, training)
-    listing = Listing(shards, recipe, tokenizer_files, notes + notes_on_duplicates(locations.items(), COMPRESSED))
+    notes += notes_on_duplicates(locations.items(), COMPRESSED) + revisions.notes
+    listing = Listing(shards, recipe, tokenizer_files, notes, revisions.commits)
     for file in listing.files:
         format_of(file, recipe.reading)
     return listing

@@ -3,17 +3,20 @@
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from headrace.errors import DataError, StaleRunError
 from headrace_server.core.arrays import Array
+from headrace_server.core.columns import ABSENCES
 from headrace_server.core.digests import key_of
 from headrace_server.ingest.conversion import Converted, convert
 from headrace_server.ingest.files import SIZES, File
+from headrace_server.ingest.filters import matching
 from headrace_server.ingest.formats import format_of
 from headrace_server.ingest.formats.base import Piece
 from headrace_server.ingest.formats.streams import NOT_UTF8, READ_ERRORS
@@ -23,6 +26,8 @@ from headrace_server.ingest.tokenizing import Encoder
 from headrace_server.ingest.transforms import transformed
 from headrace_server.storage.blocks import Block, BlockWriter, all_present
 from headrace_server.storage.cache import Cache
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -100,8 +105,8 @@ def convert_piece(task: PieceTask) -> PreparedPiece:
     writer, findings, number_margins = BlockWriter(task.cache), list[Findings](), Counter[str]()
     with _explained(task.file):
         for rows in filter(len, _read(task, findings)):
-            converted, broken = _convert_valid_rows(task, rows, encoder, findings)
-            writer.add(converted.columns, broken)
+            converted, absences = _convert_valid_rows(task, rows, encoder, findings)
+            writer.add(converted.columns, absences)
             findings.append(converted.findings)
             number_margins.update(converted.number_margins)
     return PreparedPiece(writer.finish(), dict(number_margins), **vars(merge(findings)))
@@ -125,34 +130,44 @@ def _read(task: PieceTask, findings: list[Findings]) -> Iterator[RawBatch]:
 def _convert_valid_rows(
     task: PieceTask, rows: RawBatch, encoder: Encoder | None, findings: list[Findings]
 ) -> tuple[Converted, Array]:
-    """Also says which rows are broken. After each kind of fault, the batch is converted again without those rows."""
-    broken = np.zeros(len(rows), bool)
+    """Also says why each of the other rows is absent."""
+    recipe, absences = task.recipe, np.full(len(rows), ABSENCES["filtered"] * rows.is_filtered, np.uint8)
 
     def skip(positions: Array, reason: str) -> None:
         fault = f"{task.file.name}, {rows.place(positions[0])}: {reason}"
-        if not task.recipe.skip_broken:
+        if not recipe.skip_broken:
             # In a file of another encoding, skipping would drop every row that has an accent.
             raise DataError(fault + ". `on_error: skip` would skip and count such rows" * (NOT_UTF8 not in reason))
         findings.append(Findings(first_fault=fault))
-        broken[positions] = True
+        absences[positions] = ABSENCES["broken"]
 
-    if unread := sorted(rows.unread):
-        skip(np.array(unread), rows.unread[unread[0]])
-    while len(valid := np.flatnonzero(~broken)):
-        try:
-            converted = convert(rows.only(valid), task.recipe, encoder)
-        except RowError as error:
-            skip(valid[error.rows], error.reason)
-            continue
-        except ColumnError as error:
-            raise DataError(f"{task.file.name}, from {rows.place(valid[0])} on: {error}") from None
-        if not converted.columns:
-            raise DataError(
-                f"{task.file.name} has no column of numbers, lists of numbers or strings; "
-                "say in `columns` what to make of its fields"
-            )
-        return converted, broken
-    return Converted({}, Findings(), {}), broken
+    def skip_all(reasons: dict[int, str]) -> None:
+        if positions := sorted(at for at in reasons if not absences[at]):
+            skip(np.array(positions), reasons[positions[0]])
+
+    def on_valid_rows(work: Callable[[RawBatch], Result]) -> Result | None:
+        """After each kind of fault, the work is done again without those rows."""
+        while len(valid := np.flatnonzero(absences == 0)):
+            try:
+                return work(rows.only(valid))
+            except RowError as error:
+                skip(valid[error.rows], error.reason)
+            except ColumnError as error:
+                raise DataError(f"{task.file.name}, from {rows.place(valid[0])} on: {error}") from None
+        return None
+
+    skip_all(rows.unread)
+    if recipe.where and (found := on_valid_rows(lambda own: matching(own, recipe.where, recipe.reading.decimal))):
+        absences[np.flatnonzero(absences == 0)[~found[0]]] = ABSENCES["filtered"]
+        findings.append(Findings(filled=found[1]))
+    skip_all(rows.incomplete)
+    converted = on_valid_rows(lambda own: convert(own, recipe, encoder))
+    if converted and not converted.columns:
+        raise DataError(
+            f"{task.file.name} has no column of numbers, lists of numbers or strings; "
+            "say in `columns` what to make of its fields"
+        )
+    return converted or Converted({}, Findings(), {}), absences
 
 
 @contextlib.contextmanager

@@ -70,6 +70,9 @@ class RawBatch:
     unread: dict[int, str] = field(default_factory=dict)  # why, by position; their values mean nothing
     dot_is_unsure: bool = False  # semicolons or decimal commas suggest that a dot separates thousands
     findings: Findings = field(default_factory=Findings)  # what the format saw besides rows
+    is_sparse: bool = False  # the format has no schema, so a field that these rows lack may be in others
+    incomplete: dict[int, str] = field(default_factory=dict)  # rows that lack a field, and are broken unless filtered
+    is_filtered: bool = False  # the file's statistics show that no row meets `where`, so none was read
 
     def __len__(self) -> int:
         return len(self.places)

@@ -130,6 +130,24 @@ class Reading:
 
 
 @dataclass(frozen=True)
+class Condition:
+    """What `where` asks of one field."""
+
+    among: list[str] | None
+    excluded: list[str]
+    least: str | None
+    most: str | None
+
+    @property
+    def terms(self) -> list[str]:
+        return [*(self.among or ()), *self.excluded, *(own for own in (self.least, self.most) if own is not None)]
+
+    @property
+    def takes_missing(self) -> bool:
+        return self.among is None and self.least is None and self.most is None
+
+
+@dataclass(frozen=True)
 class Recipe:
     columns: dict[str, ColumnRecipe] | None = None  # None: every field that can be served
     vocabulary: Vocabulary | None = None
@@ -140,6 +158,7 @@ class Recipe:
     settled: dict[str, str] = field(default_factory=dict)
     version: int = READER_VERSION
     obeys_masks: bool = False  # stored masks such as `completion_mask` decide the labels
+    where: dict[str, Condition] = field(default_factory=dict)
 
     @functools.cached_property
     def key(self) -> str:
@@ -164,7 +183,8 @@ class Recipe:
         if self.columns is None:
             return None
         columns = self.columns.values()
-        return list(dict.fromkeys(name for own in columns for name in own.fields if name not in own.optional))
+        named = (name for own in columns for name in own.fields if name not in own.optional)
+        return list(dict.fromkeys([*named, *self.where]))
 
     @property
     def masks(self) -> list[str]:
@@ -206,7 +226,7 @@ class Recipe:
     @property
     def optional(self) -> list[str]:
         """The fields to read if a file has them."""
-        names = [*self.masks, *self.unused]
+        names = [*self.masks, *self.unused, *self.where]
         for name, own in (self.columns or {}).items():
             names += own.optional + self.loss_masks(name) + [*TOOLS, TEMPLATE_VARIABLES] * bool(own.chat)
             # A table may have a column called `a.1`, as pandas names the second `a`.

@@ -11,6 +11,7 @@ from headrace.job.sources import LengthSum
 from headrace_server.ingest.recipe import (
     ChatRecipe,
     ColumnRecipe,
+    Condition,
     Reading,
     Recipe,
     TemplateRecipe,
@@ -41,7 +42,9 @@ def build_recipe(
     )
     has_stored_ids = not columns or any(is_ids(name) and not own.is_tokenized for name, own in columns.items())
     obeys = has_stored_ids and (source.loss or loss) == "causal" and not any(own.train_on for own in stated.values())
-    return Recipe(columns or None, vocabulary, reading, transform, source.on_error == "skip", obeys_masks=obeys)
+    where = {name: Condition(own.in_, own.not_ or [], own.min, own.max) for name, own in (source.where or {}).items()}
+    skips = source.on_error == "skip"
+    return Recipe(columns or None, vocabulary, reading, transform, skips, obeys_masks=obeys, where=where)
 
 
 def _made_beside(name: str, column: Column, stated: Mapping[str, Column], vocabulary: Vocabulary | None) -> list[str]:

@@ -19,6 +19,7 @@ class Listing:
     recipe: Recipe
     tokenizer_files: list[File] = field(default_factory=list)  # those under the data roots
     notes: list[str] = field(default_factory=list, compare=False)  # for the user: surprises among the files
+    commits: dict[str, str] = field(default_factory=dict)  # what the revisions of the hub's data sets are pinned to
 
     @property
     def files(self) -> list[File]:

@@ -1,6 +1,7 @@
 """Where files live: on disk, or in object storage, which is reached with this process's own credentials."""
 
 import abc
+import contextlib
 import errno
 import functools
 import os
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple, Protocol
 import pyarrow as pa
 
 from headrace.errors import AccessError, DataError, JobError
+from headrace.job import memory
+from headrace_server.ingest import hub
 
 # Each read of an object is one request.
 READ_AHEAD_BYTES = 8 * 2**20
@@ -62,7 +65,7 @@ def normalized_url(url: str) -> str:
     scheme = url.partition("://")[0].lower()
     scheme = {"s3a": "s3", "gcs": "gs"}.get(scheme, scheme)
     if scheme not in STORES:
-        known = " or ".join(f"{each}://" for each in STORES)
+        known = " or ".join(f"{each}://" for each in STORES if each != "memory")
         raise JobError(f"{scheme}:// cannot be read; download the data, or use an {known} URL")
     if not found:
         raise JobError(f"a URL starts with a bucket's name, as in {scheme}://bucket/data, and has no user or port")
@@ -169,4 +172,56 @@ class _S3(_ArrowStore):
         )
 
 
-STORES: dict[str, Store] = {"s3": _S3(), "gs": _Gcs()}
+class _Hub:
+    def resolve(self, location: str) -> str:
+        return location
+
+    def look_up(self, location: str) -> DirEntry | None:
+        hub.HubPath.of(location)
+        with contextlib.suppress(FileNotFoundError), hub.as_os_errors():
+            return DirEntry(location, hub.file_system().info(location)["type"] == "directory")
+        return None
+
+    def entries(self, folder: str) -> dict[str, DirEntry]:
+        with hub.as_os_errors():
+            kinds = {each["name"].rpartition("/")[2]: each["type"] for each in hub.file_system().ls(folder)}
+        return {name: DirEntry(f"{folder}/{name}", kind == "directory") for name, kind in kinds.items()}
+
+    def describe(self, location: str) -> tuple[int, str]:
+        with hub.as_os_errors():
+            found = hub.file_system().info(location)
+        return found["size"], found["blob_id"]
+
+    def open(self, location: str) -> pa.NativeFile:
+        return pa.PythonFile(hub.HubFile(location), "r")
+
+
+class _Memory:
+    """What a job holds as objects. Their URLs already tell their content."""
+
+    def resolve(self, location: str) -> str:
+        return location
+
+    def look_up(self, location: str) -> DirEntry | None:
+        key, _, name = location.removeprefix(memory.MEMORY).partition("/")
+        folder = memory.folders.get(key, memory.Folder())
+        return DirEntry(location, not name) if (name in folder if name else folder) else None
+
+    def entries(self, folder: str) -> dict[str, DirEntry]:
+        return {}
+
+    def describe(self, location: str) -> tuple[int, str]:
+        return held_at(location).size, ""
+
+    def open(self, location: str) -> pa.NativeFile:
+        return pa.BufferReader(held_at(location).content)
+
+
+def held_at(location: str) -> memory.File:
+    key, _, name = location.removeprefix(memory.MEMORY).partition("/")
+    if name not in (folder := memory.folders.get(key, memory.Folder())):
+        raise DataError(f"{location} is not in this process's memory; make the job again from its objects")
+    return folder[name]
+
+
+STORES: dict[str, Store] = {"s3": _S3(), "gs": _Gcs(), "hf": _Hub(), "memory": _Memory()}

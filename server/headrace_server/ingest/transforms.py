@@ -1,4 +1,4 @@
-"""Runs the operator's own code on rows. A job only names it: the code must be installed as an entry point."""
+"""Runs the user's own code on rows. A server takes only the name of an installed entry point."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -9,21 +9,27 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import DataError, JobError
+from headrace.job.memory import MEMORY
 from headrace_server.ingest.raw_batch import RawBatch, listed
 from headrace_server.ingest.recipe import Transform
+from headrace_server.ingest.stores import held_at
 
 GROUP = "headrace.transforms"
 
 
 def find_transform(name: str) -> Transform:
     """Imports nothing, so opening prepared data stays quick."""
+    if name.startswith(MEMORY):
+        function = held_at(name).content
+        return Transform(getattr(function, "__name__", type(function).__name__), name, "")
     point = _entry_point(name)
     return Transform(name, point.value, f"{point.dist.name} {point.dist.version}" if point.dist else "")
 
 
 def transformed(rows: RawBatch, transform: Transform, file_name: str) -> Iterator[RawBatch]:
     """Rows that could not be read keep their place between the others."""
-    function, start = _load(transform), 0
+    function = held_at(transform.target).content if transform.target.startswith(MEMORY) else _load(transform)
+    start = 0
     for stop in [*sorted(rows.unread), len(rows)]:
         if start < stop:
             yield from _apply(function, rows.only(np.arange(start, stop)), transform, file_name)

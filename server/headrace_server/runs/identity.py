@@ -66,6 +66,7 @@ class Identity(BaseModel):
     sources: dict[str, SourceIdentity]
     reader: int = 1  # the version of the code that made rows of the files
     accepts_faults: bool = False  # the run began before chats were checked, and goes on as it began
+    commits: dict[str, str] = Field(default_factory=dict)  # of the hub's data sets, by `org/name@revision`
 
 
 def identity_of(run: Run) -> Identity:
@@ -96,6 +97,7 @@ def identity_of(run: Run) -> Identity:
         sources=sources,
         reader=min(source.listing.recipe.version for source in run.record.all_sources),
         accepts_faults=accepts_faults(job),
+        commits={name: own for source in run.record.all_sources for name, own in source.listing.commits.items()},
     )
 
 

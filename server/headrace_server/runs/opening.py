@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import IO
 
 from headrace.errors import DataError, StateError
@@ -86,14 +87,14 @@ class Opener:
         """`live` is the run that the job's other ranks have open in this process."""
         cache, job_key = self._cache, self.job_key(spec)
         if live and self._is_whole(record := live.run.record):
-            files_changed = not spec.fingerprint and self._list(spec.job) != _listings_of(record)
+            files_changed = not spec.fingerprint and self._list(spec) != _listings_of(record)
             return live.with_pin(cache.pin(job_key, record.fingerprint), files_changed)
         repair = Repair(cache, runner, job_key, self._damaged_jobs)
         while True:
             with repair.attempt(), contextlib.ExitStack() as on_failure:
                 # 1. List the files. This comes first, as it checks the data roots.
                 runner.announce("listing files")
-                listings = self._list(spec.job)
+                listings = self._list(spec)
 
                 with cache.holding(OPENING, runner, shared=True), cache.holding(job_key, runner):
                     # 2. Join the run that other ranks have pinned, or else prepare what the cache lacks.
@@ -128,14 +129,20 @@ class Opener:
         relative = any(not path.startswith("/") and "://" not in path for path in paths)
         return key_of(spec.job.to_json(), spec.ranks, relative and str(self._roots.base))
 
-    def _list(self, job: Job) -> Listings | DataError:
+    def _list(self, spec: RunSpec) -> Listings | DataError:
         """A missing file is an error only if it is needed, and a pinned run needs none."""
-        listings = []
+        job, listings, held_out = spec.job, Listings(), dict[str, Listing]()
+        if self._roots.is_restricted:
+            job.refuse_objects()
         try:
             for kind, name, source, usage in _uses_of(job):
-                widest = usage.batch.widest_row or 0
+                if source.holdout and not usage.training:  # from the very same blocks, so that no row is on both sides
+                    listings.append(replace(held_out[name], notes=[]))
+                    continue
+                how = usage.batch.widest_row or 0, usage.training, job.loss, spec.commits
                 with about(kind, name):
-                    listings.append(list_source(source, self._roots, self._cache, widest, usage.training, job.loss))
+                    listings.append(list_source(source, self._roots, self._cache, *how))
+                held_out |= dict.fromkeys(source.holdout or (), listings[-1])
         except DataError as error:
             return error
         return listings

@@ -21,7 +21,19 @@ from headrace_server.runs.run import RunRecord
 from headrace_server.storage.blocks import Block
 from headrace_server.storage.cache import OPENING, Cache
 
-KINDS = ("runs", "contents", "splits", "pieces", "indexes", "vocabularies", "plans", "spools", "tokenizers", "blocks")
+KINDS = (
+    "runs",
+    "revisions",
+    "contents",
+    "splits",
+    "pieces",
+    "indexes",
+    "vocabularies",
+    "plans",
+    "spools",
+    "tokenizers",
+    "blocks",
+)
 
 
 @dataclass(frozen=True)
@@ -154,6 +166,7 @@ def _to_keep(inventory: _Inventory, since: float, max_bytes: int | None) -> dict
         "runs": {key for key, run in inventory.runs.items() if whole(run.all_blocks)},
         "contents": contents,
         "splits": set(inventory.files["splits"]) if blocks else set(),  # tiny, and a scan is costly
+        "revisions": set(inventory.files["revisions"]) if blocks else set(),
         "pieces": {key for key, piece in pieces.items() if whole(piece.blocks)},
         "indexes": {key for key, index in entries.items() if index.entries and whole([index.entries])},
         "vocabularies": {key for key, own in vocabularies.items() if own.digest in tokenizers},

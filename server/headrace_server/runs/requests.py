@@ -1,7 +1,7 @@
 """Reads what a trainer asks for, and refuses what can be refused without its data."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from headrace.errors import LimitError, UsageError, VersionError
 from headrace.job import Job
@@ -22,6 +22,7 @@ class RunSpec:
     fingerprint: str = ""  # set when reconnecting
     alone: bool = False  # no other rank must be joined
     order: int = ORDER_VERSION  # or the one that a saved state names
+    commits: dict[str, str] = field(default_factory=dict)  # of the hub's data sets, if a state names them
 
 
 def check_protocol(protocol: int, release: str = "") -> None:
@@ -50,6 +51,7 @@ def run_spec_of(request: pb.OpenRequest) -> RunSpec:
         fingerprint,
         request.alone,
         saved.order if saved else ORDER_VERSION,
+        saved.commits if saved else {},
     )
 
 

@@ -75,7 +75,9 @@ def _about_slots(split: Split, number: int, name: str) -> Iterator[str]:
 def _about_sources(run: Run) -> Iterator[str]:
     held_out = {name: source.listing.files for name, source in run.record.eval.items()}
     for name, source in run.record.sources.items():
-        yield from (f"source {name!r}: {note}" for note in notes_on_overlap(source.listing.files, held_out))
+        own_sets = run.job.sources[name].holdout or {}
+        others = {other: files for other, files in held_out.items() if other not in own_sets}
+        yield from (f"source {name!r}: {note}" for note in notes_on_overlap(source.listing.files, others))
         if count := source.counts.get("no_target", 0) - source.counts.get("one_sided", 0):
             yield f"source {name!r}: rows with no target are skipped ({count:,}); if that is many, check the labels"
         if count := source.counts.get("first_label", 0):

@@ -43,7 +43,7 @@ class Block:
     size: int  # without the checksums
     rows: int
     columns: dict[str, Stored]
-    broken: int = 0
+    broken: int = 0  # rows that hold nothing, for any of the reasons in ABSENCES
 
     @property
     def segments(self) -> int:
@@ -125,7 +125,7 @@ class BlockWriter:
         self._rows = self._bytes = 0
 
     def add(self, columns: dict[str, Column], broken: Array) -> None:
-        """The columns hold the rows that are not broken. If all are, there are no columns."""
+        """The columns hold the rows for which `broken` is 0. If there is none, there are no columns."""
         types = {name: column.type for name, column in columns.items()}
         size = sum(column.values.nbytes for column in columns.values())
         differs = types and self._types and types != self._types
@@ -148,13 +148,13 @@ class BlockWriter:
             self._blocks.append(write_block(self._cache, _with_broken(joined, broken)))
 
 
-def broken_block(cache: Cache, types: Mapping[str, ColumnType], rows: int) -> Block:
-    """A block of broken rows alone, with the columns that they could not show."""
+def empty_block(cache: Cache, types: Mapping[str, ColumnType], absences: Array) -> Block:
+    """A block of absent rows alone, with the columns that they could not show."""
     none = np.empty(0, np.uint8)
     columns = {
         name: Column(own, np.empty(0, own.dtype), None if own.kind == "scalar" else none) for name, own in types.items()
     }
-    return write_block(cache, _with_broken(columns, np.ones(rows, bool)))
+    return write_block(cache, _with_broken(columns, absences))
 
 
 def _joined(parts: list[Column]) -> Column:
@@ -169,7 +169,7 @@ def _with_broken(columns: dict[str, Column], broken: Array) -> dict[str, Column]
 
     def spread(own: Array) -> Array:
         whole = np.zeros(len(broken), own.dtype)
-        whole[~broken] = own
+        whole[broken == 0] = own
         return whole
 
     spread_out = {
@@ -178,4 +178,4 @@ def _with_broken(columns: dict[str, Column], broken: Array) -> dict[str, Column]
         else own._replace(lengths=spread(own.lengths))
         for name, own in columns.items()
     }
-    return spread_out | {BROKEN: Column(FLAGS, broken)}
+    return spread_out | {BROKEN: Column(FLAGS, broken.astype(bool) if broken.max() == 1 else broken)}

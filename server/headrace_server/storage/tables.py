@@ -1,12 +1,13 @@
 """Many blocks as one table: rows, and each column's elements, are numbered through all of them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from headrace_server.core.arrays import Array, Ints, expand_ranges, offsets_of
+from headrace_server.core.columns import BROKEN, Column, ColumnType
 from headrace_server.storage.blocks import Block
 from headrace_server.storage.cache import Cache
 from headrace_server.storage.mapped import MappedBlocks, join_ranges
@@ -108,6 +109,26 @@ class Table:
                 dtype_numbers,
             )
         return self._columns[column]
+
+
+def columns_at(table: Table, types: Mapping[str, ColumnType], rows: Ints) -> dict[str, Column]:
+    """These rows, whole."""
+    located, columns = table.locate(rows), {}
+    for name, own in types.items():
+        if own.kind == "scalar":
+            columns[name] = Column(own, table.scalars(name, located))
+        else:
+            starts, lengths = table.extents(name, located)
+            columns[name] = Column(own, table.elements(name, located.numbers, starts, lengths), lengths)
+    return columns
+
+
+def absences_in(cache: Cache, block: Block) -> Array:
+    """For each row, 0 or a number of ABSENCES."""
+    if not block.broken:
+        return np.zeros(block.rows, np.uint8)
+    table = Table(cache, [block])
+    return table.scalars(BROKEN, table.locate(np.arange(block.rows))).astype(np.uint8)
 
 
 def _owners(bounds: Ints, positions: Ints) -> Ints:

@@ -1,8 +1,9 @@
 """File formats. A new one is a module here and a line in FORMATS: see `base.Format`."""
 
 from headrace.errors import DataError, JobError
+from headrace.job.memory import MEMORY, TABLE_FILE
 from headrace_server.ingest.files import File
-from headrace_server.ingest.formats import arrow, delimited, json_rows, parquet, text
+from headrace_server.ingest.formats import arrow, delimited, json_rows, parquet, tables, text
 from headrace_server.ingest.formats.base import Format
 from headrace_server.ingest.formats.streams import SAVE_AS_CSV
 from headrace_server.ingest.recipe import Reading
@@ -20,6 +21,8 @@ WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
 
 
 def format_of(file: File, reading: Reading) -> Format:
+    if file.name.startswith(MEMORY) and file.name.endswith(TABLE_FILE):
+        return tables
     if not reading.format and file.name.lower().endswith(WORKBOOKS):
         raise DataError(f"{file.name} is a workbook; {SAVE_AS_CSV}, or leave it out with a glob")
     if reading.aligned or reading.format:

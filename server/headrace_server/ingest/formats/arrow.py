@@ -47,8 +47,7 @@ class _Reader:
         self.has_footer = indexed
         self._reader = pa.ipc.open_file(stream) if indexed else pa.ipc.open_stream(stream)
         schema = self._reader.schema
-        wanted = [f"{name}." for name in (recipe.fields or schema.names) + recipe.optional]
-        self._columns = [at for at, name in enumerate(schema.names) if any(w.startswith(f"{name}.") for w in wanted)]
+        self._columns = base.wanted_columns(schema, recipe)
         # A stream's batch may depend on dictionaries that came anywhere before it.
         self.can_seek = can_seek and (indexed or "dictionary<" not in "".join(map(str, schema.types)))
 

@@ -94,7 +94,7 @@ def check_fields(file_name: str, wanted: Sequence[str] | None, found: Sequence[s
     counts = Counter(found)
     for name in wanted or ():
         if not counts[name]:
-            raise DataError(f"{file_name} has no column {name!r}; it has {listed(found)}. Name one in `columns`")
+            raise DataError(f"{file_name} has no column {name!r}; it has {listed(found)}. Correct the job")
     for name in wanted or found:
         if counts[name] > 1:
             raise DataError(f"{file_name} has {counts[name]} columns named {name!r}; rename all but one")
@@ -107,6 +107,11 @@ class StoredBatch(NamedTuple):
     size: int  # in bytes, once it is decoded
     end: int  # the position after it
     batches: Iterator[pa.RecordBatch]  # only read if it is too large for one piece
+
+
+def wanted_columns(schema: pa.Schema, recipe: Recipe) -> list[int]:
+    wanted = [f"{name}." for name in (recipe.fields or schema.names) + recipe.optional]
+    return [at for at, name in enumerate(schema.names) if any(own.startswith(f"{name}.") for own in wanted)]
 
 
 def small_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

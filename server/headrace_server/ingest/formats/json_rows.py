@@ -90,13 +90,14 @@ def _rows(file: File, recipe: Recipe, lines: Sequence[bytes], places: Any, unit:
         names = list({name.rsplit(".", dots)[0]: 0 for name in wanted for dots in range(name.count(".") + 1)})
         names = [name for name in names if "." not in name or any(name in each for each in objects)]
     fields = {name: [each.get(name) for each in objects] for name in names}
-    rows = RawBatch(fields, np.asarray(places), unit, unread=unread)
+    rows = RawBatch(fields, np.asarray(places), unit, unread=unread, is_sparse=True)
     for name in recipe.fields or ():
         values = rows.get(name) or []
         if None in values and not recipe.may_lack(name):
             for at in (at for at, value in enumerate(values) if value is None and at not in unread):
                 if name not in (found := list(_paths_in(objects[at]))):
-                    unread[at] = f"it has no field {name!r}, only {listed(found)}; add it, or correct `columns`"
+                    reason = f"it has no field {name!r}, only {listed(found)}; add it, or correct `columns`"
+                    (rows.incomplete if recipe.where else unread).setdefault(at, reason)
     return rows
 
 

@@ -3,13 +3,15 @@
 import contextlib
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from headrace_server.ingest.files import SIZES, File
+from headrace_server.ingest.filters import may_match
 from headrace_server.ingest.formats import base, concatenation
 from headrace_server.ingest.formats.base import Piece, Pieces, StoredBatch
-from headrace_server.ingest.raw_batch import RawBatch, paths_in
+from headrace_server.ingest.raw_batch import Findings, RawBatch, paths_in
 from headrace_server.ingest.recipe import Recipe
 from headrace_server.ingest.stores import READ_AHEAD_BYTES, is_url
 
@@ -28,8 +30,17 @@ def read(file: File, piece: Piece, recipe: Recipe, copy: bytes | None) -> Iterat
         yield from base.numbered(pa.ipc.open_stream(copy), piece.before)
         return
     with _opened(file, recipe, check_concatenation=piece.stop is None) as reader:
-        numbers = range(reader.parquet.num_row_groups)[piece.start : piece.stop]
-        yield from base.numbered((batch for number in numbers for batch in reader.batches(number)), piece.before)
+        first_row = piece.before
+        for number in range(reader.parquet.num_row_groups)[piece.start : piece.stop]:
+            stop = first_row + reader.parquet.metadata.row_group(number).num_rows
+            if reader.may_match(number):
+                yield from base.numbered(reader.batches(number), first_row)
+            else:
+                seen = Findings(filled=list(recipe.where))
+                for start in range(first_row, stop, base.BATCH_ROWS):
+                    places = np.arange(start, min(stop, start + base.BATCH_ROWS))
+                    yield RawBatch({}, places, findings=seen, is_filtered=True)
+            first_row = stop
 
 
 class _Reader:
@@ -41,11 +52,26 @@ class _Reader:
         self._fields = recipe.fields and recipe.fields + [name for name in recipe.optional if name in found]
         wanted = tuple(f"{name}." for name in self._fields or ()) or ""
         self._leaves = [at for at, leaf in enumerate(parquet.schema) if f"{leaf.path}.".startswith(wanted)]
+        where = {} if recipe.transform else recipe.where  # the conditions are about a transform's results
+        paths = enumerate(leaf.path for leaf in parquet.schema)
+        self._conditions = {at: where[path] for at, path in paths if path in where and found.count(path) == 1}
+
+    def may_match(self, number: int) -> bool:
+        """Whether the statistics of a row group leave room for a row that meets `where`."""
+        group = self.parquet.metadata.row_group(number)
+        for leaf, condition in self._conditions.items():
+            if (found := group.column(leaf).statistics) and found.has_min_max:
+                # Python cannot hold every time, nor a text that the writer cut within a character.
+                with contextlib.suppress(ValueError, OverflowError):
+                    kind = pa.float32() if found.physical_type == "FLOAT" else None
+                    if not may_match(condition, pa.array([found.min, found.max], kind), found.null_count != 0):
+                        return False
+        return True
 
     def measure(self, number: int) -> tuple[int, int]:
         """A row group's rows, and about how many bytes its wanted columns decode to."""
         group = self.parquet.metadata.row_group(number)
-        chunks = map(group.column, self._leaves)
+        chunks = map(group.column, self._leaves if self.may_match(number) else ())
         return group.num_rows, sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
 
     def batches(self, number: int) -> Iterator[pa.RecordBatch]:
