@@ -68,13 +68,55 @@ GOLDEN = {
 }
 
 
+FAIR = {"stratify": True}
+STRATIFIED_JOBS = {
+    name: JOBS[name] | FAIR for name in JOBS if name not in ("unshuffled", "curriculum", "long curriculum")
+} | {
+    "sequential": {"mix": "sequential"} | FAIR,
+    "unlike columns": {"columns": {"a": 0, "b": 1, "tiny": 1}, "accumulate": 2} | FAIR,
+    "matched rounds": {"mix": "sequential", "window": 10_000, "batch": {"max_tokens": 400}} | FAIR,
+    "shapes": {"batch": {"max_tokens": 512, "shapes": 6}} | FAIR,
+    "shapes alone": {"batch": {"max_tokens": 512, "shapes": 6}},
+    "weighted shapes alone": JOBS["weighted"] | {"batch": {"max_tokens": 512, "shapes": 6}},
+}
+STRATIFIED_GOLDEN = {
+    "tokens": "9df3e81a1eb61fe2",
+    "multiples": "51e4d6388a583add",
+    "rows": "b5380df3eeeb0399",
+    "pooled rows": "98b02bdb840b91df",
+    "pooled tokens": "e1db21b94397a011",
+    "unsorted": "d28ed8b2e98e29b8",
+    "packed": "67540a86e0dd6937",
+    "buckets": "6dc4fb4d0e36f5fa",
+    "dropped rows": "57a503a9c3e4fbe2",
+    "dropped tokens": "e80cfb4821f249ce",
+    "dropped buckets": "436583dac53ddde8",
+    "ramp": "fcd7c9564999a243",
+    "together": "7137f47579fb5968",
+    "fillup": "724a3a68422bd307",
+    "rotate": "802e89fd0c1f910c",
+    "weighted": "3206b65db91310b4",
+    "weighted rows": "363e0a06d35a51c5",
+    "sequential": "d0f20d98efb9c89e",
+    "unlike columns": "94da8d4d0f5f53c9",
+    "matched rounds": "3502c132e1e5c37d",
+    "shapes": "6f0e3f9f192fb787",
+    "shapes alone": "d1ea71347c98e772",
+    "weighted shapes alone": "a6a649d56ca48849",
+}
+
+
 def digest(value):
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def order_of(name):
+def steps_of(name, jobs):
     lengths = {source: own for source, own in LENGTHS.items() if source != "tiny" or "dropped" not in name}
-    return digest([contents(step) for step in Planned(lengths, **COMMON | JOBS[name]).steps()])
+    return Planned(lengths, **COMMON | jobs[name]).steps()
+
+
+def order_of(name, jobs=JOBS):
+    return digest([contents(step) for step in steps_of(name, jobs)])
 
 
 def test_the_order_is_version_one():
@@ -95,6 +137,16 @@ def test_a_small_job_row_by_row():
 @pytest.mark.slow
 def test_every_step_holds_the_rows_it_always_has(name):
     assert order_of(name) == GOLDEN[name]
+
+
+@pytest.mark.parametrize("name", STRATIFIED_JOBS)
+def test_so_does_every_step_under_stratify_or_shapes(name):
+    assert order_of(name, STRATIFIED_JOBS) == STRATIFIED_GOLDEN[name]
+
+
+def test_full_sized_stratified_windows():
+    plan = Planned(skewed(2 * WINDOW_ROWS + 1000, 3000), batch={"max_tokens": 16_384}, ranks=8, stratify=True)
+    assert digest(rows_of(plan.batches())) == "053477d15eca8996"
 
 
 def test_full_sized_windows():

@@ -15,10 +15,11 @@ JOBS = {
 }
 
 
+@pytest.mark.parametrize("stratify", [False, True])
 @pytest.mark.parametrize("name", JOBS)
 @pytest.mark.parametrize("world_size", [2, 3])
-def test_the_nth_serving_of_a_row_is_in_pass_n(name, world_size):
-    job = {"ranks": 2, "accumulate": 4, "batch": {"max_tokens": 64}} | JOBS[name]
+def test_the_nth_serving_of_a_row_is_in_pass_n(name, world_size, stratify):
+    job = {"ranks": 2, "accumulate": 4, "batch": {"max_tokens": 64}, "stratify": stratify} | JOBS[name]
     plan, servings = Planned({"a": skewed(90, 40), "b": skewed(14, 40, seed=1)}, **job), {}
     for rank in range(world_size):
         dealt = plan.plan.deal(0, len(plan), RankSpec(rank, world_size))

@@ -4,6 +4,7 @@ A batch of a few long rows can fall well short of the common cost, as one more r
 whole rounds to itself, the other batches of that round can be made as small, and then no rank waits.
 """
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -14,9 +15,11 @@ from headrace_server.planning.limits import Limits, cost_of, total
 
 # A round shrinks to no less than this share of the common cost, and only if that saves this share of the time.
 SMALLEST_ROUND, SMALLEST_GAIN = 0.8, 0.005
+# About this share of what a round's first batch falls short by is made up by later ones. It starts the search.
+REGAINED = 0.42
 ATTEMPTS = 5
 # The search ends when the batches are too few by at most one and this share.
-CLOSE_ENOUGH = 0.003
+CLOSE_ENOUGH = 0.006
 
 
 def match_rounds(widest: Array, sizes: Ints, limits: Limits, ranks: int, places: Callable[[int], Ints]) -> Ints:
@@ -36,7 +39,7 @@ def match_rounds(widest: Array, sizes: Ints, limits: Limits, ranks: int, places:
 
     leaders = np.unique(places(len(sizes)) // ranks, return_index=True)[1]
     kept = total((costs_of(sizes)[leaders] / limits.max_cost).clip(SMALLEST_ROUND, 1)) / len(leaders)
-    count = int(len(sizes) / (kept + (1 - kept) / 3)) // ranks * ranks
+    count = int(len(sizes) / (kept + (1 - kept) * REGAINED)) // ranks * ranks
     if (1 - kept) / ranks < SMALLEST_GAIN or count <= round_up(len(sizes), ranks):
         return sizes
     matched = _cut_into(count, widest, limits, (places(count) // ranks).tolist(), len(sizes))
@@ -67,24 +70,26 @@ def _cut_into(count: int, widest: Array, limits: Limits, rounds: list[int], fewe
 def _cut(runs: list[tuple[int, int, int]], rounds: list[int], limits: Limits, smallest: int) -> list[int]:
     """`runs` has each length's end, the cost of a row and the most rows in a batch. `rounds` has each batch's round."""
     sizes: list[int] = []
-    budgets: dict[int, int] = {}
-    members: dict[int, int] = {}
-    start, rows, multiple, coming = 0, runs[-1][0], limits.rows_multiple, iter(rounds)
-    for stop, cost, room in runs:
-        while start < stop:
-            before = members.get(own := next(coming, -1), 0)
-            size, budget = room, smallest
-            if before:
-                size, short = divmod(budget := budgets[own], cost)
-                # One more row makes the batches before this one wait, and one fewer makes this one wait.
-                size += not size or (cost - short) * before < short
-            if size > room:
-                size = room
-            if size > rows - start:
-                size = rows - start
-            if multiple > 1:
-                size = limits.round_rows(size)
-            budgets[own], members[own] = size * cost if size * cost > budget else budget, before + 1
-            sizes.append(size)
-            start += size
+    budgets, members = [smallest] * len(rounds), [0] * len(rounds)
+    start, stop, rows, multiple, coming = 0, 0, runs[-1][0], limits.rows_multiple, iter(runs)
+    for own in itertools.chain(rounds, itertools.repeat(-1)):
+        if start >= rows:
+            break
+        while start >= stop:
+            stop, cost, room = next(coming)
+        budget, before = budgets[own], members[own]
+        size = budget // cost if before else room
+        # One more row makes the batches before this one wait, and one fewer makes this one wait.
+        if (cost - (short := budget - size * cost)) * before < short or not size:
+            size += 1
+        if size > room:
+            size = room
+        if multiple > 1:
+            size = limits.round_rows(min(size, rows - start))
+        if size * cost > budget:
+            budgets[own] = size * cost
+        members[own] = before + 1
+        sizes.append(size)
+        start += size
+    sizes[-1] -= start - rows
     return sizes

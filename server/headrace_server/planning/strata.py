@@ -58,7 +58,8 @@ def _roughly_sorted(lengths: Array, limits: Limits, key: Key) -> tuple[Ints, Arr
     distinct = ordered[starts].astype(np.int64)
     sizes = np.full(len(starts), FEWEST_PASSED) if limits.packed else limits.rows_that_fit(limits.widths(distinct))
     alike = bounds[np.searchsorted(-distinct, distinct // LIKE_LENGTH - distinct, "right")] - starts
-    reach, rare = np.maximum(np.maximum(sizes // 2, alike), FEWEST_PASSED), counts < 2 * sizes
+    fewest = FEWEST_PASSED * (1 + (sizes == 2))  # a pair is the likeliest to meet again
+    reach, rare = np.maximum(np.maximum(sizes // 2, alike), fewest), counts < 2 * sizes
     places = expand_ranges(starts[rare], counts[rare])
     noise = random_digits((*key, "noise"), len(places)) * np.repeat(reach[rare], counts[rare])
     moved = places[np.argsort((places << DIGIT_BITS) + noise, kind="stable")]

@@ -37,7 +37,8 @@ SAMPLED_STEPS = 4096
 WIDE_SPREAD = 2
 # With fewer batches, a step's ranges of length are too wide to follow the distribution.
 FAIR_BATCHES = 4
-MOST_WAITING = 0.2
+# Ranks that wait for more than this share of at least so many rounds draw a warning.
+MOST_WAITING, FEWEST_ROUNDS = 0.2, 8
 
 
 def warnings_for(run: Run) -> list[str]:
@@ -168,10 +169,9 @@ def _few_batches(schedule: Schedule) -> Iterator[str]:
 def settings_for_fair_steps(job: Job, catalog: PassCatalog) -> dict[str, int]:
     """Those that give a step enough batches for `stratify`, and keep its size if the longest row allows."""
     accumulate, needed = min(accumulation(job)[0].values), -(-FAIR_BATCHES // catalog.ranks)
-    batches = [
-        (job.smallest_batch_of(source), own.longest) for source, own in zip(job.sources.values(), catalog.indexed)
-    ]
-    # A packed batch or an unsorted one is a fair sample by itself.
+    sources = zip(job.sources.values(), catalog.indexed)
+    batches = [(job.smallest_batch_of(source), own.longest) for source, own in sources if not source.chunk]
+    # A batch of chunks, a packed one or an unsorted one is a fair sample by itself.
     grouped = [(batch, longest) for batch, longest in batches if batch.layout == "padded" and batch.pool != 0]
     if accumulate >= needed or not grouped:
         return {}
@@ -187,15 +187,18 @@ def describe(settings: dict[str, int]) -> str:
 
 def _uneven_rounds(schedule: Schedule) -> Iterator[str]:
     catalog, references = schedule.catalog, _sampled_steps(schedule)[0]
-    plans = [catalog.passes[number].plan for number in np.unique(references["pass"]).tolist()]
-    fixed = [own.source for own in plans if own.limits.max_rows and not own.limits.max_cost and own.pool != 0]
     records = catalog.records(references[: len(references) // 2 // catalog.parts * catalog.parts])  # no epoch's end
     waiting = 1 - (1 + total(records["paid"])) / (1 + total(catalog.round_maxima(records, "paid")))
-    if fixed and waiting > MOST_WAITING:
-        yield (
-            f"source {fixed[0]!r}: with a fixed row count, batches of short rows cost less than those of long rows, so "
-            f"under `stratify` the ranks wait {waiting:.0%} of the time; limit batches by `max_tokens` instead"
-        )
+    if len(records) < FEWEST_ROUNDS * catalog.parts or waiting <= MOST_WAITING:
+        return
+    limits = [catalog.passes[number].plan.limits for number in np.unique(references["pass"]).tolist()]
+    if any(own.max_rows and not own.max_cost for own in limits):
+        remedy = "a fixed row count makes batches of long rows dearer; limit batches by `max_tokens` instead"
+    elif any(own.buckets for own in limits):
+        remedy = "the shapes differ in cost; use `shapes`, and a `max_tokens` that holds several long rows"
+    else:
+        remedy = "its longest rows nearly fill a batch; raise `max_tokens` or `accumulate`, or lower `max_length`"
+    yield f"under `stratify` the ranks of this job wait for one another {waiting:.0%} of the time, as {remedy}"
 
 
 def _sampled_steps(schedule: Schedule) -> tuple[Array, Ints]:
