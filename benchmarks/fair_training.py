@@ -91,7 +91,7 @@ def measure(names: list[str], folder: Path, options: argparse.Namespace) -> dict
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rows", type=int, default=12_000, help="to train on; the mixture gets as many tokens")
+    parser.add_argument("--rows", type=int, default=10_000, help="to train on; the mixture gets as many tokens")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--data", nargs="+", choices=DATA, default=list(DATA))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))

@@ -1,4 +1,4 @@
-"""Planning speed on one core, from a synthetic index that repeats the dictionary's lengths.
+"""Planning speed on one core, from a synthetic index that repeats the dictionary's lengths, or the manuals'.
 
 Each line runs in a process of its own, so that its peak memory is its own. A seek is the time to deal one step
 with no window in memory.
@@ -7,6 +7,7 @@ with no window in memory.
 """
 
 import argparse
+import itertools
 import multiprocessing
 import resource
 import time
@@ -23,7 +24,8 @@ from headrace_server.planning.plan import Plan
 
 MAX_TOKENS = 16_384
 LONGEST = 1024
-CASES = [  # layout, rows, ranks
+MIXES = "two sources", "two by weight"
+CASES = [  # kind, rows, ranks
     ("padded", 10**7, 8),
     ("padded", 10**8, 8),
     ("padded", 10**9, 8),
@@ -32,6 +34,8 @@ CASES = [  # layout, rows, ranks
     ("packed", 10**8, 8),
     ("packed", 10**9, 8),
     ("packed", 10**8, 1024),
+    ("manuals", 10**7, 8),
+    *((kind, 10**7, 8) for kind in MIXES),
 ]
 
 
@@ -59,13 +63,18 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
-def measure(lengths: np.ndarray, layout: str, rows: int, ranks: int) -> str:
-    job = Job.load({"sources": "rows", "loss": "causal", "batch": {"max_tokens": MAX_TOKENS, "layout": layout}})
-    source = IndexedSource(RepeatingIndex(lengths), [Shard(0, rows, int(rows * lengths.mean()))], key="rows")
+def measure(lengths: np.ndarray, kind: str, rows: int, ranks: int, stratify: bool) -> str:
+    """Two sources have half the rows each."""
+    names, job = ["a", "b"] if kind in MIXES else ["a"], {"loss": "causal", "stratify": stratify}
+    job |= {"batch": {"max_tokens": MAX_TOKENS, "layout": "packed" if kind == "packed" else "padded"}}
+    job |= {"mix": "weighted", "tokens": int(0.99 * rows * lengths.mean())} if kind == "two by weight" else {}
+    shards = [Shard(0, rows // len(names), int(rows // len(names) * lengths.mean()))]
+    sources = {name: IndexedSource(RepeatingIndex(lengths), shards, name, longest=int(lengths.max())) for name in names}
     started = time.process_time()
-    plan = Plan(job, ranks, {"train": source})
+    plan = Plan(Job.load(job | {"sources": {name: name for name in names}}), ranks, sources)
     seconds = time.process_time() - started
-    assert plan.steps(0, plan.length)["rows"].sum() == rows
+    assert plan.steps(0, plan.length)["rows"].sum() == rows or "tokens" in job
+    rows = sum(own.plan.shard.rows for own in plan.catalog.passes)
 
     def seek(step: int) -> str:
         started = time.process_time()
@@ -73,7 +82,8 @@ def measure(lengths: np.ndarray, layout: str, rows: int, ranks: int) -> str:
         return f"{1000 * (time.process_time() - started):.0f}"
 
     figures = f"{plan.length:,} | {seconds:.1f} | {rows / seconds / 1e6:.1f} | {peak_megabytes():.0f}"
-    return f"| {layout} | {rows:,} | {ranks:,} | {figures} | {seek(0)} | {seek(plan.length * 9 // 10)} |"
+    kind += ", `stratify`" * stratify
+    return f"| {kind} | {rows:,} | {ranks:,} | {figures} | {seek(0)} | {seek(plan.length * 9 // 10)} |"
 
 
 def main() -> None:
@@ -81,13 +91,14 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--most-rows", type=float, default=1e9, help="leave out larger cases")
-    most_rows, lengths = parser.parse_args().most_rows, lengths_of("dictionary")
-    print("| layout | rows | ranks | steps | CPU seconds | M rows/s | peak MB | early seek, ms | late seek, ms |")
+    most_rows, dictionary, manuals = parser.parse_args().most_rows, lengths_of("dictionary"), lengths_of("manuals")
+    print("| job | rows | ranks | steps | CPU seconds | M rows/s | peak MB | early seek, ms | late seek, ms |")
     print("|---" * 9 + "|")
-    for layout, rows, ranks in CASES:
+    for (kind, rows, ranks), stratify in itertools.product(CASES, (False, True)):
+        lengths = manuals[manuals <= 4 * LONGEST] if kind == "manuals" else dictionary[dictionary <= LONGEST]
         if rows <= most_rows:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                print(process.submit(measure, lengths[lengths <= LONGEST], layout, rows, ranks).result(), flush=True)
+                print(process.submit(measure, lengths, kind, rows, ranks, stratify).result(), flush=True)
 
 
 if __name__ == "__main__":

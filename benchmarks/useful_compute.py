@@ -14,13 +14,16 @@ import json
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks.corpus import lengths_of
 from headrace.job import Job
 from headrace_server.core.arrays import expand_ranges
+from headrace_server.core.lru import SizedLruCache
 from headrace_server.planning.catalog import IndexedSource
+from headrace_server.planning.dealing import RankSpec
 from headrace_server.planning.passes import Shard
 from headrace_server.planning.plan import Plan
 
@@ -49,14 +52,29 @@ class Lengths:
         return lengths, lengths
 
 
+class Dealt(NamedTuple):
+    rows: np.ndarray
+    shape: tuple[int, int]
+    epoch: int
+
+
+def dealt(lengths: np.ndarray, ranks: int, **keys) -> list[Dealt]:
+    """Headrace's batches for a job with these keys, step by step and rank by rank. A dummy has no rows."""
+    job = Job.load({"sources": "rows", "loss": "tokens", **keys})
+    shards = [Shard(0, len(lengths), int(lengths.sum()))]
+    source = IndexedSource(Lengths(lengths), shards, key="rows", longest=int(lengths.max()))
+    plan, by_rank = Plan(job, ranks, {"train": source}, memoize=SizedLruCache(2**30).get), []
+    for rank in range(ranks):
+        own = plan.deal(0, plan.length, RankSpec(rank, ranks))
+        counts = np.where(own.shapes[:, 1], own.shapes[:, 1], 1 if job.batch.layout == "packed" else own.sizes)
+        parts = np.split(own.rows[0].entries, own.sizes.cumsum()[:-1])
+        rows = [part[:0] if is_dummy else part for part, is_dummy in zip(parts, own.dummies)]
+        by_rank.append(map(Dealt, rows, zip(counts, own.slots // counts), plan.steps(0, plan.length)["epoch"]))
+    return [batch for step in zip(*by_rank) for batch in step]
+
+
 def headrace(lengths: np.ndarray, max_tokens: int, ranks: int, layout: str) -> Batches:
-    job = Job.load({"sources": "rows", "loss": "tokens", "batch": {"max_tokens": max_tokens, "layout": layout}})
-    source = IndexedSource(Lengths(lengths), [Shard(0, len(lengths), int(lengths.sum()))], key="rows")
-    catalog, batches = Plan(job, ranks, {"train": source}).catalog, []
-    for window in range(catalog.passes[0].plan.windows):
-        cut = catalog.cut(0, window)
-        batches += [lengths[cut.rows.entries[cut.starts[at] :][: cut.sizes[at]]] for at in cut.grid.ravel()]
-    return batches
+    return [lengths[own.rows] for own in dealt(lengths, ranks, batch={"max_tokens": max_tokens, "layout": layout})]
 
 
 def hugging_face(lengths: np.ndarray, max_tokens: int, ranks: int) -> Iterator[Batches]:
