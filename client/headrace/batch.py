@@ -64,7 +64,7 @@ class Batch(MutableMapping[str, Any]):
 
     def __copy__(self) -> Batch:
         rest = self.split, self.tokens, self.targets, self.weight, self.is_dummy
-        return Batch(dict(self._inputs), self._rows, self._number, *rest)
+        return type(self)(dict(self._inputs), self._rows, self._number, *rest)
 
     copy = __copy__
 
@@ -130,6 +130,30 @@ class Batch(MutableMapping[str, Any]):
             return positions[None] < lengths.sum()
         return positions >= width - lengths if layout.pad_left else positions < lengths
 
+    def context_shard(self, index: int, count: int, order: str = "zigzag") -> Batch:
+        """The part of every sequence that peer `index` of `count` works on, for context parallelism.
+
+        Its `weight` is right for gradients that are averaged over all peers and ranks.
+        """
+        from headrace._padding.context import shard_of
+
+        if not 0 <= index < count:
+            raise UsageError(f"peer {index} is not among {count}; peers count from 0")
+        if order not in ("zigzag", "contiguous"):
+            raise UsageError(f"order is {order!r}; use zigzag or contiguous")
+        real, layout = self.mask(), self._rows.layout
+        if getattr(self.get(LABELS), "shape", None) != real.shape:
+            raise UsageError("shards share a loss that has a label for each token; use `loss: causal` or `tokens`")
+        pads = {column.name: column.pad_float or column.pad_integer for column in layout.columns}
+        # A zigzag gives each peer an early and a late part, so causal attention costs all peers the same.
+        parts = [index, 2 * count - 1 - index] if order == "zigzag" else [index]
+        shard = shard_of(self, real, pads, layout.causal, parts, count * len(parts))
+        if shard.all_targets > self.targets == len(self.row_ids) > 0:
+            raise UsageError("this batch counts rows, and shards share a loss with a label for each token; set `loss`")
+        tokens, targets = (0, 0) if self.is_dummy else (shard.tokens, shard.targets)
+        rest = tokens, targets, self.weight * count * targets / max(1, shard.all_targets), self.is_dummy
+        return _ContextShard(shard.inputs, self._rows, self._number, self.split, *rest)
+
     def to(self, *args: Any, **kwargs: Any) -> Batch:
         """Like `Tensor.to`, on a copy that keeps every attribute. A dtype applies to floating-point tensors only."""
         import torch
@@ -160,6 +184,13 @@ class Batch(MutableMapping[str, Any]):
         if name not in lists:
             raise UsageError(f"source {self.source!r} has no list column {name!r}; it has {list(lists)}")
         return lists[name]
+
+
+class _ContextShard(Batch):
+    __slots__ = ()
+
+    def _list_column(self, name: str | None) -> pb.ColumnLayout:
+        raise UsageError("a context shard holds parts of rows; ask the whole batch for lengths, masks and shards")
 
 
 class Step:

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+import headrace
+from headrace.integrations.evaluation import mean_loss
 from headrace_server.cluster import private
 from tests.integrations.processes import on_processes
 
@@ -45,6 +47,28 @@ def test_an_example_learns_and_gives_the_same_when_resumed(tmp_path, name, flags
 
 def test_the_tensor_parallel_example_learns(tmp_path):
     result_of(on_processes(4, run_example, "tensor_parallel", tmp_path))
+
+
+def test_the_context_parallel_example_learns_what_one_process_does(tmp_path):
+    two, one = (on_processes(2, run_example, "context_parallel", tmp_path), on_processes(1, train_alone, tmp_path))
+    assert result_of(two) == pytest.approx(one[0], abs=2e-3)
+
+
+def train_alone(folder):
+    sys.path.insert(0, str(ROOT / "examples"))
+    import toy
+
+    model = toy.model()
+    optimizer = headrace.optim.adamw(model, lr=1e-2, weight_decay=0.01)
+    with headrace.Loader(toy.job(folder)) as loader:
+        schedule = headrace.optim.scheduler(optimizer, loader)
+        for step in loader:
+            for batch in step:
+                (model(**batch).loss * batch.weight).backward()
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+        return len(loader), mean_loss(loader.eval("valid"), lambda batch: model(**batch).loss)
 
 
 def test_the_compiled_example_needs_one_graph_for_each_bucket(tmp_path):

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 import torch.distributed as distributed
 
-from headrace.batch import Batch, Step
+from headrace.batch import Batch
 
 __all__ = ["mean_loss"]
 
 
-def mean_loss(steps: Iterable[Step], loss_of: Callable[[Batch], torch.Tensor], *, group: Any = None) -> float:
+def mean_loss(
+    steps: Iterable[Iterable[Batch]], loss_of: Callable[[Batch], torch.Tensor], *, group: Any = None
+) -> float:
     """The mean over every target of the set, on all ranks. `loss_of` gives one batch's mean loss.
 
     Every process of `group` must call it. A mean of the batches' means would depend on how the rows were batched.

@@ -7,9 +7,9 @@ from pydantic import Field, model_validator
 from headrace.job.values import MAX_STEPS, AnyCase, Section, StepCount, Whole
 
 Schedule = Literal[
-    "constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial", "inverse_sqrt"
+    "constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial", "inverse_sqrt", "wsd"
 ]
-DECAYING = ("linear", "cosine", "cosine_with_restarts", "polynomial")
+DECAYING = ("linear", "cosine", "cosine_with_restarts", "polynomial", "wsd")
 
 
 class Mix(Section):
@@ -44,6 +44,13 @@ class LearningRate(Section):
     )
     power: Annotated[float, Field(gt=0, le=1e3)] = Field(1, description="The exponent of `polynomial`.")
     end_ratio: Annotated[float, Field(ge=0, lt=1)] = Field(0, description="The factor that a decay ends at.")
+    decay: Annotated[Literal["linear", "cosine", "sqrt"], AnyCase] = Field(
+        "cosine", description="For `wsd` (warm-up, stable, decay): the shape of the decay."
+    )
+    decay_steps: StepCount | None = Field(None, description="For `wsd`: the last steps, over which the rate decays.")
+    decay_ratio: Annotated[float, Field(gt=0, le=1)] | None = Field(
+        None, description="The same as a share of all steps, rounded down."
+    )
     timescale: StepCount | None = Field(None, description="For `inverse_sqrt`. Default: the warm-up, or 10,000.")
     scale: Annotated[Literal["sqrt", "linear"], AnyCase] | None = Field(
         None, description="Also multiply by the ramp's value over its first value, or by the root of that."
@@ -67,10 +74,13 @@ class LearningRate(Section):
             "power": ("polynomial",),
             "end_ratio": DECAYING,
             "timescale": ("inverse_sqrt",),
+            **dict.fromkeys(("decay", "decay_steps", "decay_ratio"), ("wsd",)),
         }
         for key in self.stated(*used_by):
             if self.schedule not in used_by[key]:
                 raise ValueError(f"`{key}` has no meaning with `{self.schedule}`; it serves {', '.join(used_by[key])}")
+        if self.schedule == "wsd" and len(self.stated("decay_steps", "decay_ratio")) != 1:
+            raise ValueError("`wsd` needs one of `decay_steps` and `decay_ratio`")
         return self
 
     @property

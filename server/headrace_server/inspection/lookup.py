@@ -59,7 +59,8 @@ def _rows_of_step(split: Split, cache: Cache, step: int, options: RowsOptions, b
     for source, parts in by_source.items():
         entries = Entries.joined([own for _, _, own in parts])
         places = [{"batch": batch, "rank": rank} for batch, own, _ in parts for rank in own.tolist()]
-        passes = earlier[[place["batch"] for place in places]]
+        per_round = split.plan.catalog.parts
+        passes = earlier[[place["batch"] * per_round + place["rank"] % per_round for place in places]]
         described = RowDescriber(split, source, cache, budget, text).describe(entries, options.chars, passes)
         rows += [place | row for place, row in zip(places, described)]
     following = options.offset + len(rows)

@@ -4,6 +4,7 @@ from fractions import Fraction
 
 import numpy as np
 
+from headrace.errors import JobError
 from headrace.job import LearningRate
 from headrace.job.schedules import DECAYING
 from headrace_server.core.arrays import Array, Floats
@@ -14,29 +15,42 @@ DEFAULT_TIMESCALE = 10_000
 def warmup_steps(lr: LearningRate, total: int) -> int:
     if lr.schedule == "constant":
         return 0
-    # As a decimal: in floats, 0.29 of 100 steps rounds down to 28.
-    return int(Fraction(str(lr.warmup_ratio)) * total) if lr.warmup_ratio else lr.warmup_steps or 0
+    return _steps_of(lr.warmup_ratio, total) or lr.warmup_steps or 0
+
+
+def _steps_of(ratio: float | None, total: int) -> int:
+    return int(Fraction(str(ratio or 0)) * total)  # as a decimal: in floats, 0.29 of 100 steps rounds down to 28
 
 
 def lr_factors(lr: LearningRate, run_steps: int | None, steps: Array) -> Floats:
     total = lr.steps or run_steps or 0
     warmup = warmup_steps(lr, total)
-    since = np.maximum(steps - warmup, 0)
+    # `wsd` stays at 1 until its decay, and as in `transformers` its warm-up starts where the decay ends.
+    is_wsd = lr.schedule == "wsd"
+    decay_start = total - (lr.decay_steps or _steps_of(lr.decay_ratio, total)) if is_wsd else warmup
+    if decay_start < warmup:
+        raise JobError(
+            f"lr: {warmup:,} steps of warm-up and {total - decay_start:,} of decay do not fit in {total:,}; shorten one"
+        )
+    since, first = np.maximum(steps - decay_start, 0), lr.end_ratio * is_wsd
     factors = np.ones(len(steps))
     if lr.schedule in DECAYING:
-        progress = np.where(steps >= total, 1.0, since / max(1, total - warmup))
+        progress = np.where(steps >= total, 1.0, since / max(1, total - decay_start))
         factors = lr.end_ratio + (1 - lr.end_ratio) * _decay(lr, progress)
     elif lr.schedule == "inverse_sqrt":
         timescale = lr.timescale or warmup or DEFAULT_TIMESCALE
         factors = np.sqrt(timescale / (since + timescale))
-    return np.where(steps < warmup, steps / max(1, warmup), factors)
+    return np.where(steps < warmup, first + (1 - first) * steps / max(1, warmup), factors)
 
 
 def _decay(lr: LearningRate, progress: Floats) -> Floats:
-    if lr.schedule == "cosine":
+    shape = lr.decay if lr.schedule == "wsd" else lr.schedule
+    if shape == "sqrt":
+        return 1 - np.sqrt(progress)
+    if shape == "cosine":
         wave: Floats = np.cos(2 * np.pi * (lr.cycles or 0.5) * progress)
         return (1 + wave) / 2
-    if lr.schedule == "cosine_with_restarts":
+    if shape == "cosine_with_restarts":
         return np.where(progress < 1, (1 + np.cos(np.pi * ((lr.cycles or 1) * progress % 1))) / 2, 0.0)
     return (1 - progress) ** lr.power
 

@@ -41,6 +41,7 @@ class Schedule:
             unit = "steps" if job.steps else "tokens" if job.tokens else "epochs"
             self._plan(unit, job.steps or job.tokens or job.epochs or 1, trim=True)
             self.length = len(self._timeline.steps)
+        lr_factors(job.lr, self.length, np.zeros(0))  # refuses a curve that does not fit the run
 
     def through(self, stop: int) -> Timeline:
         """A timeline with at least the steps before `stop`, or all that the run has."""
