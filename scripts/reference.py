@@ -9,6 +9,7 @@ import click
 from pydantic import BaseModel
 
 from headrace.job import Batching, Bucket, Column, Condition, Job, LearningRate, Mix, Ramp, Source
+from headrace.job.templates import Turns
 from headrace_server.cli.main import headrace
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -50,6 +51,7 @@ SECTIONS = {
     "At the top": Job,
     "Each of `sources` and `eval`": Source,
     "Each of `columns`": Column,
+    "A `chat` of templates": Turns,
     "Each of `where`": Condition,
     "`batch`": Batching,
     "Each of `buckets`": Bucket,

@@ -263,3 +263,28 @@ def test_prompts_for_generation_with_their_tests(data):
         assert_holds(batch, {**expected, "position_ids": (expected["attention_mask"].cumsum(1) - 1).clamp(min=0)})
         assert batch.objects == {"tests": [tests[at] for at in batch.row_ids]}
     assert times_served(batches) == {("tasks", row): 1 for row in range(40)}
+
+
+def test_a_filtered_set_with_a_holdout(data):
+    chance = random.Random(0)
+    rows = [
+        {"text": f"{at % 900} {text}", "lang": chance.choice(["en", "de", "fr"]), "score": chance.uniform(1, 5)}
+        | {"origin": chance.choice(["news", "spam", None])}
+        for at, text in enumerate(sentences(900) * 3)
+    ]
+    write_parquet(data / "web/0.parquet", rows[:1000], row_group_size=100)
+    write_parquet(data / "web/1.parquet", rows[1000:])
+    write_jsonl(data / "test.jsonl", rows[:100])
+    kept = {at for at, row in enumerate(rows) if row["lang"] != "fr" and row["score"] >= 3 and row["origin"] != "spam"}
+    tokenizer, sides = reference(GPT2), []
+    with headrace.Loader(JOBS / "filtered.yaml") as loader:
+        for steps in loader, loader.eval("valid"), loader.eval("test"):
+            sides.append([])
+            for (batch,) in steps:
+                sides[-1] += batch.row_ids.tolist()
+                ids = [[*tokenizer(rows[at]["text"]).input_ids, tokenizer.eos_token_id] for at in batch.row_ids]
+                assert batch["labels"].equal(padded(ids, -100))
+    train, valid, test = sides
+    assert sorted(train + valid) == sorted(kept) and sorted(test) == sorted(at for at in kept if at < 100)
+    assert 0.02 < len(valid) / len(kept) < 0.08
+    assert not {rows[at]["text"] for at in train} & {rows[at]["text"] for at in valid}
