@@ -9,8 +9,7 @@ for name in [
     "headrace.integrations.checkpoint",
     "headrace.integrations.lightning",
     "headrace.integrations.transformers",
-    "trl.trainer.dpo_trainer",
-    "trl.trainer.sft_trainer",
+    "headrace.integrations.trl",
     "headrace_server.local",
 ]:
     importlib.import_module(name)

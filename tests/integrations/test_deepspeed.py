@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -16,10 +17,12 @@ from accelerate.state import AcceleratorState
 import headrace
 from headrace.integrations.accelerate import batches, prepare
 from headrace.integrations.packing import check_packing
-from headrace.integrations.transformers import HeadraceTrainer
+from headrace.integrations.trl import SFTTrainer
+from tests.integrations import trl_support
 from tests.integrations.processes import on_processes
 from tests.integrations.reference import CLIP, RATE, STOP, optimizer_for, tiny_model, weights_of
-from tests.integrations.test_trainer import logged, trainer_for
+from tests.integrations.test_trainer import WithMomentum, logged, trainer_for
+from tests.support.data import row_ids
 
 TOOLS = Path(__file__).parents[2] / ".tools"
 CURRENT, OLD = TOOLS / "deepspeed", TOOLS / "deepspeed-old"
@@ -68,13 +71,6 @@ def whole_weights(deepspeed, model):
         return weights_of(model)
 
 
-class WithMomentum(HeadraceTrainer):
-    def create_optimizer(self, *_):
-        """Under DeepSpeed, the Trainer drops an optimizer that it is handed."""
-        self.optimizer = optimizer_for(self.model)
-        return self.optimizer
-
-
 def sharded_trainer(job, folder, config, **settings):
     AcceleratorState._reset_state()  # as TrainingArguments does, unless it is told to keep our backend
     return trainer_for(
@@ -104,6 +100,26 @@ def test_the_trainer_matches_one_big_batch_and_resumes(on_two, reference, tmp_pa
         assert evaluation["eval_loss"] == pytest.approx(reference.valid_loss, abs=1e-5)
         assert logged(history, "loss") == pytest.approx(reference.losses, abs=1e-4)
         assert logged(history, "learning_rate") == pytest.approx([RATE * a.lr_factor for a, _ in reference.pairs])
+
+
+def with_trl(model, folder):
+    deepspeed = start()
+    sharding = {"deepspeed": config_of(2, gradient_accumulation_steps="auto", gradient_clipping="auto")}
+    sharding["deepspeed"]["train_micro_batch_size_per_gpu"] = "auto"
+    sharding |= {"use_cpu": False, "accelerator_config": {"use_configured_state": True}}
+    config = trl_support.config_of("SFT", folder, gradient_accumulation_steps=3, padding_free=True, **sharding)
+    trainer = SFTTrainer(model, config, train_dataset=trl_support.dataset_of("text"), batch={"max_tokens": 40})
+    trainer.train()
+    steps = [row_ids(trainer.loader.step(index)) for index in range(len(trainer.loader))]
+    return whole_weights(deepspeed, trainer.model), steps
+
+
+def test_trls_accumulation_is_not_applied_twice(on_two, model_folder, tmp_path):
+    (weights, first), (_, second) = on_two(with_trl, model_folder, tmp_path)
+    steps = [a + b for a, b in zip(first, second)]
+    sets = dict.fromkeys(["train_dataset", "eval_dataset"], trl_support.dataset_of("text"))
+    expected, _ = on_processes(1, trl_support.in_big_batches, "SFT", model_folder, tmp_path, steps, {}, sets)[0]
+    np.testing.assert_allclose(weights, expected, atol=2e-5, rtol=0)
 
 
 def with_accelerate(job, config):

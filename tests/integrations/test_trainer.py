@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from accelerate import DistributedType, PartialState
 from transformers import TrainerCallback, TrainingArguments
 
 import headrace
+from headrace.integrations.packing import check_packing
 from headrace.integrations.transformers import HeadraceTrainer
 from tests.integrations.processes import on_processes
 from tests.integrations.reference import CLIP, RATE, STOP, TRAIN, VALID, optimizer_for, tiny_model, weights_of
@@ -23,6 +25,17 @@ class OwnLoss(HeadraceTrainer):
         output = model(**inputs)
         loss = torch.nn.functional.cross_entropy(output.logits[:, :-1].transpose(1, 2), labels[:, 1:])
         return (loss, output) if return_outputs else loss
+
+
+class WithMomentum(HeadraceTrainer):
+    """Under FSDP and DeepSpeed, the Trainer must make the optimizer itself."""
+
+    def __init__(self, optimizers, **given):
+        super().__init__(**given)
+
+    def create_optimizer(self, *_):
+        self.optimizer = optimizer_for(self.model)
+        return self.optimizer
 
 
 class Events(TrainerCallback):
@@ -121,6 +134,23 @@ def test_predictions_hold_each_row_once_in_the_order_of_the_file(reference, ran)
         np.testing.assert_array_equal(prediction.label_ids, reference.valid["labels"])
         np.testing.assert_allclose(prediction.predictions[real], reference.valid_logits[real], atol=1e-3)
         assert prediction.metrics["test_loss"] == pytest.approx(reference.valid_loss, abs=1e-5)
+
+
+def under_fsdp2(job, folder):
+    # Accelerate shards only what it takes for GPUs.
+    PartialState(cpu=True)._shared_state["distributed_type"] = DistributedType.MULTI_GPU
+    sharding = {"fsdp": True, "fsdp_config": {"version": 2}, "accelerator_config": {"use_configured_state": True}}
+    trainer = trainer_for(job, folder, WithMomentum, use_cpu=False, **sharding)
+    trainer.train()
+    check_packing(trainer.model)
+    assert all(hasattr(each, "full_tensor") for each in trainer.model.parameters())
+    return weights_of(trainer.model), trainer.evaluate()["eval_loss"]
+
+
+def test_the_trainers_own_fsdp2_matches_one_big_batch(reference, tmp_path):
+    weights, loss = on_processes(2, under_fsdp2, reference.job, tmp_path)[0]
+    reference.check(weights)
+    assert loss == pytest.approx(reference.valid_loss, abs=1e-5)
 
 
 def metrics_of_fixed_shapes(job, folder):

@@ -16,9 +16,10 @@ CONFIGS = {"SFT": trl.SFTConfig, "DPO": trl.DPOConfig}
 TIMINGS = "runtime", "per_second", "preparation_time"
 
 
-def save_model(folder):
+def save_model(folder, words=()):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer(), eos_token="</s>")
     tokenizer.chat_template = TEMPLATE + "{% if add_generation_prompt %}<assistant>{% endif %}"
+    tokenizer.add_tokens(list(words))
     tokenizer.save_pretrained(folder)
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -47,7 +48,8 @@ def dataset_of(form, count=19, seed=0):
 def config_of(kind, folder, **settings):
     """SGD, as Adam would hide a gradient of the wrong scale."""
     defaults = {"optim": "sgd", "learning_rate": 0.3, "max_grad_norm": 0.8, "logging_steps": 1, "save_strategy": "no"}
-    return CONFIGS[kind](str(folder), use_cpu=True, bf16=False, disable_tqdm=True, **defaults | settings)
+    defaults |= {"use_cpu": True}
+    return CONFIGS[kind](str(folder), bf16=False, disable_tqdm=True, **defaults | settings)
 
 
 def outcome(trainer):
