@@ -167,6 +167,15 @@ def test_the_arguments_decide_the_job(model_folder, tmp_path):
     on_processes(1, honoured, model_folder, tmp_path)
 
 
+def stratified(model, folder):
+    others = [{"train_sampling_strategy": "sequential"}, {"job": {"curriculum": 1}}, {"job": {"stratify": False}}]
+    return [trainer_for(model, folder, **settings).loader.job.stratify for settings in [{}, *others]]
+
+
+def test_steps_are_stratified_unless_another_order_is_asked_for(model_folder, tmp_path):
+    assert on_processes(1, stratified, model_folder, tmp_path) == [[True, False, False, False]]
+
+
 def not_honoured(model, folder, job):
     rows, loader = dataset_of("text"), headrace.Loader(job)
     assert named_by(trainer_for, model, folder, data_seed=1, dataloader_drop_last=True, pad_to_multiple_of=8) == []

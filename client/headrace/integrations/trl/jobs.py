@@ -22,7 +22,9 @@ def job_of(args: Any, rows: dict[str, Any], keys: Mapping[str, Any]) -> dict[str
         job["shuffle"] = False
     if args.dataloader_drop_last:
         job = merged(job, {"batch": {"drop_remainder": True}})
-    return merged(job, keys)
+    job = merged(job, keys)
+    # TRL draws the rows of a step at random. Grouped by length, only a stratified step is as fair a sample.
+    return {"stratify": True} | job if job.get("shuffle", True) and not job.get("curriculum") else job
 
 
 def _length(args: Any, has_schedule: bool) -> dict[str, Any]:
