@@ -144,10 +144,9 @@ class Batch(MutableMapping[str, Any]):
         real, layout = self.mask(), self._rows.layout
         if getattr(self.get(LABELS), "shape", None) != real.shape:
             raise UsageError("shards share a loss that has a label for each token; use `loss: causal` or `tokens`")
-        pads = {column.name: column.pad_float or column.pad_integer for column in layout.columns}
         # A zigzag gives each peer an early and a late part, so causal attention costs all peers the same.
         parts = [index, 2 * count - 1 - index] if order == "zigzag" else [index]
-        shard = shard_of(self, real, pads, layout.causal, parts, count * len(parts))
+        shard = shard_of(self, real, layout, parts, count * len(parts))
         if shard.all_targets > self.targets == len(self.row_ids) > 0:
             raise UsageError("this batch counts rows, and shards share a loss with a label for each token; set `loss`")
         tokens, targets = (0, 0) if self.is_dummy else (shard.tokens, shard.targets)

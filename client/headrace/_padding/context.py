@@ -10,8 +10,10 @@ from headrace._wire.frames import Array
 from headrace._wire.protocol import IGNORED_LABEL
 from headrace.errors import UsageError
 from headrace.job.roles import LABELS
+from headrace_proto.v1 import headrace_pb2 as pb
 
 SHIFTED, POSITIONS = "shift_labels", "position_ids"
+SEQUENCE_KEYS = "cu_seq_lens_", "max_length_"
 
 
 class Shard(NamedTuple):
@@ -22,12 +24,13 @@ class Shard(NamedTuple):
 
 
 def shard_of(
-    inputs: Mapping[str, Any], real: torch.Tensor, pads: Mapping[str, float], causal: bool, parts: list[int], of: int
+    inputs: Mapping[str, Any], real: torch.Tensor, layout: pb.SourceLayout, parts: list[int], of: int
 ) -> Shard:
     """These `parts` of each sequence, which is cut into `of` equal ones. `real` is the batch's mask."""
-    whole = dict(inputs)
-    ends = whole["cu_seq_lens_q"].tolist() if "cu_seq_lens_q" in whole else [0, real.shape[1]]
-    if not causal and len(ends) > 2 and (np.diff(ends) % of).any():
+    whole = {name: own for name, own in inputs.items() if layout.packed or not name.startswith(SEQUENCE_KEYS)}
+    ends = whole["cu_seq_lens_q"].tolist() if layout.packed else [0, real.shape[1]]
+    causal, pads = layout.causal, {own.name: own.pad_float or own.pad_integer for own in layout.columns}
+    if not causal and layout.packed and (np.diff(ends) % of).any():
         raise UsageError(f"only a causal model ignores the padding that makes packed rows divide by {of}; use `padded`")
     if causal:  # before the cut, as a part's last token predicts the first of another peer's
         whole[SHIFTED] = torch.nn.functional.pad(whole[LABELS][:, 1:], (0, 1), value=IGNORED_LABEL)
@@ -47,7 +50,7 @@ def shard_of(
         if whole[name].shape[:2] != real.shape:
             raise UsageError(f"{name!r} does not line up with the tokens, so it has no parts; remove it from the batch")
     shard = whole | {name: cut(name, whole[name]) for name in per_token}
-    if "cu_seq_lens_q" in shard:
+    if layout.packed:
         own_ends = torch.tensor([0, *np.cumsum(sizes).tolist()], dtype=torch.int32, device=real.device)
         shard |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), own_ends)
         shard |= dict.fromkeys(("max_length_q", "max_length_k"), int(sizes.max()))

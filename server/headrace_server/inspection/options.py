@@ -66,6 +66,7 @@ class RowsOptions(Options):
     offset: int = Field(0, ge=0, lt=2**62)
     source: str | None = Field(None, max_length=1000)
     row: int | None = Field(None, ge=0, lt=2**62)
+    document: bool = False  # `row` is one of the rows that `chunk` joins, and no chunk's number
     from_step: int = Field(0, ge=0, lt=MAX_STEPS)
     eval: str = Field("", max_length=1000)
     limit: int = Field(DEFAULT_ROWS, ge=1, le=MOST_ROWS)

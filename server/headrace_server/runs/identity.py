@@ -24,7 +24,7 @@ from headrace_server.planning.weighted import is_by_size, stage_unit
 from headrace_server.runs.run import Run
 
 STATE_VERSION = 1
-SOURCE_KEYS = {"length", "max_length", "too_long", "chunk", "rotate", "rounds", "loss_weight"}
+SOURCE_KEYS = {"length", "max_length", "too_long", "chunk", "rotate", "rounds", "loss_weight", "boundaries"}
 CHOSEN_SHAPES, SHARES_WITH = "chosen shapes", "shares rounds with"
 REMEDIES = {
     CHOSEN_SHAPES: "the widest must fit every source and evaluation set, so limit a new one with `max_length`",
