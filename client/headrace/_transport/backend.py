@@ -91,8 +91,7 @@ class Backend(abc.ABC):
         return self._repairing(lambda: self._locate(request, cancel_token), cancel_token)
 
     def _repairing(self, call: Callable[[], Result], cancel_token: CancelToken) -> Result:
-        causes: set[str] = set()
-        repeats = 0
+        causes, repeats = set[str](), 0
         while repeats < MOST_REOPENS:
             try:
                 return call()

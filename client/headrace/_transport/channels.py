@@ -150,9 +150,8 @@ def refusal_in(error: grpc.RpcError, address: str) -> HeadraceError | None:
     if ERROR_KEY in trailers and code != "UNAVAILABLE":
         return error_named(trailers[ERROR_KEY])(trailers.get(MESSAGE_KEY, b"").decode(errors="replace") or details)
     if code == "UNIMPLEMENTED":
-        return VersionError(
-            f"{address} does not speak the protocol of Headrace {VERSION}; check the address, or upgrade the server"
-        )
+        remedy = "check the address, or upgrade the server"
+        return VersionError(f"{address} does not speak the protocol of Headrace {VERSION}; {remedy}")
     if code == "RESOURCE_EXHAUSTED" and "larger than max" in details:
         return LimitError(f"a message is past the size limit ({details}); shorten the job, or use smaller steps")
     if code in ("UNAUTHENTICATED", "PERMISSION_DENIED"):

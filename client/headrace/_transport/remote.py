@@ -22,6 +22,7 @@ from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_proto.v1 import headrace_pb2_grpc as rpc
 
 Reply = TypeVar("Reply")
+Call = Callable[[grpc.Channel, float], Reply]  # on a channel, within so many seconds
 log = logging.getLogger("headrace")
 
 REPORT_TIMEOUT_SECONDS = 5
@@ -108,9 +109,7 @@ class RemoteBackend(Backend):
 
         return cast(pb.Location, self._call_with_failover(ask, cancel_token)[0])
 
-    def _call_with_failover(
-        self, ask: Callable[[grpc.Channel, float], Reply], cancel_token: CancelToken
-    ) -> tuple[Reply, str | None]:
+    def _call_with_failover(self, ask: Call[Reply], cancel_token: CancelToken) -> tuple[Reply, str | None]:
         deadline, seconds = self._deadline(), self._tuning.call_seconds
         warn_at = time.monotonic() + SILENCE_WARNING_SECONDS
         while True:

@@ -84,7 +84,7 @@ class CoordinatorService(rpc.CoordinatorServicer):
         return self._registry.enter(handle)
 
     async def _wait(
-        self, future: Future[Result], progress: Callable[[], pb.Progress], context: Context, reply: type[Any]
+        self, future: Future[Result], progress: Callable[[], pb.Progress], context: Context, reply: Any
     ) -> Result:
         done, loop = asyncio.Event(), asyncio.get_running_loop()
         future.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(done.set))

@@ -70,7 +70,6 @@ class Port:
     def _bind(self, address: str) -> int:
         if (own := self._listening.certificate) is None:
             return self._server.add_insecure_port(address)
-        credentials = grpc.ssl_server_credentials(
-            [(own.key, own.chain)], own.client_authority, require_client_auth=own.client_authority is not None
-        )
+        has_authority = own.client_authority is not None  # then clients must show a certificate
+        credentials = grpc.ssl_server_credentials([(own.key, own.chain)], own.client_authority, has_authority)
         return self._server.add_secure_port(address, credentials)

@@ -19,16 +19,12 @@ from headrace_server.monitoring.status import FeederStatus, JobStatus, RankStatu
 
 WATCH_SECONDS = 2
 SHOWN_ENDED = 8
+NEARBY = f"127.0.0.1:{DEFAULT_PORT}"
+SERVER_HELP = f"The server. Default: HEADRACE_SERVER, or {NEARBY}."
 
 
 @click.command()
-@click.option(
-    "--server",
-    metavar="HOST:PORT",
-    envvar="HEADRACE_SERVER",
-    default=f"127.0.0.1:{DEFAULT_PORT}",
-    help=f"The server. Default: HEADRACE_SERVER, or 127.0.0.1:{DEFAULT_PORT}.",
-)
+@click.option("--server", metavar="HOST:PORT", envvar="HEADRACE_SERVER", default=NEARBY, help=SERVER_HELP)
 @queries.token_option
 @click.option("--by-rank", is_flag=True, help="List the ranks of every job, and not only of one in trouble.")
 @click.option("--watch", is_flag=True, help="Update until Ctrl-C.")

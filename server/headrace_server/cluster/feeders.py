@@ -98,11 +98,9 @@ class _FeederHandle:
 
 
 class FeederPool:
-    def __init__(
-        self, settings: FeederSettings, host: str, wanted: int | None, stats: FeederStats, timing: Timing
-    ) -> None:
+    def __init__(self, own: FeederSettings, host: str, wanted: int | None, stats: FeederStats, timing: Timing) -> None:
         self.addresses: list[str] = []
-        self._settings, self._host, self._wanted, self._stats = settings, host, wanted, stats
+        self._settings, self._host, self._wanted, self._stats = own, host, wanted, stats
         self._timing, self._clock = timing, timing.clock
         self._loopback_only, self._own_node = is_loopback(host), own_node()
         self._actor: Any = ray.remote(num_cpus=0)(FeederActor)

@@ -85,7 +85,7 @@ class FeederStats:
     def recent_stages(self) -> dict[str, dict[str, float]]:
         """The calls of each stage of a read, and the seconds they took."""
         before, now = self._samples[0], self._samples[-1]
-        pairs = {stage: (before.get(stage) or Histogram(), now.get(stage) or Histogram()) for stage in READ_STAGES}
+        pairs = {stage: (before.get(stage, Histogram()), now.get(stage, Histogram())) for stage in READ_STAGES}
         return {
             stage: {"calls": sum(new.buckets) - sum(old.buckets), "seconds": new.seconds - old.seconds}
             for stage, (old, new) in pairs.items()
