@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from accelerate import DistributedType, PartialState
+from peft import LoraConfig, get_peft_model
 from transformers import TrainerCallback, TrainingArguments
 
 import headrace
@@ -211,6 +212,12 @@ def misuse(job, folder):
     leaky = transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=64, hidden_size=16, n_layer=1, n_head=2))
     with pytest.raises(headrace.UsageError, match="BloomForCausalLM lets one row"):
         trainer_for(packed, folder, model=leaky).train()
+    adapted = get_peft_model(leaky, LoraConfig(target_modules="all-linear"))
+    for use in HeadraceTrainer.train, HeadraceTrainer.evaluate:
+        with pytest.raises(headrace.UsageError, match="PeftModel lets one row"):
+            use(trainer_for(packed, folder, model=adapted))
+    with pytest.raises(headrace.UsageError, match="`include_for_metrics` do not work"):
+        trainer_for(job, folder, compute_metrics=dict, include_for_metrics=["inputs"], eval_strategy="epoch")
     stock = transformers.Trainer(tiny_model(), trainer_for(job, folder).args, train_dataset=headrace.Loader(job))
     with pytest.raises(headrace.UsageError, match="inside a DataLoader"):
         stock.train()

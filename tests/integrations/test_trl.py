@@ -158,6 +158,11 @@ def honoured(model, folder):
     trainer = trainer_for(model, folder, max_steps=12)
     assert (trainer.train(resume_from_checkpoint=True).global_step, trainer.state.epoch) == (12, 1.2)
 
+    held_out = {"sources": {"train": {"holdout": {"valid": 4}}}}
+    trainer = trainer_for(model, folder, {"max_tokens": 64, "shapes": 2}, held_out, max_steps=1, eval_strategy="steps")
+    trainer.train()
+    assert sum(step.rows for step in trainer.eval_dataset) == 4 and trainer.evaluate()["eval_loss"] > 0
+
     trainer = trainer_for(model, folder, max_steps=2, job={"lr": {"schedule": "linear"}})
     trainer.train()
     assert [entry["learning_rate"] for entry in trainer.state.log_history[:-1]] == [0.3, 0.15]

@@ -51,9 +51,16 @@ def check_arguments(trainer: Trainer, loader: Loader) -> None:
         warn("`neftune_noise_alpha` is divided by the root of a batch's width, so packed batches get less noise")
 
 
+def check_metrics(trainer: Trainer) -> None:
+    if trainer.compute_metrics and (trainer.args.batch_eval_metrics or trainer.args.include_for_metrics):
+        raise UsageError("`batch_eval_metrics` and `include_for_metrics` do not work on a job's sets; turn them off")
+
+
 def warn_of_unused(trainer: Trainer, job: Job, sets: Iterable[Any]) -> None:
     """`sets` are for evaluation. An ordinary data set among them is still loaded in the Trainer's own way."""
     args, ordinary = trainer.args, any(not isinstance(each, Evaluation) for each in sets)
+    if args.eval_strategy != "no" and not ordinary:
+        check_metrics(trainer)  # now, and not hours later at the first evaluation
     strategy = args.train_sampling_strategy
     unused = [
         Unused("per_device_train_batch_size", "`batch` sets the limits; remove it"),

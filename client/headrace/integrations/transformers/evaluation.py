@@ -16,8 +16,8 @@ from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
 from headrace._wire.frames import Array
 from headrace.batch import Batch
-from headrace.errors import UsageError
 from headrace.integrations.evaluation import mean_loss
+from headrace.integrations.transformers.arguments import check_metrics
 from headrace.integrations.transformers.bases import Base
 from headrace.loader import Evaluation
 
@@ -36,8 +36,7 @@ def evaluate_steps(
 ) -> EvalLoopOutput:
     args, model = trainer.args, trainer.model
     loss_only = args.prediction_loss_only if loss_only is None else loss_only
-    if trainer.compute_metrics and (args.batch_eval_metrics or args.include_for_metrics):
-        raise UsageError("`batch_eval_metrics` and `include_for_metrics` do not work on a job's sets; turn them off")
+    check_metrics(trainer)
     trainer.callback_handler.eval_dataloader = steps
     parts: list[Part] = []
     rows, has_loss = 0, True

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel, Trainer, TrainingArguments
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint, unwrap_peft_model
 
 from headrace import optim
 from headrace._wire.protocol import IGNORED_LABEL
@@ -109,10 +109,8 @@ class HeadraceTrainer(Trainer):
 
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         step: Step = inputs
-        if self.checks_packing and any("cu_seq_lens_q" in batch for batch in step):
-            self.checks_packing = False
-            if isinstance(self.accelerator.unwrap_model(self.model), PreTrainedModel):
-                check_packing(self.model)  # type: ignore[arg-type]
+        if any("cu_seq_lens_q" in batch for batch in step):
+            self._check_packing()
         for batch in step:
             self._base.convert(batch)
         losses = []
@@ -155,6 +153,9 @@ class HeadraceTrainer(Trainer):
             return super().evaluation_loop(dataloader, description, *rest)
         # On no data, the Trainer's own loop only gets the model ready.
         super().evaluation_loop([], description, *rest)  # type: ignore[arg-type]
+        job = self.loader.job
+        if dataloader.name in job.eval and job.eval_batch_of(job.eval[dataloader.name]).layout == "packed":
+            self._check_packing()
         return evaluate_steps(self, self._base, dataloader, self.loader.rank, *rest)
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
@@ -206,6 +207,12 @@ class HeadraceTrainer(Trainer):
         if self.compute_loss_func:
             self.compute_loss_func = _with_count(self.compute_loss_func, self._loss_shifts_labels)
         follow_epochs(self.callback_handler, loader)
+
+    def _check_packing(self) -> None:
+        if self.checks_packing:
+            self.checks_packing = False
+            if isinstance(unwrap_peft_model(self.accelerator.unwrap_model(self.model)), PreTrainedModel):  # type: ignore[no-untyped-call]
+                check_packing(self.model)  # type: ignore[arg-type]
 
     def _steps_to_run(self) -> int:
         steps, epochs = steps_to_run(self.loader, self.args.max_steps), self.args.num_train_epochs
