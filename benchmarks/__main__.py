@@ -15,6 +15,7 @@ ALL = [
     "preparation",
     "metrics_cost",
     "training",
+    "fine_tuning",
     "chaos",
 ]
 

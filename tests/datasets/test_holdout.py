@@ -36,18 +36,17 @@ def test_every_row_is_on_one_side_and_the_sizes_hold(tmp_path, address):
 
 def test_the_rows_that_are_held_out_never_change(tmp_path):
     rows = [row | {"note": f"é{n}", "flag": n % 2 == 0} for n, row in enumerate(rows_of(60))]
-    assert sides(job_of(write_parquet(tmp_path / "a.parquet", rows), {"valid": 0.1}))["valid"] == [
-        9,
-        15,
-        21,
-        35,
-        36,
-        48,
-        50,
-        51,
-        53,
-        54,
-    ]
+    found = sides(job_of(write_parquet(tmp_path / "a.parquet", rows), {"test": 3, "valid": 0.1}))
+    assert (found["valid"], found["test"]) == ([9, 15, 21, 35, 36, 50, 51, 53, 54], [6, 38, 43])
+
+
+def test_neither_the_order_of_the_sets_nor_the_type_of_a_number_moves_a_row(tmp_path):
+    def held(name, scores, holdout):
+        return sides(job_of(write_parquet(tmp_path / name, {"score": scores}), holdout))
+
+    sets, fractions = {"a": 0.1, "b": 7, "c": 0.2}, [n / 10 for n in range(200)]
+    assert held("a.pq", list(range(200)), sets) == held("b.pq", [*map(float, range(200))], dict(reversed(sets.items())))
+    assert held("c.pq", fractions, sets) == held("d.pq", pa.array(fractions, pa.float32()), sets)
 
 
 def test_a_share_keeps_its_rows_under_another_seed_format_or_more_files(tmp_path):
@@ -103,6 +102,7 @@ def test_rotating_files_are_evaluated_together(tmp_path):
 def test_a_ramp_that_cuts_evaluation_rows_otherwise_moves_none_to_training(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": f"{n} {own}"} for n, own in enumerate(sentences(200, 40))])
     job = job_of(path, {"valid": 0.3}, tokenizer=BERT, columns={"input_ids": {"text": "text"}}, too_long="truncate")
+    assert "another limit would divide them anew" in warnings_of(job | {"batch": {"max_tokens": 16}})
     found = sides(job | {"batch": {}, "ramp": {"of": "max_tokens", "start": 16, "end": 256}})
     assert sorted(found["train"] + found["valid"]) == list(range(200))
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tokenizers
 
 import headrace
 from headrace_server.ingest.files import Roots
@@ -59,6 +60,17 @@ def test_a_revision_keeps_the_commit_of_its_first_open(hub, files_of, tmp_path, 
     with headrace.Loader(job, state=state) as resumed, pytest.warns(headrace.HeadraceWarning, match="moved on"):
         assert [step[0]["n"].item() for step in resumed] == expected[1:]
     assert column("n", f"{SET}/data/train-*") == [10, 11, 12]
+
+
+def test_a_tokenizer_in_a_data_set_is_pinned_too(hub, tmp_path):
+    def push(vocabulary):
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
+        hub.commit("org/name", {"tokenizer.json": tokenizer.to_str().encode()})
+
+    path, keys = write_jsonl(tmp_path / "a.jsonl", [{"text": "a"}]), {"columns": {"input_ids": {"text": "text"}}}
+    for number in 1, 2:
+        push({"?": 0, "a": number})
+        assert column("input_ids", path, tokenizer=f"{SET}/tokenizer.json", **keys) == [[1]]
 
 
 def test_row_groups_that_a_filter_rules_out_are_not_fetched(hub, tmp_path):

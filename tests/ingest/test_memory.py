@@ -127,6 +127,8 @@ def test_objects_combine_with_the_other_keys():
         (lambda own: {"a": {"data": own, "columns": ["text"]}}, "has no column 'text'"),
         (lambda own: {"a": {"data": "rows.csv"}}, "found a str; or use `path`"),
         (lambda own: {"a": {"data": []}}, "found an empty list"),
+        (lambda own: {"a": {"data": ["a b"]}}, "found a list of str"),
+        (lambda own: [{"n": b"text"}], "row 0 holds what JSON cannot .bytes"),
         (lambda own: [{"n": 1}, {"n": object()}], "row 1 holds what JSON cannot"),
         (lambda own: {"a": {"data": [{"n": 1}, {"m": 2}], "columns": ["n"]}}, "row 1: it has no field 'n'"),
         (lambda own: pandas.DataFrame({"n": [1, "a", datetime.date.min]}), "to_dict"),
@@ -186,3 +188,49 @@ def test_a_tokenizer_brings_its_added_tokens_and_its_template(name):
 
     bare = served(source | {"tokenizer": tokenizer.backend_tokenizer, "columns": {"input_ids": {"text": "text"}}})
     assert [row["input_ids"] for row in bare] == tokenizer(texts).input_ids
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_class_label_is_read_by_its_names(tmp_path, is_saved):
+    rows = datasets.Dataset.from_dict({"label": [0, 1, 1, 2], "tags": [[0], [1, 0], [1], [0]]})
+    rows = rows.cast_column("label", datasets.ClassLabel(names=["pos", "neg", "mixed"]))
+    rows = rows.cast_column("tags", datasets.Sequence(datasets.ClassLabel(names=["O", "B"])))
+    rows.to_parquet(path := tmp_path / "a.parquet")
+
+    def read(column, **keys):
+        source = ({"path": path} if is_saved else {"data": rows}) | {"columns": {"labels": column}} | keys
+        with headrace.Loader({"sources": {"a": source}, "loss": "rows", "batch": {"max_rows": 9}}) as loader:
+            batch = next(iter(loader))[0]
+        return batch["labels"][batch.row_ids.argsort()].tolist()
+
+    by_name = {"from": "label", "classes": ["neg", "pos", "mixed"]}
+    assert read(by_name) == [1, 0, 0, 2] and read({"from": "tags", "classes": ["B", "O"]})[1] == [0, 1]
+    assert read({"from": "label"}, where={"label": {"not": "neg"}}) == [0, 2]
+    assert read({"from": "label"}, where={"label": {"min": 1}}) == [1, 1, 2]
+    for column, where, cause in [
+        (by_name | {"classes": ["neg", "pos"]}, None, "is a `ClassLabel` that holds 'mixed'"),
+        (by_name, {"label": "good"}, "has the classes 'pos', 'neg', 'mixed', and not 'good'"),
+        (by_name, {"label": {"min": "neg"}}, "by alphabet"),
+    ]:
+        with pytest.raises(headrace.DataError, match=cause):
+            read(column, where=where)
+
+
+def test_a_table_whose_array_changes_never_reaches_the_cache():
+    def job_over(values):
+        return headrace.Job(sources=pa.table({"n": values}), batch={"max_rows": 9})
+
+    job = job_over(values := np.arange(4))
+    values += 10
+    with pytest.raises(headrace.DataError, match="have changed since the job was made"):
+        len(headrace.Loader(job))
+    with headrace.Loader(job_over(np.arange(4))) as loader:
+        assert sorted(next(iter(loader))[0]["n"].tolist()) == [0, 1, 2, 3]
+
+
+def test_values_from_numpy_and_pandas_mean_what_they_print():
+    whens = [pandas.Timestamp("2024-05-01"), pandas.NaT, np.datetime64("2024-05-02T00:00:00.000000000"), pandas.NA]
+    rows = [{"n": n, "score": np.float32(0.7), "when": when} for n, when in enumerate(whens)]
+    source = {"data": rows, "columns": ["n"], "where": {"score": {"min": 0.7}, "when": {"min": "2024-01-01"}}}
+    with headrace.Loader({"sources": {"a": source}, "batch": {"max_rows": 9}}) as loader:
+        assert sorted(next(iter(loader))[0]["n"].tolist()) == [0, 2]

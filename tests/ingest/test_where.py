@@ -12,6 +12,7 @@ from tests.ingest.support import (
     job_of,
     refusal,
     served_by_id,
+    warnings_of,
     write,
     write_arrow,
     write_csv,
@@ -176,3 +177,33 @@ def test_a_date_in_another_spelling_is_not_compared_as_text(tmp_path):
 def test_a_malformed_condition_is_refused_without_the_data(where, cause):
     with pytest.raises(headrace.JobError, match=cause):
         headrace.Job.load(job_of("a.csv", where=where))
+
+
+def ids_where(path, **where):
+    return sorted(served_by_id(path, columns=["n"], where=where))
+
+
+def test_the_largest_integers_are_told_apart(tmp_path):
+    ids = pa.array([2**64 - 1, 2**64 - 2, 3], pa.uint64())
+    path = write_parquet(tmp_path / "a.parquet", {"n": [0, 1, 2], "id": ids})
+    assert ids_where(path, id=[2**64 - 1, 3, -1, 2.5]) == [0, 2]
+
+
+def test_a_cell_that_spells_nan_is_missing(tmp_path):
+    path = write(tmp_path / "a.csv", "n,score,name\n0,NaN,Nan\n1,4,b\n")
+    assert ids_where(path, score={"min": 3}) == [1] and ids_where(path, name="Nan") == [0]
+
+
+def test_values_that_differ_only_in_case_or_spaces_are_warned_of(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"n": n, "lang": own} for n, own in enumerate(["en", "EN", "en ", "de"])])
+    assert ids_where(path, lang="en") == [0]
+    assert (
+        "in 2 of 4 rows" in (told := warnings_of(job_of(path, where={"lang": "en"})))
+        and "only by case or spaces" in told
+    )
+
+
+def test_ordered_categories_have_no_bounds_by_alphabet(tmp_path):
+    grades = pa.DictionaryArray.from_arrays([0, 1, 2], ["low", "medium", "high"], ordered=True)
+    path = write_parquet(tmp_path / "a.parquet", {"n": [0, 1, 2], "grade": grades})
+    assert "by alphabet" in refusal(path, where={"grade": {"min": "medium"}})

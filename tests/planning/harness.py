@@ -54,7 +54,7 @@ class Planned:
             bounds = offsets_of((parts or {}).get(name, [len(own)])).tolist()
             shards = [Shard(a, b - a, int(own[a:b].sum())) for a, b in itertools.pairwise(bounds)]
             indexed[name] = IndexedSource(
-                self.indexes[name], shards, key=name, longest=int(own.max()), columns=self.columns[name]
+                self.indexes[name], shards, key=name, longest=int(own.max(initial=0)), columns=self.columns[name]
             )
         self.plan = ORDERS[order](self.job, ranks, indexed, memoize=SizedLruCache(2**30).get, smallest_window=window)
         self.catalog, self.schedule = self.plan.catalog, self.plan.schedule

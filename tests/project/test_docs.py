@@ -16,13 +16,14 @@ from tests.support.data import random_lengths, write_tokens
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+RUN_WITH_ADAPTERS = ["trainers.md", "trl.md", "tutorial.md"]  # by tests/integrations/test_docs.py
 
 
-def examples(language, leave_out=""):
+def examples(language, leave_out=()):
     return [
         pytest.param(code, id=f"{page.stem}-{number}")
         for page in PAGES
-        if page.name != leave_out
+        if page.name not in leave_out
         for number, code in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.M))
     ]
 
@@ -37,7 +38,7 @@ class Model(torch.nn.Module):
         return self
 
 
-@pytest.mark.parametrize("code", examples("python", leave_out="trainers.md"))  # those run beside the adapters' tests
+@pytest.mark.parametrize("code", examples("python", leave_out=RUN_WITH_ADAPTERS))
 def test_python_runs(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_tokens(tmp_path / "data/train.parquet", random_lengths(2000))
@@ -48,7 +49,7 @@ def test_python_runs(code, tmp_path, monkeypatch):
     assert names["model"] is not model or before.equal(model.scores.weight) != ("optimizer.step()" in code)
 
 
-@pytest.mark.parametrize("text", examples("yaml", leave_out="monitoring.md"))  # that is Prometheus's
+@pytest.mark.parametrize("text", examples("yaml", leave_out=["monitoring.md"]))  # that is Prometheus's
 def test_yaml_is_a_job_or_a_part_of_one(text, tmp_path):
     keys = yaml.safe_load(text)
     if not keys.keys() <= headrace.Job.model_fields.keys():

@@ -4,7 +4,7 @@ A job travels as JSON, so each object becomes a URL, and a loader without a serv
 The URL of rows or of a tokenizer is a hash of its content, which lets a second run find them in the cache.
 """
 
-import functools
+import datetime
 import itertools
 import json
 import sys
@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import xxhash
-from pydantic_core import PydanticSerializationError, to_json
+from pydantic_core import to_jsonable_python
 
 MEMORY = "memory://"
 TABLE_FILE, JSON_FILE, FUNCTION_FILE = "rows.table", "rows.json", "function"
+FEATURES = b"huggingface"  # the key of a schema's metadata under which `datasets` keeps the names of classes
 # The rows of a shuffled data set lie in all of its record batches, so many are gathered at once.
 PART_BYTES = 32 * 2**20
 
@@ -43,7 +44,8 @@ class Handle(str):
 
     def __new__(cls, key: str, files: Mapping[str, File], name: str = "") -> "Handle":
         handle = super().__new__(cls, f"{MEMORY}{key}/{name}".rstrip("/"))
-        handle.folder = folders.setdefault(key, Folder(files))
+        handle.folder = folders.setdefault(key, Folder())
+        handle.folder.update(files)  # an older table with this hash may have been changed since
         return handle
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -58,7 +60,8 @@ class TableRows:
     """The rows of an Arrow table, or those at some indices, as `datasets` keeps a `select`, `filter` or `shuffle`."""
 
     def __init__(self, table: pa.Table, indices: Any = None) -> None:
-        self.table, self._indices = table.replace_schema_metadata(None), indices
+        features = (table.schema.metadata or {}).get(FEATURES)
+        self.table, self._indices = table.replace_schema_metadata(features and {FEATURES: features}), indices
         self.count = len(table if indices is None else indices)
         # A power of two, so that equal rows in other record batches mostly give the same hash.
         self.part_rows = 1 << max(1, PART_BYTES * len(table) // max(1, table.nbytes)).bit_length() - 1
@@ -69,6 +72,18 @@ class TableRows:
             own = slice(first, min(stop, first + self.part_rows))
             part = table[own] if self._indices is None else _gathered(table, self._indices[own])
             yield from part.combine_chunks().to_batches()
+
+    def digest(self) -> tuple[str, int]:
+        """A hash of the rows, and about their size."""
+        # Reading all of a table in order is faster than gathering a large part of it.
+        is_large_part = self._indices is not None and 0 < len(self.table) <= 8 * self.count
+        rows, sink = TableRows(self.table) if is_large_part else self, _HashingFile()
+        with pa.ipc.new_stream(sink, rows.table.schema) as writer:
+            for batch in rows.batches(0, rows.count):
+                writer.write_batch(batch)
+        if is_large_part:
+            sink.hash.update(self._indices.tobytes())
+        return sink.hash.hexdigest(), sink.size * max(1, self.count) // max(1, rows.count)
 
 
 def is_data(given: Any) -> bool:
@@ -84,11 +99,8 @@ def data_handle(given: Any) -> Handle:
     if isinstance(given, list | tuple) and is_data(given):
         content = b"[" + b",\n".join(itertools.starmap(_as_json, enumerate(given))) + b"]"
         return Handle(xxhash.xxh3_128_hexdigest(content), {JSON_FILE: File(content, len(content))}, JSON_FILE)
-    rows, sink = _table_rows(given), _HashingFile()
-    with pa.ipc.new_stream(sink, rows.table.schema) as writer:
-        for batch in rows.batches(0, rows.count):
-            writer.write_batch(batch)
-    return Handle(sink.hash.hexdigest(), {TABLE_FILE: File(rows, sink.size)}, TABLE_FILE)
+    key, size = (rows := _table_rows(given)).digest()
+    return Handle(key, {TABLE_FILE: File(rows, size)}, TABLE_FILE)
 
 
 def tokenizer_handle(given: Any) -> Handle:
@@ -140,14 +152,16 @@ def _table_rows(given: Any) -> TableRows:
     if _is(given, "datasets", "IterableDataset"):
         raise ValueError("planning needs every row's length, so load the data set without `streaming`, or use `path`")
     if not _is(given, "datasets", "Dataset"):
-        found = "an empty list" if isinstance(given, list) and not given else f"a {type(given).__name__}"
+        found = f"a {type(given).__name__}"
+        if isinstance(given, list):
+            found = f"a list of {type(given[0]).__name__}" if given else "an empty list"
         raise ValueError(f"expected a Dataset, a Table, a DataFrame or a list of dicts, found {found}; or use `path`")
     if given.format["type"] == "custom":
         raise ValueError("the data set has a `set_transform`, which its stored rows lack; apply that with `map`")
     names = given.column_names if given.format["output_all_columns"] else given.format["columns"]
     indices = None if given._indices is None else given._indices.column(0).to_numpy().astype(np.int64)
     table = given.data.table.select([name for name in given.column_names if name in names])
-    return TableRows(table, indices)
+    return TableRows(table.replace_schema_metadata(given.features.arrow_schema.metadata), indices)
 
 
 def _gathered(table: pa.Table, indices: Any) -> pa.Table:
@@ -162,18 +176,28 @@ def _gathered(table: pa.Table, indices: Any) -> pa.Table:
 
 def _as_json(number: int, row: Any) -> bytes:
     try:
-        return _encode(dict(row) if isinstance(row, Mapping) else row)
-    except PydanticSerializationError as error:
+        return _encode(row).encode()
+    except (TypeError, ValueError) as error:
         raise ValueError(f"row {number} holds what JSON cannot ({error}); convert or remove that field") from None
 
 
-def _as_list(value: Any) -> Any:
-    if not hasattr(value, "tolist"):
-        raise TypeError(f"a {type(value).__name__}")
-    return value.tolist()
+def _as_plain(value: Any) -> Any:
+    if _is(value, "pandas.api.typing", "NAType", "NaTType"):
+        return None
+    if isinstance(value, np.datetime64):
+        return None if np.isnat(value) else str(value)
+    if isinstance(value, np.floating):
+        return float(str(value))  # 0.7, and not 0.699999988
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    if isinstance(value, bytes | bytearray):
+        raise TypeError("bytes")
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else to_jsonable_python(value)
 
 
-_encode = functools.partial(to_json, inf_nan_mode="constants", fallback=_as_list)
+_encode = json.JSONEncoder(default=_as_plain, separators=(",", ":")).encode
 
 
 class _HashingFile:

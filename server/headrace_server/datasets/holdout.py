@@ -1,6 +1,7 @@
 """`holdout`: divides a source's rows by a hash of their served values, so that equal rows fall on one side.
 
 Each evaluation set takes a range of hashes, and training takes the rest. Which rows those are is a stored format.
+Shares come first, since the range of a number of rows moves with the data, and `valid` before `test`.
 """
 
 import functools
@@ -31,6 +32,11 @@ HASHES = 2**63
 # Hashing takes some tens of bytes for each value.
 PART_VALUES = 2**19
 
+CUT_ROWS = (
+    "`holdout` sees rows as this tokenizer cut them, so another limit would divide them anew; "
+    "keep `max_length` set and unchanged between runs that you compare"
+)
+
 Holdout = Mapping[str, int | float]  # a number of rows or a share, by evaluation set
 
 
@@ -38,6 +44,7 @@ def held_out_contents(
     cache: Cache, name: str, listing: Listing, holdout: Holdout, side: str | None, only_lists: bool, runner: TaskRunner
 ) -> Contents:
     """The rows of one evaluation set, or with no `side` those that are left for training."""
+    holdout = dict(sorted(holdout.items(), key=lambda own: (isinstance(own[1], float), own[0]), reverse=True))
     keys = {own: key_of(contents_key(listing), holdout, only_lists, own) for own in (*holdout, None)}
     if (found := cache.load("contents", keys[side], Contents)) and all_present(cache, found.blocks):
         cache.touch("contents", keys[side])
@@ -63,6 +70,8 @@ def held_out_contents(
             raise DataError(f"`holdout` {what} of the {rows:,} rows, of which equal ones stay together; {remedy}")
     # What reading the files showed is told once, for the source.
     quiet: dict[str, Any] = vars(Findings(filled=whole.filled)) | {"shard_blocks": [len(whole.blocks)]}
+    if any(own.text and own.text.truncate for own in (listing.recipe.columns or {}).values()) and whole.truncated:
+        whole = replace(whole, remarks=whole.remarks | {CUT_ROWS: whole.truncated})
     made = {own: replace(whole, blocks=blocks, **(quiet if own else {})) for own, blocks in sides.items()}
     for own, contents in made.items():
         cache.save("contents", keys[own], contents)
@@ -76,12 +85,19 @@ def row_hashes(columns: Mapping[str, Column]) -> Seeds:
 
 def _column_hashes(column: Column) -> Seeds:
     values = column.values
-    words = (values.astype(np.float64) + 0.0 if values.dtype.kind == "f" else values.astype(np.int64)).view(np.uint64)
+    words = (_float_words(values) if values.dtype.kind == "f" else values.astype(np.int64)).view(np.uint64)
     if column.lengths is None:
         return derived(words, 0)
     sizes = column.lengths.astype(np.int64) * (column.type.features or 1)
     totals = np.append(np.uint64(0), np.cumsum(derived(words, expand_ranges(np.zeros_like(sizes), sizes))))
     return derived(np.diff(totals[offsets_of(sizes)]), sizes)
+
+
+def _float_words(values: Array) -> Array:
+    """A whole number counts as an integer, as one fraction in a new file makes floats of a column of integers."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        is_whole = (values == np.floor(values)) & (np.abs(values, dtype=np.float64) < 2**63)
+        return np.where(is_whole, values.astype(np.int64), values.astype(np.float32).astype(np.float64).view(np.int64))
 
 
 def _hashes_in(cache: Cache, types: Types, block: Block) -> tuple[Array, Seeds]:

@@ -135,7 +135,7 @@ def _shards(by_shard: list[list[BlockIndex]], rules: RowRules) -> list[Shard]:
             why = [f"{count:,} {reasons.get(reason, f'are {reason}')}" for reason, count in counts.items()]
             raise DataError(
                 f"{f'entry {number} of `path`' if len(by_shard) > 1 else 'it'} is empty once rows are skipped: "
-                f"{', '.join(why) or 'no row has a token'}; check `max_length`, `loss` and the labels"
+                f"{', '.join(why) or 'no row has a token'}; check `max_length`, `loss`, `where` and the labels"
             )
         shards.append(Shard(first, rows, sum(index.tokens for index in indexes)))
         first += rows

@@ -6,6 +6,7 @@ format, so the cells of a CSV file are compared as the numbers, booleans or date
 
 import contextlib
 import datetime
+import functools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +19,7 @@ import pyarrow.compute as pc
 
 from headrace_server.core.arrays import Array
 from headrace_server.ingest.conversion import arrays, cells, objects
-from headrace_server.ingest.raw_batch import ColumnError, RawBatch, RowError, brief, listed
+from headrace_server.ingest.raw_batch import ColumnError, Findings, RawBatch, RowError, brief, listed
 from headrace_server.ingest.recipe import Condition
 
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?$"
@@ -32,14 +33,18 @@ DAY_MICROSECONDS = 86_400 * 10**6
 RangeOf = Callable[[str], tuple[Any, Any]]
 
 
-def matching(rows: RawBatch, where: Mapping[str, Condition], decimal: str) -> tuple[Array, list[str]]:
-    """Whether each row meets all conditions, and the fields in which some row has a value."""
-    kept, filled = np.ones(len(rows), bool), []
+def matching(rows: RawBatch, where: Mapping[str, Condition], decimal: str) -> tuple[Array, Findings]:
+    """Whether each row meets all conditions."""
+    kept, filled, remarks = np.ones(len(rows), bool), [], {}
     for name, condition in where.items():
         if (values := rows.get(name)) is None and not rows.is_sparse:
             raise ColumnError(f"`where` names the field {name!r}, and the rows have only {listed(rows.fields)}")
         try:
             array, are_cells = _as_array([None] * len(rows) if values is None else values, rows.are_cells)
+            array = _as_compared(array, condition, are_cells, rows.class_names.get(name), getattr(values, "type", None))
+            if count := _count_near_misses(array, condition):
+                remedy = "list that spelling too if you mean it"
+                remarks[f"the field {name!r} differs from a value in `where` only by case or spaces; {remedy}"] = count
             present = np.flatnonzero(~arrays.to_numpy(array.is_null(nan_is_null=True)))
             met = np.full(len(rows), condition.takes_missing)
             if len(present):
@@ -53,7 +58,7 @@ def matching(rows: RawBatch, where: Mapping[str, Condition], decimal: str) -> tu
         except ColumnError as error:
             raise ColumnError(f"the field {name!r} of `where` {error}") from None
         kept &= met
-    return kept, filled
+    return kept, Findings(filled=filled, remarks=remarks)
 
 
 def may_match(condition: Condition, extremes: pa.Array, has_nulls: bool) -> bool:
@@ -91,6 +96,36 @@ def _as_array(values: Any, are_cells: bool) -> tuple[pa.Array, bool]:
     return array.cast(pa.float32()) if array.type == pa.float16() else array, are_cells
 
 
+def _as_compared(
+    array: pa.Array, condition: Condition, are_cells: bool, names: list[str] | None, stored: pa.DataType | None
+) -> pa.Array:
+    are_numbers = _are_numbers(tuple(condition.terms))
+    has_bounds = condition.least is not None or condition.most is not None
+    by_name = bool(names) and not are_numbers and pa.types.is_integer(array.type)
+    if has_bounds and (by_name or (getattr(stored, "ordered", False) and arrays.is_text(array.type))):
+        raise ColumnError("holds classes, and `min` and `max` would compare their names by alphabet; list the values")
+    if names and by_name:
+        if unknown := [term for term in condition.terms if term not in names]:
+            raise ColumnError(f"has the classes {listed(names)}, and not {brief(unknown[0])}")
+        return pa.array(names).take(pc.index_in(array.cast(pa.int64()), pa.array(range(len(names)))))
+    if are_cells and are_numbers and arrays.is_text(array.type):
+        return pc.if_else(pc.equal(pc.utf8_lower(array), "nan"), None, array)
+    return array
+
+
+def _count_near_misses(array: pa.Array, condition: Condition) -> int:
+    terms = [*(condition.among or ()), *condition.excluded]
+    if not arrays.is_text(array.type) or not (terms := [own for own in terms if own.lower() not in _TRUTHS]):
+        return 0
+    exact = pa.array(terms, array.type)
+    return int(pc.sum(pc.and_not(pc.is_in(cells.folded(array), cells.folded(exact)), pc.is_in(array, exact))).as_py())
+
+
+@functools.lru_cache(64)
+def _are_numbers(terms: tuple[str, ...]) -> bool:
+    return all(re.match(_NUMBER, term) for term in terms)
+
+
 def _meets(array: pa.Array, condition: Condition, decimal: str | None) -> Array:
     """For values that are all present. `decimal` is given if strings are cells, and so may spell numbers."""
     bounds = [term for term in (condition.least, condition.most) if term is not None]
@@ -100,7 +135,10 @@ def _meets(array: pa.Array, condition: Condition, decimal: str | None) -> Array:
         elif numbers := [term for term in bounds if re.match(_NUMBER, term)]:
             if decimal is None:
                 raise ColumnError(f"holds text, such as {brief(array[0].as_py())}, and {numbers[0]} is a number")
-            array = cells.parsed(array, decimal)
+            try:
+                array = cells.parsed(array, decimal)
+            except RowError as error:  # its remedy is for a column that is served
+                raise RowError(error.rows, f"{error.reason.rpartition(';')[0]}; correct it") from None
         else:
             return _text_meets(array, condition, decimal)
     if bounds and array.type == pa.bool_():
@@ -108,11 +146,9 @@ def _meets(array: pa.Array, condition: Condition, decimal: str | None) -> Array:
     values, range_of = _numeric(array)
 
     def among(terms: Sequence[str]) -> Array:
-        ranges = list(map(range_of, terms))
-        found = np.isin(values, [low for low, high in ranges if low == high])
-        for low, high in ranges:
-            found |= low < high and (values >= low) & (values <= high)
-        return found
+        lows, highs = _ranges(tuple(terms), array.type)
+        begun = lows.searchsorted(values, "right")
+        return (begun > 0) & (values <= highs[begun - 1]) if len(lows) else np.zeros(len(values), bool)
 
     met: Array = ~among(condition.excluded)
     met &= condition.among is None or among(condition.among)
@@ -139,6 +175,18 @@ def _text_meets(texts: pa.Array, condition: Condition, decimal: str | None) -> A
     met &= condition.least is None or arrays.to_numpy(pc.greater_equal(texts, condition.least))
     met &= condition.most is None or arrays.to_numpy(pc.less_equal(texts, condition.most))
     return met
+
+
+@functools.lru_cache(64)
+def _ranges(terms: tuple[str, ...], kind: pa.DataType) -> tuple[Array, Array]:
+    """In order and in the field's own type, each start with the farthest end so far. A list may have many thousands."""
+    values, range_of = _numeric(pa.array([], kind))
+    ranges = sorted((low, high) for low, high in map(range_of, terms) if low <= high)
+    if values.dtype.kind in "iu":
+        limits = np.iinfo(values.dtype)
+        ranges = [(low, high) for low, high in ranges if limits.min <= low and high <= limits.max]
+    lows, highs = np.array(ranges, values.dtype).reshape(-1, 2).T
+    return lows.copy(), np.maximum.accumulate(highs)
 
 
 def _numeric(array: pa.Array) -> tuple[Array, RangeOf]:

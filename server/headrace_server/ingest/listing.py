@@ -34,7 +34,8 @@ def list_source(
     shards = [find_files(roots, own, ignored, matches) for own in entries]
     if source.aligned:
         shards = [grouped(files, source.aligned, roots) for files in shards]
-    vocabulary, tokenizer_files = find_vocabulary(source, roots, cache)
+    pinned = {key: revisions.pinned(own) for key in ("tokenizer", "chat_template") if (own := getattr(source, key))}
+    vocabulary, tokenizer_files = find_vocabulary(source.model_copy(update=pinned), roots, cache)
     transform = find_transform(source.transform) if source.transform else None
     recipe = build_recipe(source, vocabulary, transform, widest, loss)
     locations = {file.name: file.location for files in shards for file in files}

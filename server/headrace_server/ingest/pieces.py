@@ -159,7 +159,7 @@ def _convert_valid_rows(
     skip_all(rows.unread)
     if recipe.where and (found := on_valid_rows(lambda own: matching(own, recipe.where, recipe.reading.decimal))):
         absences[np.flatnonzero(absences == 0)[~found[0]]] = ABSENCES["filtered"]
-        findings.append(Findings(filled=found[1]))
+        findings.append(found[1])
     skip_all(rows.incomplete)
     converted = on_valid_rows(lambda own: convert(own, recipe, encoder))
     if converted and not converted.columns:

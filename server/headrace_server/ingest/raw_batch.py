@@ -1,5 +1,8 @@
 """Rows on their way from a file to a block, and what can be wrong with one."""
 
+import contextlib
+import functools
+import json
 import reprlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,6 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from headrace.job.memory import FEATURES
 from headrace_server.core.arrays import Array
 
 # One field's values: an Arrow array, or a list of what JSON holds.
@@ -73,13 +77,15 @@ class RawBatch:
     is_sparse: bool = False  # the format has no schema, so a field that these rows lack may be in others
     incomplete: dict[int, str] = field(default_factory=dict)  # rows that lack a field, and are broken unless filtered
     is_filtered: bool = False  # the file's statistics show that no row meets `where`, so none was read
+    class_names: dict[str, list[str]] = field(default_factory=dict)  # of the fields that are a `ClassLabel`
 
     def __len__(self) -> int:
         return len(self.places)
 
     @classmethod
     def of(cls, batch: pa.RecordBatch, first_row: int) -> "RawBatch":
-        return cls(dict(zip(batch.schema.names, batch.columns)), np.arange(first_row, first_row + batch.num_rows))
+        fields, places = dict(zip(batch.schema.names, batch.columns)), np.arange(first_row, first_row + batch.num_rows)
+        return cls(fields, places, class_names=_class_names((batch.schema.metadata or {}).get(FEATURES)))
 
     def place(self, position: int) -> str:
         return f"{self.unit} {self.places[position]}"
@@ -107,6 +113,18 @@ class RawBatch:
         if isinstance(values, pa.StructArray) and (number := values.type.get_field_index(inner)) >= 0:
             return values.flatten()[number]
         return None
+
+
+@functools.lru_cache(8)
+def _class_names(metadata: bytes | None) -> dict[str, list[str]]:
+    found = {}
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):  # the rows can be read without
+        for name, feature in json.loads(metadata or "")["info"]["features"].items():
+            inner = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+            # Names that are all numbers could not be told from the ids.
+            if inner.get("_type") == "ClassLabel" and not all(own.isdigit() for own in inner["names"]):
+                found[name] = inner["names"]
+    return found
 
 
 def _take(array: pa.Array, positions: Array) -> pa.Array:

@@ -181,7 +181,7 @@ def check_resume(run: Run, now: Identity, saved: Identity, step: int) -> list[st
         if own.data != after[name].data and name not in corrected:
             raise StateError(
                 f"source {name!r} holds other data or columns than when the state was saved; "
-                "restore them, or start a new run"
+                "restore them, and any `where` or `holdout`, or start a new run"
             )
     old, new = _past(saved, before, clock), _past(now, after, clock)
     for key in {**old, **new}:

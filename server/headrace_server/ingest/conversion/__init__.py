@@ -3,13 +3,16 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
+from headrace._wire.protocol import IGNORED_LABEL
 from headrace.job.roles import IDS, LABELS, beside, is_ids
 from headrace_server.core.columns import Column
-from headrace_server.ingest.conversion import arrays, masks, objects, words
+from headrace_server.ingest.conversion import arrays, cells, masks, objects, words
 from headrace_server.ingest.conversion.filling import filled
 from headrace_server.ingest.conversion.untokenized import read_column
 from headrace_server.ingest.raw_batch import ColumnError, Findings, RawBatch, RowError, Values, listed
@@ -35,7 +38,7 @@ def convert(rows: RawBatch, recipe: Recipe, encoder: Encoder | None) -> Converte
         # Where nothing says that a field exists, rows that lack it have it as null.
         values = _field(rows, column.fields[0]) if recipe.columns else rows.fields.get(name, [None] * len(rows))
         with _naming_column(column.fields, chosen=bool(recipe.columns)):
-            made, margins[name] = read_column(name, values, column, recipe, rows)
+            made, margins[name] = read_column(name, values, _with_stored_ids(column, rows), recipe, rows)
         if made:
             columns[name] = made
         else:
@@ -117,9 +120,23 @@ def _tokenized_words(
     labels, counts = {}, np.fromiter(map(len, split), np.int64)
     for name, own in labelled.items():
         with _naming_column(own.fields):
-            made = words.on_first_tokens(words.word_labels(_field(rows, own.fields[0]), own), counts, firsts)
+            by_word = words.word_labels(_field(rows, own.fields[0]), _with_stored_ids(own, rows))
+            made = words.on_first_tokens(by_word, counts, firsts)
             labels[name] = arrays.as_dtype(made, own.dtype or recipe.settled.get(name))
     return encoded, labels
+
+
+def _with_stored_ids(column: ColumnRecipe, rows: RawBatch) -> ColumnRecipe:
+    """A `ClassLabel` stores ids, in an order that may not be that of `classes`."""
+    names = rows.class_names.get(column.fields[0])
+    if not names or not column.classes or all(own.lstrip("-").isdigit() for own in column.classes):
+        return column
+    try:
+        numbers = cells.class_numbers(pa.array(names), column.classes, are_cells=False).to_pylist()
+    except RowError as error:
+        raise ColumnError(f"is a `ClassLabel` that {error.reason}") from None
+    by_id = {str(own): number for own, number in enumerate(numbers)}
+    return replace(column, classes=by_id | {str(IGNORED_LABEL): IGNORED_LABEL})
 
 
 def _obey_masks(name: str, columns: dict[str, Column], rows: RawBatch, recipe: Recipe, remarks: Counter[str]) -> bool:

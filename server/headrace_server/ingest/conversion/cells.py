@@ -156,8 +156,8 @@ def class_numbers(array: pa.Array, classes: Mapping[str, int], are_cells: bool) 
     refuse(array.is_null(), arrays.NULL)
     names, known = arrays.as_text(array).cast(pa.large_string()), pa.array(list(classes), pa.large_string())
     positions = pc.index_in(names, known)
-    if positions.null_count and len(pc.unique(_folded(known))) == len(known):
-        positions = pc.index_in(_folded(names), _folded(known))
+    if positions.null_count and len(pc.unique(folded(known))) == len(known):
+        positions = pc.index_in(folded(names), folded(known))
     remedy = "numbers need no `classes`" if pa.types.is_integer(array.type) else "add it to `classes`"
     refuse(
         positions.is_null(),
@@ -176,5 +176,5 @@ def in_lists(lists: pa.Array, read: Callable[[pa.Array], pa.Array]) -> pa.Array:
         raise RowError(arrays.rows_of(error.rows, lengths), error.reason) from None
 
 
-def _folded(names: pa.Array) -> pa.Array:
+def folded(names: pa.Array) -> pa.Array:
     return pc.utf8_lower(pc.utf8_normalize(pc.utf8_trim_whitespace(names), "NFC"))

@@ -50,7 +50,8 @@ def _needs_spaces(tokenizer: Any) -> bool:
 
     try:
         spaced = ids([" b"])
-        return bool(spaced) and ids(["b"]) != spaced == ids("a b")[-len(spaced) :]
+        is_known = bool(spaced) and spaced != ids([" q"])  # and not the token for what it does not know
+        return is_known and ids(["b"]) != spaced == ids("a b")[-len(spaced) :]
     except Exception:  # a vocabulary with neither these letters nor a token for what it does not know
         return False
 
