@@ -89,7 +89,7 @@ STRATIFIED_GOLDEN = {
     "packed": "67540a86e0dd6937",
     "buckets": "6dc4fb4d0e36f5fa",
     "dropped rows": "57a503a9c3e4fbe2",
-    "dropped tokens": "e80cfb4821f249ce",
+    "dropped tokens": "cf569956b8310c33",
     "dropped buckets": "436583dac53ddde8",
     "ramp": "fcd7c9564999a243",
     "together": "7137f47579fb5968",

@@ -185,3 +185,16 @@ def test_a_world_that_divides_the_planned_one_gets_the_same_batches(world_size):
     for planned, dealt in zip(plan.steps(), plan.steps(world_size)):
         assert sorted(batch.rows for batch in real(dealt)) == sorted(batch.rows for batch in real(planned))
         assert len(dealt[0]) == 8 // world_size
+
+
+def test_a_dropped_remainder_is_about_one_round_where_rows_are_long():
+    lengths, batch = long_tail(10_000, median=600, seed=5), {"max_tokens": 2048, "drop_remainder": True}
+    plan = Planned(lengths, **FAIR, seed=5, epochs=6, batch=batch)
+    dropped = len(lengths) - np.bincount(plan.records["epoch"], plan.records["rows"])
+    assert dropped.max() <= 2 * 6 * len(lengths) / len(plan)
+
+
+def test_one_rank_packs_as_tightly_as_without():
+    job = {"loss": "causal", "batch": {"max_tokens": 1024, "layout": "packed"}}
+    plain, fair = (len(Planned(long_tail(5000), stratify=own, **job)) for own in (False, True))
+    assert fair <= 1.01 * plain

@@ -11,7 +11,7 @@ from headrace_server.core.arrays import Array, Ints, expand_ranges, reduce_piece
 from headrace_server.planning.cutting import bounds_of_runs, cut_greedily, share_out
 from headrace_server.planning.limits import Limits
 from headrace_server.planning.matching import match_rounds
-from headrace_server.planning.packing import pack_by_cost
+from headrace_server.planning.packing import pack, pack_by_cost
 from headrace_server.planning.passes import Entries, Pass
 from headrace_server.planning.randomness import DIGIT_BITS, Key, ascending, descending, permutation, random_digits
 from headrace_server.planning.rounds import Rounds, arrange, longest_first, spread_tail
@@ -30,7 +30,8 @@ def arrange_alike(plan: Pass, rows: Entries, key: Key) -> Rounds:
         return arrange(plan, rows, key)
     order, lengths = _roughly_sorted(rows.lengths, limits, key)
     if limits.packed:
-        packed, sizes = pack_by_cost(lengths, limits, ranks)
+        # On one rank nobody waits, so equal costs would only leave slots empty.
+        packed, sizes = pack(lengths, limits, 1) if plan.stratified == 1 else pack_by_cost(lengths, limits, ranks)
         order = order.take(packed)
     elif limits.fix_row_count(lengths):
         # The short round is a sample too, and not the shortest rows.
@@ -42,7 +43,8 @@ def arrange_alike(plan: Pass, rows: Entries, key: Key) -> Rounds:
         # The longest of the rows from each on. These descend, so they are quick to cut.
         widest = np.ascontiguousarray(np.maximum.accumulate(lengths[::-1])[::-1])
         sizes = cut_greedily(widest, limits)
-        if ranks > 1 and limits.max_cost:
+        # Dropping the remainder relies on fewer rows never making more rounds, which matching does not keep.
+        if ranks > 1 and limits.max_cost and not plan.drop_remainder:
             sizes = match_rounds(widest, sizes, limits, ranks, functools.partial(_places, key))
         if len(sizes) % ranks:
             sizes = share_out(widest, limits, round_up(len(sizes), ranks), sizes)
