@@ -116,3 +116,19 @@ def test_a_batch_serves_as_a_batch_encoding_and_a_loss_function_gets_its_count(r
     weights, loss = on_processes(2, rewriting, reference.job, tmp_path)[0]
     reference.check(weights)
     assert loss == pytest.approx(reference.valid_loss, abs=1e-5)
+
+
+class Gathering(HeadraceTrainer):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        return self.accelerator.gather(super().compute_loss(model, inputs, *args, **kwargs)).mean()
+
+
+def trained_by(job, folder):
+    trainers = [
+        trainer_for(headrace.Loader(job), folder, kind=kind, max_steps=2) for kind in (HeadraceTrainer, Gathering)
+    ]
+    return [(trainer.train(), weights_of(trainer.model))[1] for trainer in trainers]
+
+
+def test_what_one_process_gathers_keeps_its_gradient(reference, tmp_path):
+    np.testing.assert_allclose(*on_processes(1, trained_by, reference.job, tmp_path)[0])

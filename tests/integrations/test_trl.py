@@ -174,11 +174,12 @@ def test_the_arguments_decide_the_job(model_folder, tmp_path):
 
 def stratified(model, folder):
     others = [{"train_sampling_strategy": "sequential"}, {"job": {"curriculum": 1}}, {"job": {"stratify": False}}]
+    others.append({"packing": True, "batch": {"max_tokens": 64}})
     return [trainer_for(model, folder, **settings).loader.job.stratify for settings in [{}, *others]]
 
 
 def test_steps_are_stratified_unless_another_order_is_asked_for(model_folder, tmp_path):
-    assert on_processes(1, stratified, model_folder, tmp_path) == [[True, False, False, False]]
+    assert on_processes(1, stratified, model_folder, tmp_path) == [[True, False, False, False, False]]
 
 
 def not_honoured(model, folder, job):
@@ -195,10 +196,26 @@ def not_honoured(model, folder, job):
         ({"dataset_kwargs": {"skip_prepare_dataset": True}}, "so they need `input_ids`"),
         ({"gradient_accumulation_steps": 2, "job": {"accumulate": 3}}, "is 2, and `accumulate` is 3"),
         ({"num_train_epochs": 2, "job": {"epochs": 4}}, "num_train_epochs is 2"),
+        ({"num_train_epochs": 0.5, "job": {"lr": {"schedule": "linear"}}}, "spans whole epochs"),
         ({"batch": 8192}, "pass a dict"),
     ]:
         with pytest.raises(headrace.UsageError, match=message):
             trainer_for(model, folder, **settings)
+    config = config_of("SFT", folder, gradient_accumulation_steps=2)
+    for owner, name, value in [
+        (lambda own: own, "train_dataset", rows.select(range(4))),
+        (lambda own: own, "data_collator", dict),
+        (lambda own: own.args, "num_train_epochs", 1),
+        (lambda _: config, "learning_rate", 0.1),
+    ]:
+        setattr(owner(trainer := ours.SFTTrainer(model, config, None, rows, batch={"max_rows": 2})), name, value)
+        with pytest.raises(headrace.UsageError, match=f"{name}` was changed after"):
+            trainer.train()
+    trainer_for(model, folder, max_steps=1, save_strategy="steps", pad_to_multiple_of=8).train()
+    with pytest.raises(headrace.StateError, match="comes from `pad_to_multiple_of`"):
+        trainer_for(model, folder, max_steps=2).train(resume_from_checkpoint=True)
+    trainer = trainer_for(model, folder, {"max_rows": 8, "drop_remainder": True})
+    assert named_by(trainer.evaluate, rows.select(range(3))) == []
     with pytest.raises(headrace.UsageError, match="needs the limits of a batch"):
         ours.SFTTrainer(model, train_dataset=rows)
     with pytest.raises(ValueError, match="you didn't pass an `eval_dataset`"):

@@ -63,7 +63,7 @@ def warn_of_unused(trainer: Trainer, job: Job, sets: Iterable[Any]) -> None:
         check_metrics(trainer)  # now, and not hours later at the first evaluation
     strategy = args.train_sampling_strategy
     unused = [
-        Unused("per_device_train_batch_size", "`batch` sets the limits; remove it"),
+        Unused("per_device_train_batch_size", "`batch` sets the limits of a training batch"),
         Unused("per_device_eval_batch_size", "`batch` sets the limits; remove it", not ordinary),
         Unused("data_seed", "set the job's `seed`", args.data_seed != job.seed),
         Unused("dataloader_drop_last", "set `batch.drop_remainder`", not job.batch.drop_remainder),

@@ -123,6 +123,8 @@ class Dpo(Trl):
     def check(self, trainer: Any, job: Job) -> None:
         super().check(trainer, job)
         self._pad = trainer._tokenizer.pad_token_id
+        if job.batch.shapes or job.batch.buckets:
+            warn("filler rows would count as pairs and are removed, so `shapes` and `buckets` fix only the widths")
         for kind in sorted(set(trainer.loss_types) & set(BATCH_LOSSES)):
             warn(
                 f"`loss_type` {kind!r} is computed over a batch's pairs together, and those are now of like length; "

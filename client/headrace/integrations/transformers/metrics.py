@@ -19,12 +19,14 @@ def gathering_real_rows(accelerator: Any, batch: Batch) -> Iterator[None]:
     equal, replaced = accelerator.gather, "gather" in vars(accelerator)
 
     def gather(tensor: torch.Tensor) -> torch.Tensor:
-        rows: torch.Tensor = torch.atleast_1d(tensor.detach())[: 0 if batch.is_dummy else None]
+        if accelerator.num_processes == 1 and not batch.is_dummy:
+            return tensor  # with its gradient, as Accelerate gives it
+        rows: torch.Tensor = torch.atleast_1d(tensor)[: 0 if batch.is_dummy else None]
         if accelerator.num_processes == 1:
             return rows
         counts = equal(torch.tensor([len(rows)], device=rows.device)).tolist()
         padded = rows.new_zeros((max(1, *counts), *rows.shape[1:]))
-        padded[: len(rows)] = rows
+        padded[: len(rows)] = rows.detach()
         return torch.cat([part[:count] for part, count in zip(equal(padded).chunk(len(counts)), counts)])
 
     accelerator.gather = lambda tensors: recursively_apply(gather, tensors, error_on_other_type=True)

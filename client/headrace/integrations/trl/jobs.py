@@ -23,12 +23,18 @@ def job_of(args: Any, rows: dict[str, Any], keys: Mapping[str, Any]) -> dict[str
     if args.dataloader_drop_last:
         job = merged(job, {"batch": {"drop_remainder": True}})
     job = merged(job, keys)
-    # TRL draws the rows of a step at random. Grouped by length, only a stratified step is as fair a sample.
-    return {"stratify": True} | job if job.get("shuffle", True) and not job.get("curriculum") else job
+    # TRL draws the rows of a step at random. Padded by length, only a stratified step is as fair a sample.
+    is_grouped = job.get("shuffle", True) and not job.get("curriculum") and job["batch"].get("layout") != "packed"
+    return {"stratify": True} | job if is_grouped else job
 
 
 def _length(args: Any, has_schedule: bool) -> dict[str, Any]:
     if args.max_steps <= 0:
+        if has_schedule and args.num_train_epochs % 1:
+            raise UsageError(
+                f"`num_train_epochs` is {args.num_train_epochs}, and the job's `lr` spans whole epochs, so it would "
+                "not reach its end; set `max_steps`, or use `lr_scheduler_type` in place of `lr`"
+            )
         return {"epochs": math.ceil(args.num_train_epochs)}
     # The Trainer stops an endless job. `steps` cuts the last epoch short, so that it would be logged as a whole one.
     return {"steps": args.max_steps} if has_schedule else {"epochs": "endless"}

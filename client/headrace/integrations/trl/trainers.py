@@ -1,7 +1,9 @@
 """TRL prepares the rows as it always does, and a Loader over them makes the batches."""
 
 import copy
+import dataclasses
 import inspect
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +11,7 @@ from datasets import Dataset, IterableDataset
 from transformers import DataCollatorForSeq2Seq
 from trl.trainer import dpo_trainer, sft_trainer
 
-from headrace.errors import UsageError
+from headrace.errors import StateError, UsageError
 from headrace.integrations.transformers import HeadraceTrainer
 from headrace.integrations.transformers.arguments import Unused, warn, warn_of
 from headrace.integrations.transformers.bases import base_of
@@ -18,6 +20,11 @@ from headrace.integrations.trl.rows import dpo_source, sft_source
 from headrace.loader import Evaluation, Loader
 
 Keys = dict[str, Any]
+# Those that decide the job.
+JOB_ARGUMENTS = (
+    *("num_train_epochs", "max_steps", "gradient_accumulation_steps", "data_seed", "train_sampling_strategy"),
+    *("dataloader_drop_last", "packing", "padding_free", "pad_to_multiple_of"),
+)
 
 
 class DatasetTrainer(HeadraceTrainer):
@@ -43,12 +50,31 @@ class DatasetTrainer(HeadraceTrainer):
         self._check_given(given)
         self._base = base_of(type(self))
         config = given.get("args")
-        if config is not None and config.gradient_accumulation_steps != 1:
+        self._copied_config = config if config is not None and config.gradient_accumulation_steps != 1 else None
+        if self._copied_config:
             given["args"] = copy.copy(config)  # as we are about to change it
         if given.get("eval_dataset") is None:
             given["eval_dataset"] = {}  # `job` may have sets, so the Trainer must not yet miss them
         super(HeadraceTrainer, self).__init__(**given)
         self._open()
+        self._opened_with = self._inputs()
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().train(*args, **kwargs)
+        except StateError as error:
+            if self._keys is None or "pad_multiple" not in str(error):
+                raise
+            raise StateError(f"{error}. It comes from `pad_to_multiple_of`, whose default depends on the GPU") from None
+
+    def get_train_dataloader(self) -> Any:
+        for name, now in self._inputs().items() if self._keys is not None else ():
+            if now is not self._opened_with[name] and now != self._opened_with[name]:
+                raise UsageError(
+                    f"{name} was changed after the trainer was made, and the steps are planned already; "
+                    "make the change first, or make a new trainer with the changed value"
+                )
+        return super().get_train_dataloader()
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         chosen = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -64,6 +90,14 @@ class DatasetTrainer(HeadraceTrainer):
 
     def _is_packed(self, training: bool) -> bool:
         return False
+
+    def _inputs(self) -> Keys:
+        """What a later change would not reach."""
+        found = {f"`{name}`": getattr(self, name) for name in ("train_dataset", "data_collator")}
+        found |= {f"`args.{name}`": getattr(self.args, name, None) for name in JOB_ARGUMENTS}
+        if config := self._copied_config:
+            found |= {f"the config's `{own.name}`": getattr(config, own.name) for own in dataclasses.fields(config)}
+        return found
 
     def _check_given(self, given: Keys) -> None:
         collator = given.get("data_collator")
@@ -119,7 +153,12 @@ class DatasetTrainer(HeadraceTrainer):
             return known[0]
         _check_dataset(dataset)
         limits: Keys = {key: self._keys[key] for key in ("batch", "ramp") if key in self._keys}
-        return self._loader_of(merged(self._rows(dataset, {"valid": dataset}), limits)).eval("valid")
+        job = merged(self._rows(dataset, {"valid": dataset}), limits)
+        job["batch"] = {key: value for key, value in job["batch"].items() if key != "drop_remainder"}
+        with warnings.catch_warnings():  # a job needs a source, so the set stands in for one
+            warnings.filterwarnings("ignore", ".* is trained on, and is also in the evaluation set")
+            len(steps := self._loader_of(job).eval("valid"))
+        return steps
 
     def _loader_of(self, job: Keys) -> Loader:
         device = self.args.device if self.args.device.type == "cuda" else "cpu"
