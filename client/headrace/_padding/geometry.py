@@ -7,7 +7,7 @@ import numpy as np
 
 from headrace._wire.frames import Array, SourceRows
 from headrace._wire.protocol import IGNORED_LABEL
-from headrace.job.roles import LABELS, beside, is_ids, is_labels
+from headrace.job.roles import ATTENTION_MASK, LABELS, beside, is_ids, is_labels
 from headrace_proto.v1 import headrace_pb2 as pb
 
 Inputs = dict[str, Any]
@@ -24,7 +24,7 @@ class Output(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """One column of all batches, laid end to end. A line is a row, or a filler that holds only padding."""
+    """One column of all batches, laid end to end. A line is a row or a document, or holds only padding."""
 
     lengths: Array  # by line
     widths: Array  # by line
@@ -55,7 +55,7 @@ class PaddingPlan(NamedTuple):
     values: Array  # without padding: [elements], or [elements, features]
     placement: Placement
     outputs: list[Output]
-    sequences: PackedSequences | None  # only for the column that a packed source is measured by
+    sequences: PackedSequences | None  # only for the column that a source is measured by
 
     def shapes_of(self, output: Output) -> list[tuple[int, ...]]:
         features = self.values.shape[1:] if output.kind == "values" else ()
@@ -68,9 +68,17 @@ def padding_plans(rows: SourceRows) -> list[PaddingPlan]:
         if column.name in rows.numbers:
             values, placement = rows.numbers[column.name].values, placement_of(rows, column)
             values = values.reshape(-1, column.features) if column.features else values
-            sequences = _sequences(placement) if layout.packed and column.name == layout.length_column else None
+            if rows.documents is not None:
+                placement = _by_document(placement, rows.documents)
+            is_leader = _has_sequences(layout) and column.name == layout.length_column
+            sequences = _sequences(placement) if is_leader else None
             plans.append(PaddingPlan(values, placement, outputs_of(layout, column), sequences))
     return plans
+
+
+def _has_sequences(layout: pb.SourceLayout) -> bool:
+    """Whether attention goes by positions and `cu_seq_lens`. An encoder finds a padded batch's padding by its mask."""
+    return layout.packed or (layout.documents and not layout.masked)
 
 
 def sequence_inputs(sequences: PackedSequences, ends: Sequence[Any]) -> dict[str, Sequence[Any]]:
@@ -97,13 +105,14 @@ def outputs_of(layout: pb.SourceLayout, column: pb.ColumnLayout) -> list[Output]
     pad = column.pad_float if column.HasField("pad_float") else column.pad_integer
     if column.kind != pb.ColumnLayout.KIND_LIST:
         return [Output(name, "values", column.dtype, pad)]
-    first_unpredictable = (layout.packed and not layout.masked) or (layout.causal and column.pad_left)
+    first_unpredictable = (_has_sequences(layout) and not layout.masked) or (layout.causal and column.pad_left)
     ignore_first = first_unpredictable and is_labels(name)
     unsigned = np.dtype(column.dtype).kind in "bu"  # and so unable to hold an ignored label
     outputs = [Output(name, "values", "int64" if ignore_first and unsigned else column.dtype, pad, ignore_first)]
-    if column.mask and not layout.packed:
+    # A model that is given this mask attends across documents.
+    if column.mask and not layout.packed and not (_has_sequences(layout) and column.mask == ATTENTION_MASK):
         outputs.append(Output(column.mask, "mask"))
-    if layout.packed and name == layout.length_column:
+    if (layout.packed or layout.documents) and name == layout.length_column:
         outputs.append(Output("position_ids", "positions"))
     elif is_ids(name) and column.pad_left and (positions := beside(name, "position_ids")) not in names:
         outputs.append(Output(positions, "positions"))
@@ -138,6 +147,15 @@ def _packed_placement(rows: SourceRows, lengths: Array, multiple: int) -> Placem
     ends = rows.bounds[1:][short]
     own, widths = np.insert(lengths, ends, 0), np.insert(lengths, ends, (totals - tokens)[short])
     return Placement(own, widths, rows.sizes + short, [(1, total) for total in totals.tolist()], _bounds(totals))
+
+
+def _by_document(placement: Placement, lengths: Array) -> Placement:
+    """The same slots, with a line for each part of a document and one for each run of padding."""
+    gaps, ends = placement.widths - placement.lengths, np.cumsum(placement.lengths)
+    at = np.cumsum(lengths).searchsorted((ends - placement.lengths if placement.left else ends)[gaps > 0], "right")
+    widths = np.insert(lengths.astype(np.int64), at, gaps[gaps > 0])
+    lines = np.diff(np.cumsum(widths).searchsorted(placement.bounds, "right"))
+    return Placement(np.insert(lengths.astype(np.int64), at, 0), widths, lines, placement.shapes, placement.bounds)
 
 
 def _sequences(placement: Placement) -> PackedSequences:

@@ -85,6 +85,8 @@ class SourceRows:
         self.numbers: dict[str, Ragged] = {}
         self.strings: dict[str, pa.Array] = {}
         self.objects: dict[str, pa.Array] = {}  # still encoded
+        # The lengths of all rows' parts of documents, end to end.
+        self.documents = _flat(arrays[-1].values) if layout.documents else None
         for column, array in zip(layout.columns, arrays):
             if column.kind == pb.ColumnLayout.KIND_STRING:
                 self.strings[column.name] = array

@@ -52,7 +52,7 @@ def _without_secrets(location: str) -> str:
 
 Location = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$"), AfterValidator(_without_secrets)]
 # Keys that say how files are read, and so have no meaning for rows in memory.
-FILE_KEYS = "format", "encoding", "delimiter", "quotes", "column_names", "header", "aligned", "rotate"
+FILE_KEYS = "format", "encoding", "delimiter", "quotes", "column_names", "header", "aligned", "rotate", "flat"
 
 
 def _or_object(handle_of: Callable[[Any], Handle], takes_text: bool = True) -> WrapValidator:
@@ -68,6 +68,15 @@ def _or_object(handle_of: Callable[[Any], Handle], takes_text: bool = True) -> W
 
 class LengthSum(Section):
     sum: Names = Field(description="The columns whose lengths add up to a row's length.")
+
+
+class Flat(Section):
+    dtype: (
+        Annotated[Literal["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"], AnyCase] | None
+    ) = Field(None, description="The type of the ids. Default: what a NumPy or llm.c header says.")
+    eos: Annotated[Whole, Field(ge=0, lt=2**63)] | None = Field(
+        None, description="A row ends after each of these ids. Default: a file is one row."
+    )
 
 
 class Source(Section):
@@ -96,6 +105,7 @@ class Source(Section):
     format: Annotated[Name, AnyCase] | None = Field(
         None, description="Read the files as if they had this ending, such as `jsonl`. Default: their own."
     )
+    flat: Flat | None = Field(None, description="The files hold token ids end to end, and are read in place.")
     encoding: Name | None = Field(None, description="The encoding of text files. Default: UTF-8.")
     delimiter: str | None = Field(
         None,
@@ -130,6 +140,9 @@ class Source(Section):
         "error", description="What to do with a longer row."
     )
     chunk: TokenCount | None = Field(None, description="Join the rows and cut them into this many tokens each.")
+    boundaries: Annotated[Literal["documents"], AnyCase] | None = Field(
+        None, description="With `chunk`: positions, attention and labels stop where one row ends and the next begins."
+    )
     rotate: bool = Field(False, description="Epoch e reads only entry e mod n of `path`.")
     weight: Annotated[dict[Position, Weight], Field(max_length=MAX_STAGES)] | None = Field(
         None, description="The share in weighted mixing (default 1), or stages in the run's unit: `{0: 9, 8000: 5}`."
@@ -158,6 +171,11 @@ class Source(Section):
         if isinstance(given, str | int | float):
             raise ValueError(f"give the evaluation set a name, as in `holdout: {{valid: {str(given)[:20]}}}`")
         return given
+
+    @field_validator("flat", mode="before")
+    @classmethod
+    def _flat_as_switch(cls, given: Any) -> Any:
+        return ({} if given else None) if isinstance(given, bool) else given
 
     @property
     def locations(self) -> list[str]:
@@ -219,6 +237,8 @@ class Source(Section):
     def _check_reading(self) -> "Source":
         if self.like:  # it is checked once it has the other source's settings
             return self
+        if self.boundaries and not self.chunk:
+            raise ValueError("`boundaries` keeps apart the rows that `chunk` joins; add `chunk`, or remove it")
         columns = self.columns or {}
         for name, column in columns.items():
             if column.is_tokenized and not self.tokenizer:

@@ -300,6 +300,7 @@ class SourceLayout(google.protobuf.message.Message):
     LENGTH_COLUMN_FIELD_NUMBER: builtins.int
     SKIPPED_FIELD_NUMBER: builtins.int
     MASKED_FIELD_NUMBER: builtins.int
+    DOCUMENTS_FIELD_NUMBER: builtins.int
     name: builtins.str
     packed: builtins.bool
     causal: builtins.bool
@@ -309,6 +310,8 @@ class SourceLayout(google.protobuf.message.Message):
     """The list column that `lengths()` and `mask()` use by default. Empty: there is none."""
     masked: builtins.bool
     """A label is predicted at its own position, so a packed row's first one counts too."""
+    documents: builtins.bool
+    """Rows are chunks whose documents stay apart. Only a job that states `boundaries` has it."""
     @property
     def columns(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ColumnLayout]: ...
     @property
@@ -331,8 +334,9 @@ class SourceLayout(google.protobuf.message.Message):
         length_column: builtins.str = ...,
         skipped: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         masked: builtins.bool = ...,
+        documents: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["causal", b"causal", "columns", b"columns", "length_column", b"length_column", "masked", b"masked", "name", b"name", "packed", b"packed", "pad_multiple", b"pad_multiple", "skipped", b"skipped", "tasks", b"tasks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["causal", b"causal", "columns", b"columns", "documents", b"documents", "length_column", b"length_column", "masked", b"masked", "name", b"name", "packed", b"packed", "pad_multiple", b"pad_multiple", "skipped", b"skipped", "tasks", b"tasks"]) -> None: ...
 
 global___SourceLayout = SourceLayout
 
@@ -650,7 +654,8 @@ class Frame(google.protobuf.message.Message):
     def rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """For each source with batches here, in the order of `Split.sources`: its rows, unpadded, in the order of its
         batches, as an Arrow IPC stream of one record batch. The first two columns are the row's id and the offset of
-        this piece in that row. The source's columns follow.
+        this piece in that row. The source's columns follow. With `SourceLayout.documents`, a last one lists the lengths
+        of each row's parts of documents.
         """
 
     def __init__(

@@ -21,9 +21,10 @@ WHY_SKIPPED = {
     "filtered": "it does not meet the source's `where`",
     "held_out": "it is held out for evaluation",
     "not_held_out": "it is not among the rows that are held out for this set",
+    "empty": "it has no token",
 }
 NO_LINE_NUMBER = "A row's number in its file is no line number: it counts from 0, without blank lines or a header."
-WITHOUT_LINES = tuple(f".{ending}" for ending, own in FORMATS.items() if not own.IS_TEXT)
+WITHOUT_LINES = (".bin", ".npy", *(f".{ending}" for ending, own in FORMATS.items() if not own.IS_TEXT))
 
 Answer = dict[str, Any]
 
@@ -42,6 +43,12 @@ def _source_and_id(_: click.Context, __: click.Parameter, given: str | None) -> 
 @click.option("--rank", type=int, help="With --step: only this rank's.")
 @click.option("--offset", type=int, help="With --step: pass over this many rows.")
 @click.option("--row", metavar="SOURCE:ID", callback=_source_and_id, help="List the steps that hold this row.")
+@click.option(
+    "--document",
+    metavar="SOURCE:ID",
+    callback=_source_and_id,
+    help="As --row, for a row of the files of a source with `chunk`. There --row takes a chunk's number.",
+)
 @click.option("--from-step", type=int, metavar="N", help="With --row: search from here.")
 @click.option("--steps", type=int, help="With --row: search this many steps. Default: all, or one endless epoch.")
 @click.option("--eval", metavar="NAME", help="Look in this evaluation set.")
@@ -56,6 +63,7 @@ def _source_and_id(_: click.Context, __: click.Parameter, given: str | None) -> 
 def rows(
     job_file: str,
     row: tuple[str | None, int | None],
+    document: tuple[str | None, int | None],
     ranks: int | None,
     as_json: bool,
     server: str | None,
@@ -63,7 +71,10 @@ def rows(
     **options: Any,
 ) -> None:
     """Show which rows a step holds, or which steps hold a row."""
-    options["source"], options["row"] = row
+    if document[1] is not None and (row[1] is not None or options["step"] is not None):
+        raise click.UsageError("give one of --step, --row and --document")
+    options["source"], options["row"] = row if document[1] is None else document
+    options["document"] = document[1] is not None or None
     answer = queries.ask_about_job("rows", job_file, server, token_file, ranks, options)
     if as_json:
         print_json(answer)
@@ -80,6 +91,7 @@ def _of_step(answer: Answer) -> list[str]:
     totals, found = answer["totals"], answer["rows"]
     sums = ", ".join(counted(totals[name + "s"], name) for name in ("row", "token", "target"))
     title = f"step {answer['step']:,} of {printable(answer['eval'] or answer['name'])} (epoch {answer['epoch']})"
+    has_chunks = any("documents" in row for row in found)
     cells = [
         [
             str(row["batch"]),
@@ -89,12 +101,23 @@ def _of_step(answer: Answer) -> list[str]:
             str(row["targets"]),
             row["file"],
             str(row["file_row"]),
+            *[_documents(row)] * has_chunks,
             "  ".join(lines_of(row)),
         ]
         for row in found
     ]
     lines = [f"{title}: {sums}, lr factor {answer['lr_factor']:.4g}", ""]
-    headings = [">batch", ">rank", "row", ">length", ">targets", "file", ">in file", "contents"]
+    headings = [
+        ">batch",
+        ">rank",
+        "row",
+        ">length",
+        ">targets",
+        "file",
+        ">in file",
+        *["documents"] * has_chunks,
+        "contents",
+    ]
     lines += _aligned(headings, cells) if cells else ["No row is left to list: see --offset, or this rank has a dummy."]
     if answer["next_offset"] is not None:
         lines += ["", f"There are more: go on with --offset {answer['next_offset']}."]
@@ -107,8 +130,10 @@ def _of_row(answer: Answer) -> list[str]:
     lines = [printable(f"{row['source']}:{row['id']}{place}" + f", length {row.get('length')}" * ("length" in row))]
     if row["skipped"]:
         return [*lines, f"It is in no step: {WHY_SKIPPED.get(row['skipped'], row['skipped'])}."]
+    lines += [f"documents {_documents(row)}"] * ("documents" in row)
     lines += map(printable, lines_of(row))
-    keys = ["step", "epoch", "batch", "rank"] + ["offset"] * (row["pieces"] > 1)
+    keys = ["step", "epoch", "batch", "rank"] + ["chunk"] * any("chunk" in step for step in steps)
+    keys += ["offset"] * (row["pieces"] > 1)
     first, stop = answer["searched"]
     if steps:
         lines += ["", *_aligned([">" + key for key in keys], [[str(step[key]) for key in keys] for step in steps])]
@@ -117,6 +142,11 @@ def _of_row(answer: Answer) -> list[str]:
     if answer["next_step"] is not None:
         lines += ["", f"The run goes on: search further with --from-step {answer['next_step']}."]
     return lines
+
+
+def _documents(row: Answer) -> str:
+    ids = [part["id"] for part in row.get("documents", ())]
+    return f"{ids[0]} to {ids[-1]}" if len(ids) > 1 else "".join(map(str, ids))
 
 
 def _aligned(headings: Sequence[str], cells: Sequence[Sequence[str]]) -> list[str]:

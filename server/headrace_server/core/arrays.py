@@ -35,5 +35,10 @@ def reduce_pieces(operation: np.ufunc, values: Array, sizes: Array) -> Array:
     return result
 
 
+def int32_if_fits(values: Array) -> Array:
+    """For counts and offsets. A token file that is one row may have more than 2**31."""
+    return values.astype(np.int32 if values.max(initial=0) < 2**31 else np.int64)
+
+
 def round_up(values: Any, multiple: int) -> Any:
     return values if multiple == 1 else -(-values // multiple) * multiple

@@ -1,4 +1,4 @@
-"""The dataset whose rows and index are blocks in the cache."""
+"""The dataset whose rows and index are blocks in the cache. The blocks of token files say where their values lie."""
 
 import bisect
 import functools
@@ -7,14 +7,16 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from headrace_server.core.arrays import Array, Ints, offsets_of
-from headrace_server.core.columns import Column
+from headrace_server.core.columns import ABSENCES, Column
 from headrace_server.datasets.indexing import Ranges, skip_reason
 from headrace_server.datasets.prepared import PreparedSource
 from headrace_server.datasets.serving import transforms_of
+from headrace_server.ingest.stores import is_url
+from headrace_server.ingest.tokens.table import table_of
 from headrace_server.planning.catalog import RowSize
 from headrace_server.planning.passes import Entries, Index
 from headrace_server.storage.cache import Cache
-from headrace_server.storage.tables import Located, Table
+from headrace_server.storage.tables import Located, RowParts, Table, absences_in
 
 SHORT_ROW_BYTES = 4096
 # A row's id and offset, and the offset of each of its lists and strings.
@@ -29,7 +31,8 @@ class _IndexTable(Table):
 class CachedDataset:
     def __init__(self, cache: Cache, source: PreparedSource) -> None:
         self.source, self.row_size, self._cache, rules = source, _row_size(source), cache, source.rules
-        self._data, self._entries = Table(cache, source.contents.blocks), _IndexTable(cache, source.entries)
+        self._data, self._entries = table_of(cache, source.contents.blocks), _IndexTable(cache, source.entries)
+        self.is_remote = any(block.origin and is_url(block.origin.location) for block in source.contents.blocks)
         self.index: Index = self._entries
         self.open_index: Callable[[], Index] = functools.partial(_IndexTable, cache, source.entries)
         self._entry_blocks, self._first_ids = np.array(source.entry_blocks), np.array(source.first_ids)
@@ -37,8 +40,9 @@ class CachedDataset:
         self._has_gaps = self._entries.first_rows[-1] < self._data.first_rows[-1]  # else entry n is row n
         self.id_count = int(self._data.first_rows[-1])
         if rules.chunk:
-            elements = self._data.first_elements(rules.measured[0])[offsets_of(source.contents.shard_blocks)]
-            self.id_count = int((-(-np.diff(elements) // rules.chunk)).sum())
+            self._first_tokens = self._data.first_elements(rules.measured[0])[offsets_of(source.contents.shard_blocks)]
+            self._first_chunks = offsets_of(-(-np.diff(self._first_tokens) // rules.chunk))
+            self.id_count = int(self._first_chunks[-1])
 
     def take(self, rows: Entries) -> tuple[Ints, Ints, dict[str, Column]]:
         data, rules, types = self._data, self.source.rules, self.source.types
@@ -68,17 +72,36 @@ class CachedDataset:
         return ids, offsets * (not self.source.rules.chunk)
 
     def origin(self, entries: Ints) -> Ints:
-        found, (blocks, _), offsets = self._place(entries)
-        for block in np.unique(blocks).tolist() if self.source.rules.chunk else ():
-            rows = np.arange(*self._data.first_rows[block : block + 2])
-            starts = self._data.extents(self.source.rules.measured[0], self._data.locate(rows))[0]
-            found[blocks == block] = rows[starts.searchsorted(offsets[blocks == block], "right") - 1]
-        return found
+        if self.source.rules.chunk:
+            return self._data.rows_at(self.source.rules.measured[0], self._chunk_starts(entries))
+        return self._place(entries)[0]
 
-    def entries_of(self, row_id: int) -> Ints:
-        number = max(0, bisect.bisect(self.source.first_ids, row_id) - 1)
-        entries: Ints = np.arange(*self._entries.first_rows[number : number + 2])
-        return entries[np.flatnonzero(self.identify(entries)[0] == row_id)]
+    def documents(self, rows: Entries) -> RowParts:
+        return self._data.parts(self.source.rules.measured[0], self._chunk_starts(rows.entries), rows.lengths)
+
+    def chunks_of(self, document: int) -> tuple[range, int, int]:
+        column, chunk = self.source.rules.measured[0], self.source.rules.chunk or 1
+        (block,), _ = located = self._data.locate(np.array([document]))
+        start, length = (int(own[0]) for own in self._data.extents(column, located))
+        shard = offsets_of(self.source.contents.shard_blocks).searchsorted(block, "right") - 1
+        start += int(self._data.first_elements(column)[block] - self._first_tokens[shard])
+        first = int(self._first_chunks[shard])
+        return (
+            range(first + start // chunk, first - (-(start + length) // chunk) if length else 0),
+            start % chunk,
+            length,
+        )
+
+    def entries_of(self, row_id: int, count: int = 1) -> Ints:
+        first, last = (max(0, bisect.bisect(self.source.first_ids, own) - 1) for own in (row_id, row_id + count - 1))
+        entries: Ints = np.arange(self._entries.first_rows[first], self._entries.first_rows[last + 1])
+        ids = self.identify(entries)[0]
+        return entries[np.flatnonzero((ids >= row_id) & (ids < row_id + count))]
+
+    def why_empty(self, document: int) -> str:
+        (number,), (position,) = self._data.locate(np.array([document]))
+        absence = absences_in(self._cache, self._data.blocks[number])[position]
+        return next((reason for reason, own in ABSENCES.items() if own == absence), "empty")
 
     def why_skipped(self, row_id: int) -> tuple[str, int | None]:
         if self.source.rules.chunk:
@@ -89,12 +112,16 @@ class CachedDataset:
     def expect_windows_of(self, rows: int) -> None:
         """Short rows share pages, so a window's batches come back to them. Mapping them again would be slow."""
         for table in self._data, self._entries:
-            row_bytes = sum(block.size for block in table.blocks) / int(table.first_rows[-1])
+            row_bytes = sum(block.size for block in table.blocks) / max(1, int(table.first_rows[-1]))
             table.mapped.working_bytes = int(rows * row_bytes) if row_bytes < SHORT_ROW_BYTES else 0
 
     def refresh(self) -> None:
         self._data.mapped.refresh()
         self._entries.mapped.refresh()
+
+    def _chunk_starts(self, entries: Ints) -> Ints:
+        _, (blocks, _), offsets = self._place(entries)
+        return self._data.first_elements(self.source.rules.measured[0])[blocks] + offsets
 
     def _place(self, entries: Ints) -> tuple[Ints, Located, Ints]:
         """Each entry's id, its row in the blocks, and its offset."""

@@ -9,6 +9,7 @@ from headrace_server.core.arrays import Array, offsets_of
 from headrace_server.core.columns import ABSENCES, ColumnType
 from headrace_server.core.digests import key_of
 from headrace_server.core.tasks import TaskRunner
+from headrace_server.ingest.tokens.table import without_tokens_of
 from headrace_server.storage.blocks import Block, BlockWriter, all_present, empty_block
 from headrace_server.storage.cache import Cache
 from headrace_server.storage.tables import Table, absences_in, columns_at
@@ -84,6 +85,8 @@ def _compare(cache: Cache, types: Types, pairs: list[Pair], mark: bool, block: B
 
 def without_rows(cache: Cache, types: Types, block: Block, absences: Array) -> Block:
     """A copy, as chunks are cut from a block's elements and could not pass over a row that is only flagged."""
+    if block.origin:
+        return without_tokens_of(cache, block, absences)
     if absences.all():
         return empty_block(cache, types, absences)
     writer = BlockWriter(cache)

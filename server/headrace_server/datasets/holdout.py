@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.errors import DataError
+from headrace.errors import DataError, JobError
 from headrace_server.core.arrays import Array, expand_ranges, offsets_of
 from headrace_server.core.columns import ABSENCES, Column
 from headrace_server.core.digests import key_of
@@ -22,10 +22,11 @@ from headrace_server.datasets.comparison import Types, without_rows
 from headrace_server.ingest.contents import contents_key, prepare_contents
 from headrace_server.ingest.raw_batch import Findings
 from headrace_server.ingest.records import Contents, Listing
+from headrace_server.ingest.tokens.table import table_of
 from headrace_server.planning.cutting import cut_by_total
 from headrace_server.storage.blocks import Block, all_present
 from headrace_server.storage.cache import Cache
-from headrace_server.storage.tables import Table, absences_in, columns_at
+from headrace_server.storage.tables import absences_in, columns_at
 
 # Hashes have 63 bits, so that the end of the last range fits too.
 HASHES = 2**63
@@ -52,6 +53,11 @@ def held_out_contents(
     whole = prepare_contents(cache, name, listing, runner)
     if not whole.blocks:
         return whole
+    if listing.recipe.tokens and listing.recipe.tokens.eos is None and not all(own.beside for own in listing.files):
+        raise JobError(
+            "`holdout` divides rows, and without an `eos` a flat file is one row; "
+            "give `flat` its `eos`, or name files to evaluate on under `eval`"
+        )
     served = {column: own for column, own in whole.types.items() if own.kind == "list" or not only_lists}
     bounds = [0]
     for size in holdout.values():
@@ -102,7 +108,7 @@ def _float_words(values: Array) -> Array:
 
 def _hashes_in(cache: Cache, types: Types, block: Block) -> tuple[Array, Seeds]:
     """The rows that a block holds, and their hashes."""
-    table, rows = Table(cache, [block]), np.flatnonzero(absences_in(cache, block) == 0)
+    table, rows = table_of(cache, [block]), np.flatnonzero(absences_in(cache, block) == 0)
     sizes = np.ones(len(rows), np.int64)
     for name, own in types.items():
         sizes += 0 if own.kind == "scalar" else table.extents(name, table.locate(rows))[1] * (own.features or 1)

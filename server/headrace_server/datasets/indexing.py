@@ -1,5 +1,6 @@
 """Makes a block's index: an entry for each row that is served, or for each piece or chunk of one."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -7,11 +8,13 @@ import numpy as np
 
 from headrace._wire.protocol import IGNORED_LABEL
 from headrace.job.roles import is_ids
-from headrace_server.core.arrays import Array, Ints, expand_ranges, reduce_pieces
+from headrace_server.core.arrays import Array, Ints, expand_ranges, int32_if_fits, offsets_of, reduce_pieces
 from headrace_server.core.columns import ABSENCES, BROKEN, Column, ColumnType
 from headrace_server.core.digests import key_of
 from headrace_server.datasets.prepared import Amount
 from headrace_server.datasets.rules import RowRules
+from headrace_server.ingest.tokens.table import table_of
+from headrace_server.planning.cutting import cut_by_total
 from headrace_server.storage.blocks import Block, all_present, write_block
 from headrace_server.storage.cache import Cache
 from headrace_server.storage.tables import Table, absences_in
@@ -19,6 +22,8 @@ from headrace_server.storage.tables import Table, absences_in
 INDEX_FIELDS = ("row", "offset", "length", "targets")
 # Raise this when the same block and rules would give another record than before.
 INDEX_VERSION = 2
+# A block of token files stands for far more tokens than fit in memory.
+PART_TOKENS = 2**24
 
 Counts = dict[str, int]  # of rows, by reason
 Ranges = dict[str, tuple[Ints, Ints]]  # for each list column, the first element of each entry and their count
@@ -49,17 +54,19 @@ class IndexTask:
     rules: RowRules
     blocks: list[Block]  # the block, then those that its last chunk reaches into
     lead: int = 0  # elements of this block that end an earlier block's chunk
+    is_stored: bool = True  # else the entries are only counted and digested
 
     @property
     def key(self) -> str:
-        return key_of(INDEX_VERSION, [block.name for block in self.blocks], self.rules, self.lead)
+        names, unstored = [block.name for block in self.blocks], [] if self.is_stored else ["unstored"]
+        return key_of(INDEX_VERSION, names, self.rules, self.lead, *unstored)
 
 
 def index_blocks(tasks: list[IndexTask]) -> list[BlockIndex]:
     indexes = []
     for task in tasks:
         found = task.cache.load("indexes", task.key, BlockIndex)
-        if not found or not all_present(task.cache, filter(None, [found.entries])):
+        if not found or (task.is_stored and not all_present(task.cache, filter(None, [found.entries]))):
             found = _index_chunks(task, task.rules.chunk) if task.rules.chunk else _index_rows(task)
             task.cache.save("indexes", task.key, found)
         indexes.append(found)
@@ -98,7 +105,7 @@ def skip_reason(block: Table, rules: RowRules, row: Ints) -> tuple[str, int]:
 
 
 def _index_rows(task: IndexTask) -> BlockIndex:
-    rules, block, table = task.rules, task.blocks[0], Table(task.cache, task.blocks)
+    rules, block, table = task.rules, task.blocks[0], table_of(task.cache, task.blocks)
     extents, whole, long, skipped, refused = _screen(table, rules, np.arange(block.rows))
     if refused:
         return BlockIndex(None, 0, 0, {}, refused)
@@ -127,13 +134,19 @@ def _index_rows(task: IndexTask) -> BlockIndex:
 
 
 def _index_chunks(task: IndexTask, chunk: int) -> BlockIndex:
-    table = Table(task.cache, task.blocks)
+    table = table_of(task.cache, task.blocks)
     bounds = table.first_elements(task.rules.measured[0])
     starts = np.arange(task.lead, bounds[1], chunk)
     lengths = np.minimum(chunk, bounds[-1] - starts)
     counts = _absent(task)
-    targets = _targets(table, task.rules, dict.fromkeys(task.rules.groups, (starts, lengths)), len(starts), counts)
-    useful = (targets > 0) | task.rules.keep_untargeted
+    rules = task.rules
+    if rules.boundaries and rules.targets_from and not rules.masking:
+        parts = table.parts(rules.measured[0], starts, lengths)
+        ranges = dict.fromkeys(rules.groups, (task.lead + offsets_of(parts.lengths)[:-1], parts.lengths))
+        targets = reduce_pieces(np.add, _targets(table, rules, ranges, len(parts.lengths), counts), parts.counts)
+    else:
+        targets = _targets(table, rules, dict.fromkeys(rules.groups, (starts, lengths)), len(starts), counts)
+    useful = (targets > 0) | rules.keep_untargeted
     return _finish(task, (np.arange(len(starts)), starts, lengths, targets), lengths, useful, counts, {})
 
 
@@ -159,10 +172,12 @@ def _targets(table: Table, rules: RowRules, ranges: Ranges, entries: int, counts
     for name in rules.targets_from if entries else ():
         starts, sizes = ranges[name]
         if rules.masking:
-            ids = table.spans(name, starts, sizes)
-            targets += rules.masking.targets(ids, sizes)
-            if len(ids) and not 0 <= int(ids.min()) <= int(ids.max()) < rules.masking.vocabulary_size:
-                counts["unknown_ids"] = 1
+            bounds = offsets_of(cut_by_total(offsets_of(sizes), PART_TOKENS, entries)).tolist()
+            for part in itertools.starmap(slice, itertools.pairwise(bounds)):
+                ids = table.spans(name, starts[part], sizes[part])
+                targets[part] += rules.masking.targets(ids, sizes[part])
+                if len(ids) and not 0 <= int(ids.min()) <= int(ids.max()) < rules.masking.vocabulary_size:
+                    counts["unknown_ids"] = 1
             continue
         if rules.skips_first(name) and not rules.causal:
             counts["first_label"] = int(_labelled(table, name, starts, np.minimum(sizes, 1)).sum())
@@ -210,12 +225,12 @@ def _finish(
     served, untargeted = (Amount(int(tokens[own].sum()), int(fields[-1][own].sum())) for own in (useful, ~useful))
     counts = counts | {"no_target": len(useful) - int(useful.sum())}
     columns = {
-        name: Column(ColumnType("scalar", "int64"), own[useful].astype(np.int32))
+        name: Column(ColumnType("scalar", "int64"), int32_if_fits(own[useful]))
         for name, own in zip(INDEX_FIELDS, fields)
     }
     lengths = columns["length"].values
     return BlockIndex(
-        write_block(task.cache, columns) if len(lengths) else None,
+        write_block(task.cache, columns, only_describe=not task.is_stored) if len(lengths) else None,
         int(lengths.sum(dtype=np.int64)),
         int(lengths.max(initial=0)),
         {reason: count for reason, count in counts.items() if count},

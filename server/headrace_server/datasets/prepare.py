@@ -51,26 +51,35 @@ def prepare_source(
 
     shard_blocks = [contents.blocks[start:stop] for start, stop in itertools.pairwise(bounds)]
     tasks = [task for blocks in shard_blocks for task in _index_tasks(cache, rules, blocks)]
-    groups = [tasks[start : start + BLOCKS_PER_TASK] for start in range(0, len(tasks), BLOCKS_PER_TASK)]
-    indexes = list(itertools.chain(*runner.map(f"indexing {name}", index_blocks, groups, light=len(groups) == 1)))
+    # The chunks of token files need no index, unless their targets depend on the tokens, or some are skipped.
+    is_stored = not (listing.recipe.tokens and rules.chunk) or bool(rules.masking)
+    indexes = _index(name, [replace(task, is_stored=is_stored) for task in tasks], runner)
+    if not is_stored and _has_gaps(tasks, indexes, bounds):
+        is_stored, indexes = True, _index(name, tasks, runner)
     first_ids = offsets_of([_ids_in(task) for task in tasks]).tolist()
     for index, first in zip(indexes, first_ids):
         if index.refused:
             raise _too_long(index.refused, first, listing, contents, source)
     entries = {number: index.entries for number, index in enumerate(indexes) if index.entries}
+    stored = entries if is_stored else {}
     shards = _shards([indexes[start:stop] for start, stop in itertools.pairwise(bounds)], rules)
     index_digests = [_digests(list(entries.values()), field) for field in ("length", "targets")]
     if rules.masking and _counts(indexes).get("unknown_ids"):
         size = rules.masking.vocabulary_size
         notes.append(f"it has ids outside the tokenizer's {size:,}; check that they were made with that `tokenizer`")
+    if (source.boundaries or source.holdout) and any(own.origin and own.origin.is_grouped for own in contents.blocks):
+        notes.append(
+            "its index has documents of several sequences, and `boundaries` and `holdout` take each sequence for a "
+            "document; to keep documents whole, write the files without `--split-sentences`"
+        )
     return PreparedSource(
         listing,
         contents,
         types,
         rules,
-        entries=list(entries.values()),
-        entry_blocks=list(entries),
-        first_ids=[first_ids[number] for number in entries],
+        entries=list(stored.values()),
+        entry_blocks=list(stored),
+        first_ids=[first_ids[number] for number in stored],
         shards=shards,
         longest=max(index.longest for index in indexes),
         counts=dict(
@@ -82,6 +91,22 @@ def prepare_source(
         lost=_lost(indexes, contents),
         notes=notes,
     )
+
+
+def _index(name: str, tasks: list[IndexTask], runner: TaskRunner) -> list[BlockIndex]:
+    size = 1 if tasks[0].rules.masking and tasks[0].blocks[0].origin else BLOCKS_PER_TASK
+    groups = [tasks[start : start + size] for start in range(0, len(tasks), size)]
+    return list(itertools.chain(*runner.map(f"indexing {name}", index_blocks, groups, light=len(groups) == 1)))
+
+
+def _has_gaps(tasks: list[IndexTask], indexes: list[BlockIndex], bounds: list[int]) -> bool:
+    """Whether any chunk is skipped, other than the single token that may end a shard."""
+    for start, stop in itertools.pairwise(bounds):
+        rules = tasks[start].rules
+        tokens = sum(task.blocks[0].columns[rules.measured[0]].elements for task in tasks[start:stop])
+        if tokens - sum(index.tokens for index in indexes[start:stop]) > 1:
+            return True
+    return False
 
 
 def _served_types(source: Source, contents: Contents) -> dict[str, ColumnType]:

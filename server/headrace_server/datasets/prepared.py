@@ -27,7 +27,7 @@ class PreparedSource:
     contents: Contents
     types: dict[str, ColumnType]  # of the columns served
     rules: RowRules
-    entries: list[Block]  # the index
+    entries: list[Block]  # the index; none if it is worked out as it is read
     entry_blocks: list[int]  # for each of those, the block of data that it describes
     first_ids: list[int]  # and the id of that block's first row or chunk
     shards: list[Shard]

@@ -42,6 +42,7 @@ class RowRules:
     answers: list[str] = field(default_factory=list)  # columns whose runs of targets end in a stop token
     stop_id: int | None = None
     masking: Masking | None = None  # then the targets are some of the ids
+    boundaries: bool = False  # the rows that a chunk joins stay apart
 
     def lines_up(self, name: str) -> bool:
         """Whether a column has the lengths of one that is measured."""
@@ -53,8 +54,8 @@ class RowRules:
         return self.limits.get(name, min(others, default=None))
 
     def skips_first(self, name: str) -> bool:
-        """Nothing predicts a row's first token, and in a packed batch another row would."""
-        return self.causal or (self.packed and is_labels(name))
+        """Nothing predicts a row's first token, and in a packed batch or a chunk another row would."""
+        return self.causal or ((self.packed or self.boundaries) and is_labels(name) and not self.masking)
 
     @property
     def piece_length(self) -> int | None:
@@ -166,6 +167,7 @@ def row_rules(
         sides=sides,
         answers=answers,
         stop_id=stop_id if answers else None,
+        boundaries=bool(source.boundaries),
     )
 
 
@@ -229,6 +231,8 @@ def check_alignment(rules: RowRules, batch: Batching) -> None:
             )
     if batch.layout == "packed" and ("position_ids" in rules.groups or len(set(rules.limits.values())) > 1):
         raise JobError("`layout: packed` makes `position_ids` itself and cuts all columns alike; remove yours")
+    if rules.boundaries and "position_ids" in rules.groups:
+        raise JobError("`boundaries` makes `position_ids` itself; leave yours out of `columns`")
     for name in rules.groups if batch.has_fixed_shapes else ():
         if not rules.lines_up(name) and name not in rules.limits:
             raise JobError(

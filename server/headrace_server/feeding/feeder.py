@@ -6,6 +6,7 @@ from headrace._wire.frames import WireFrame
 from headrace.errors import UsageError
 from headrace.job.values import MAX_STEPS
 from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.feeding.ahead import AheadLimits, ReadAhead
 from headrace_server.feeding.frames import build_frame, frame_size, frame_stop
 from headrace_server.runs.loaded import LoadedRuns
 from headrace_server.runs.requests import rank_spec_of
@@ -14,8 +15,8 @@ MAX_READ_BYTES = 64 * 2**20
 
 
 class Feeder:
-    def __init__(self, runs: LoadedRuns) -> None:
-        self.runs = runs
+    def __init__(self, runs: LoadedRuns, limits: AheadLimits | None = None) -> None:
+        self.runs, self._ahead = runs, ReadAhead(limits)
 
     def read(self, request: pb.ReadRequest) -> Iterator[WireFrame]:
         rank_spec = rank_spec_of(request.seat)
@@ -30,7 +31,8 @@ class Feeder:
             size = frame_size(room)
             while first < stop and room > size // 2:
                 until = frame_stop(split, first, stop, rank_spec, min(size, room))
-                wire_frame = build_frame(split, first, until, rank_spec)
+                until, fetched = self._ahead.take(split, rank_spec, range(first, until), stop)
+                wire_frame = build_frame(split, first, until, rank_spec, fetched)
                 first += len(wire_frame.frame.steps.batches)
                 room -= wire_frame.size
                 yield wire_frame

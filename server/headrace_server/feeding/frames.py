@@ -1,14 +1,16 @@
 """Decides how many steps go in a frame, and builds it."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pyarrow as pa
 
 from headrace._wire.frames import WireFrame
 from headrace._wire.protocol import USUAL_READ_BYTES
 from headrace_proto.v1 import headrace_pb2 as pb
-from headrace_server.core.arrays import offsets_of
+from headrace_server.core.arrays import int32_if_fits, offsets_of
 from headrace_server.core.columns import NULL_STRING, Column, ColumnType
-from headrace_server.datasets.serving import transformed, transforms_of
+from headrace_server.datasets.serving import Taken, transformed, transforms_of
 from headrace_server.planning.dealing import RankBatches, RankSpec
 from headrace_server.runs.run import Split, max_step_bytes, too_large
 
@@ -17,7 +19,7 @@ SMALL_FRAME, LARGE_FRAME = 2**17, 15 * 2**18
 # These bound what a frame becomes once it is padded, and how long it takes to deal.
 FRAME_SLOTS = 2**21
 FRAME_STEPS = 1024
-INTEGER = ColumnType("scalar", "int64")
+INTEGER, INTEGERS = ColumnType("scalar", "int64"), ColumnType("list", "int32")
 
 
 def frame_size(read_bytes: int) -> int:
@@ -36,7 +38,10 @@ def frame_stop(split: Split, first: int, stop: int, rank_spec: RankSpec, max_byt
     return first + max(1, int(np.cumsum(shares).searchsorted(rank_spec.world_size, "right")))
 
 
-def build_frame(split: Split, first: int, stop: int, rank_spec: RankSpec) -> WireFrame:
+def build_frame(
+    split: Split, first: int, stop: int, rank_spec: RankSpec, fetched: Mapping[int, Taken] | None = None
+) -> WireFrame:
+    """`fetched` has these steps' rows of some sources."""
     dealt_batches = split.plan.deal(first, stop, rank_spec)
     steps = split.plan.steps(first, stop)
     frame = pb.Frame(
@@ -61,15 +66,19 @@ def build_frame(split: Split, first: int, stop: int, rank_spec: RankSpec) -> Wir
             slots=dealt_batches.slots.tolist(),
         ),
     )
-    return WireFrame(frame, [_rows_of(split, source, dealt_batches) for source in dealt_batches.rows])
+    rows = [_rows_of(split, source, dealt_batches, (fetched or {}).get(source)) for source in dealt_batches.rows]
+    return WireFrame(frame, rows)
 
 
-def _rows_of(split: Split, source: int, dealt_batches: RankBatches) -> pa.RecordBatch:
+def _rows_of(split: Split, source: int, dealt_batches: RankBatches, fetched: Taken | None) -> pa.RecordBatch:
     dataset, name = split.datasets[source], split.plan.catalog.names[source]
-    ids, offsets, columns = taken = dataset.take(dealt_batches.rows[source])
+    ids, offsets, columns = taken = fetched or dataset.take(dealt_batches.rows[source])
     if transforms_of(rules := dataset.source.rules):
         columns = transformed(rules, taken, split.job.seed, name, dealt_batches.passes(source))
-    head = {"headrace:id": Column(INTEGER, ids), "headrace:offset": Column(INTEGER, offsets.astype(np.int32))}
+    if rules.boundaries:
+        parts = dataset.documents(dealt_batches.rows[source])
+        columns = columns | {"headrace:documents": Column(INTEGERS, parts.lengths.astype(np.int32), parts.counts)}
+    head = {"headrace:id": Column(INTEGER, ids), "headrace:offset": Column(INTEGER, int32_if_fits(offsets))}
     return pa.RecordBatch.from_arrays(list(map(_for_wire, (head | columns).values())), [*head, *columns])
 
 

@@ -10,9 +10,10 @@ from headrace_server.core.tasks import TaskRunner
 from headrace_server.ingest.files import SIZES, File
 from headrace_server.ingest.formats.base import in_groups
 from headrace_server.ingest.pieces import PieceTask, prepare_piece, split_file
-from headrace_server.ingest.raw_batch import listed, merge
+from headrace_server.ingest.raw_batch import Findings, listed, merge
 from headrace_server.ingest.records import Contents, Listing
 from headrace_server.ingest.schema_unification import Prepared, common_types, dtypes_to_unify
+from headrace_server.ingest.tokens.scanning import scan_files, served_types
 from headrace_server.storage.blocks import Block, all_present, empty_block
 from headrace_server.storage.cache import Cache
 from headrace_server.storage.tables import absences_in
@@ -27,6 +28,33 @@ def prepare_contents(cache: Cache, name: str, listing: Listing, runner: TaskRunn
     if (found := cache.load("contents", key, Contents)) and all_present(cache, found.blocks):
         cache.touch("contents", key)
         return found
+    files = listing.files
+    if listing.recipe.tokens:
+        prepared, types = scan_files(cache, name, listing, runner), served_types(listing.recipe)
+        findings = merge([piece for file in files for piece in prepared[file]])
+    else:
+        prepared, types, findings = _convert(cache, name, listing, runner)
+    blocks = [
+        [_typed(cache, types, block) if block.broken == block.rows else block for block in own]
+        for own in ([block for piece in prepared[file] for block in piece.blocks] for file in files)
+    ]
+    counts = iter(map(len, blocks))
+    contents = Contents(
+        [block for own in blocks for block in own],
+        [sum(block.rows for block in own) for own in blocks],
+        [sum(itertools.islice(counts, len(shard))) for shard in listing.shards],
+        types,
+        first_file=files[0].name,
+        tokenizer=listing.recipe.vocabulary.digest if listing.recipe.vocabulary else "",
+        **vars(findings),
+    )
+    cache.save("contents", key, contents)
+    return contents
+
+
+def _convert(
+    cache: Cache, name: str, listing: Listing, runner: TaskRunner
+) -> tuple[Prepared, dict[str, ColumnType], Findings]:
     files, recipe = listing.files, listing.recipe.for_blocks()
     prepared = _prepare([PieceTask(cache, file, recipe) for file in dict.fromkeys(files)], name, runner)
     left_out = sorted({field for pieces in prepared.values() for piece in pieces for field in piece.left_out})
@@ -47,22 +75,7 @@ def prepare_contents(cache: Cache, name: str, listing: Listing, runner: TaskRunn
             raise DataError(f"`where` leaves none of the {rows:,} rows{broken}; check its {listed(recipe.where)}")
     if findings.first_fault and not types:
         raise DataError(f"every row is broken. The first is {findings.first_fault}")
-    blocks = [
-        [_typed(cache, types, block) if block.broken == block.rows else block for block in own]
-        for own in ([block for piece in prepared[file] for block in piece.blocks] for file in files)
-    ]
-    counts = iter(map(len, blocks))
-    contents = Contents(
-        [block for own in blocks for block in own],
-        [sum(block.rows for block in own) for own in blocks],
-        [sum(itertools.islice(counts, len(shard))) for shard in listing.shards],
-        types,
-        first_file=files[0].name,
-        tokenizer=listing.recipe.vocabulary.digest if listing.recipe.vocabulary else "",
-        **vars(findings),
-    )
-    cache.save("contents", key, contents)
-    return contents
+    return prepared, types, findings
 
 
 def _typed(cache: Cache, types: dict[str, ColumnType], block: Block) -> Block:

@@ -5,6 +5,7 @@ A folder is checked against the data roots before it is listed, so an answer nev
 
 import fnmatch
 import glob
+import itertools
 import json
 import os
 import re
@@ -32,7 +33,7 @@ def find_files(
     found: dict[str, str] = {}
     for path in paths:
         absolute, files = roots.absolute(path), []
-        for name, location in _matches(roots, absolute, ignored):
+        for name, location in _matches_or_pairs(roots, absolute, ignored):
             files.append(name if is_url(name) else os.path.normpath(name))
             found[files[-1]] = location
             if len(found) > (most := SIZES.max_files):
@@ -49,6 +50,16 @@ def find_files(
         return [describe_file(name, found[name]) for name in names]
     with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
         return list(pool.map(describe_file, names, map(found.__getitem__, names)))
+
+
+def _matches_or_pairs(roots: Roots, path: str, ignored: set[str]) -> Iterator[tuple[str, str]]:
+    """Megatron and fairseq name a pair of token files by their prefix."""
+    for ending in "", ".idx", ".bin":
+        matches = _matches(roots, path + ending, ignored)
+        if first := next(matches, None):
+            yield from itertools.chain([first], matches)
+        if first or (not glob.has_magic(path) and roots.has(path)):
+            return
 
 
 def _matches(roots: Roots, path: str, ignored: set[str]) -> Iterator[tuple[str, str]]:

@@ -1,6 +1,7 @@
 """Resolves a source's settings to its files and its recipe. No row is read yet."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from headrace.job import Source
 from headrace_server.ingest.files import Roots
@@ -12,6 +13,7 @@ from headrace_server.ingest.records import Listing
 from headrace_server.ingest.revisions import Revisions
 from headrace_server.ingest.splits import notes_on_splits
 from headrace_server.ingest.tokenizing import find_vocabulary
+from headrace_server.ingest.tokens.finding import token_files, token_recipe
 from headrace_server.ingest.transforms import find_transform
 from headrace_server.storage.cache import Cache
 
@@ -32,17 +34,24 @@ def list_source(
     paths = list(map(revisions.pinned, source.locations))
     entries = [[path] for path in paths] if source.rotate else [paths]
     shards = [find_files(roots, own, ignored, matches) for own in entries]
-    if source.aligned:
+    passed_over: list[str] = []
+    if tokens := token_recipe(source, [file for files in shards for file in files]):
+        named = {files[0] for files in matches.values() if len(files) == 1}
+        found = [token_files(files, tokens, roots, named) for files in shards]
+        shards, passed_over = [files for files, _ in found], [note for _, own in found for note in own]
+        kept = {file.name for files in shards for file in files}
+        matches = {path: [name for name in names if name in kept] or names for path, names in matches.items()}
+    elif source.aligned:
         shards = [grouped(files, source.aligned, roots) for files in shards]
     pinned = {key: revisions.pinned(own) for key in ("tokenizer", "chat_template") if (own := getattr(source, key))}
     vocabulary, tokenizer_files = find_vocabulary(source.model_copy(update=pinned), roots, cache)
     transform = find_transform(source.transform) if source.transform else None
-    recipe = build_recipe(source, vocabulary, transform, widest, loss)
+    recipe = replace(build_recipe(source, vocabulary, transform, widest, loss), tokens=tokens)
     locations = {file.name: file.location for files in shards for file in files}
     notes = notes_on_ignored(ignored - locations.keys(), FORMATS, COMPRESSED) + notes_on_splits(matches, training)
-    notes += notes_on_duplicates(locations.items(), COMPRESSED) + revisions.notes
+    notes += notes_on_duplicates(locations.items(), COMPRESSED) + revisions.notes + passed_over
     listing = Listing(shards, recipe, tokenizer_files, notes, revisions.commits)
-    for file in listing.files:
+    for file in () if tokens else listing.files:
         format_of(file, recipe.reading)
     return listing
 

@@ -148,6 +148,15 @@ class Condition:
 
 
 @dataclass(frozen=True)
+class TokenRecipe:
+    """How token files are read."""
+
+    is_flat: bool = False  # even if they have an index
+    dtype: str | None = None
+    eos: int | None = None
+
+
+@dataclass(frozen=True)
 class Recipe:
     columns: dict[str, ColumnRecipe] | None = None  # None: every field that can be served
     vocabulary: Vocabulary | None = None
@@ -159,6 +168,7 @@ class Recipe:
     version: int = READER_VERSION
     obeys_masks: bool = False  # stored masks such as `completion_mask` decide the labels
     where: dict[str, Condition] = field(default_factory=dict)
+    tokens: TokenRecipe | None = None
 
     @functools.cached_property
     def key(self) -> str:

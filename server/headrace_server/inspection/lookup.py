@@ -76,21 +76,23 @@ def _rows_of_step(split: Split, cache: Cache, step: int, options: RowsOptions, b
 
 def _steps_of_row(split: Split, cache: Cache, source: int, row: int, options: RowsOptions, budget: Budget) -> Answer:
     describer = RowDescriber(split, source, cache, budget, TextCounter(budget.characters))
-    if (entries := describer.entries_of(row)) is None:
-        return {"row": describer.skipped(row), "steps": [], "searched": None, "next_step": None}
-    described = describer.describe(entries.at(slice(1)), options.chars)[0]
-    whole = {"length": int(entries.lengths.sum()), "targets": int(entries.targets.sum())}
+    dataset = split.datasets[source]
+    is_joined = options.document and bool(dataset.source.rules.chunk)
+    described, entries, offsets = describer.document(row) if is_joined else describer.row(row, options.chars)
+    if entries is None:
+        return {"row": described, "steps": [], "searched": None, "next_step": None}
     schedule, first = split.schedule, options.from_step
     wanted = range(first, options.stop_after(first, schedule))
     epochs = schedule.through(wanted.stop).steps["epoch"]
     deadline = time.monotonic() + budget.search_seconds
     search = Search(source, entries, wanted, options.limit, lambda: time.monotonic() > deadline, budget.part_rounds)
     found, stop = split.plan.find(search)
-    offsets = dict(zip(entries.entries.tolist(), split.datasets[source].identify(entries.entries)[1].tolist()))
+    ids = dict(zip(entries.entries.tolist(), dataset.identify(entries.entries)[0].tolist()))
     steps = [
         {"step": step, "epoch": int(epochs[step]), "batch": batch, "rank": rank, "offset": offsets[entry]}
+        | ({"chunk": ids[entry]} if is_joined else {})
         for step, batch, rank, entry in found
     ]
-    described |= whole | {"pieces": len(entries.entries), "skipped": None}
+    described |= {"pieces": len(entries.entries), "skipped": None}
     following = None if stop == schedule.length else stop
     return {"row": described, "steps": steps, "searched": [first, stop], "next_step": following}

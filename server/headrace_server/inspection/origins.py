@@ -22,6 +22,9 @@ from headrace_server.storage.cache import Cache
 
 CHARS_PER_NUMBER = 8
 
+# A row's description, the entries that hold it unless it is skipped, and where in the row each entry's part begins.
+Found = tuple[dict[str, Any], Entries | None, dict[int, int]]
+
 
 class TextCounter:
     """Refuses an answer whose text grows past a limit."""
@@ -57,6 +60,8 @@ class RowDescriber:
             {"source": self._name, "id": row, **place, "offset": offset, "length": length, "targets": targets}
             for row, place, offset, length, targets in facts
         ]
+        if self._source.rules.chunk:
+            self._add_documents(described, rows)
         if chars:
             self._add_contents(described, rows, np.zeros_like(ids) if passes is None else passes, chars)
         return described
@@ -66,19 +71,42 @@ class RowDescriber:
         entries = np.unique(np.linspace(0, self._source.entry_count - 1, count).astype(np.int64))
         return self.describe(Entries(entries, *self._dataset.index.read(entries, np.ones_like(entries))), chars)
 
-    def entries_of(self, row: int) -> Entries | None:
-        """None if the row is skipped."""
+    def row(self, row: int, chars: int) -> Found:
         if row >= (count := self._dataset.id_count):
             what = "chunks" if self._source.rules.chunk else "rows"
             raise UsageError(f"source {self._name!r} has no row {row:,}; it has {count:,} {what}, counted from 0")
         if not len(entries := self._dataset.entries_of(row)):
-            return None
-        return Entries(entries, *self._dataset.index.read(entries[:1], np.array([len(entries)])))
+            reason, length = self._dataset.why_skipped(row)
+            place = {} if length is None else self._places(np.array([row]))[0] | {"length": length}
+            return {"source": self._name, "id": row, **place, "skipped": reason}, None, {}
+        found = Entries(entries, *self._dataset.index.read(entries[:1], np.array([len(entries)])))
+        whole = {"length": int(found.lengths.sum()), "targets": int(found.targets.sum())}
+        offsets = dict(zip(entries.tolist(), self._dataset.identify(entries)[1].tolist()))
+        return self.describe(found.at(slice(1)), chars)[0] | whole, found, offsets
 
-    def skipped(self, row: int) -> dict[str, Any]:
-        reason, length = self._dataset.why_skipped(row)
-        place = {} if length is None else self._places(np.array([row]))[0] | {"length": length}
-        return {"source": self._name, "id": row, **place, "skipped": reason}
+    def document(self, row: int) -> Found:
+        """For one of the rows that `chunk` joins."""
+        if row >= (count := int(self._first_rows[-1])):
+            raise UsageError(f"source {self._name!r} has no document {row:,}; it has {count:,}, counted from 0")
+        ids, start, length = self._dataset.chunks_of(row)
+        described = {"source": self._name, "id": row, **self._places(np.array([row]))[0], "length": length}
+        if not ids or not len(entries := self._dataset.entries_of(ids.start, len(ids))):
+            return described | {"skipped": "no_target" if ids else self._dataset.why_empty(row)}, None, {}
+        offsets = np.maximum(
+            (self._dataset.identify(entries)[0] - ids.start) * (self._source.rules.chunk or 1) - start, 0
+        )
+        found = Entries(entries, *self._dataset.index.read(entries[:1], np.array([len(entries)])))
+        return described, found, dict(zip(entries.tolist(), offsets.tolist()))
+
+    def _add_documents(self, into: list[dict[str, Any]], rows: Entries) -> None:
+        size = max(1, self._budget.read_bytes // (self._source.rules.chunk or 1))
+        for first in range(0, len(into), size):
+            parts = self._dataset.documents(rows.at(slice(first, first + size)))
+            self._text.add(CHARS_PER_NUMBER * len(parts.rows))
+            facts = zip(parts.rows.tolist(), self._places(parts.rows), parts.offsets.tolist(), parts.lengths.tolist())
+            found = ({"id": row, **place, "offset": offset, "length": length} for row, place, offset, length in facts)
+            for described, count in zip(into[first:], parts.counts.tolist()):
+                described["documents"] = list(itertools.islice(found, count))
 
     def _places(self, source_rows: Ints) -> list[dict[str, Any]]:
         numbers = self._first_rows.searchsorted(source_rows, "right") - 1
@@ -103,16 +131,19 @@ class RowDescriber:
             by_row = {name: _by_row(own) for name, own in served.items() if own.type.kind == "list"}
             for number, described in enumerate(into[start:stop]):
                 row = {name: own[number] for name, own in by_row.items()}
-                described["spans"] = list(self._spans(row, decode, chars))
+                starts = offsets_of([part["length"] for part in described.get("documents", ())])[:-1].tolist()
+                described["spans"] = list(self._spans(row, starts, decode, chars))
                 self._text.add(sum(len(span["text"]) for span in described["spans"]))
                 described["text"] = shown[main][number] if main else None
                 described["columns"] = {name: own[number] for name, own in shown.items() if name != main}
 
-    def _spans(self, row: dict[str, Array], decode: Decoder | None, chars: int) -> Iterator[dict[str, Any]]:
+    def _spans(
+        self, row: dict[str, Array], starts: list[int], decode: Decoder | None, chars: int
+    ) -> Iterator[dict[str, Any]]:
         for name, labels in self._labels.items():
             own, is_tag = self._source.types[name], self._roles[name].is_tag and name not in self._token_columns
             is_text = decode and not is_tag and "int" in own.dtype and not own.features
-            trained = trained_tokens(self._source.rules, {label: row[label] for label in labels}, len(row[name]))
+            trained = trained_tokens(self._source.rules, {each: row[each] for each in labels}, len(row[name]), starts)
             for span in spans_of(row[name], trained, decode if is_text else None, chars):
                 yield {"column": name, **span, "decoded": bool(is_text)}
 

@@ -33,12 +33,15 @@ def label_columns(rules: RowRules, inputs: Sequence[str]) -> dict[str, list[str]
     return shown
 
 
-def trained_tokens(rules: RowRules, labels: Mapping[str, Array], length: int) -> Array:
+def trained_tokens(rules: RowRules, labels: Mapping[str, Array], length: int, starts: Sequence[int] = ()) -> Array:
+    """`starts` are those of the documents in a chunk."""
     trained = np.zeros(length, bool)
     for name, values in labels.items():
         # A column's own `max_length` may have cut it shorter or longer than the tokens.
         first, stop = int(rules.skips_first(name)), min(length, len(values))
         trained[first:stop] |= values[first:stop] != np.int16(IGNORED_LABEL)
+    if rules.boundaries and any(map(rules.skips_first, labels)):
+        trained[list(starts)] = False
     return trained
 
 

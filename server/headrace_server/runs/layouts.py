@@ -33,6 +33,7 @@ def describe_split(split: Split) -> pb.Split:
                 packed=batch.layout == "packed",
                 causal=prepared.rules.causal,
                 masked=bool(prepared.rules.masking),
+                documents=prepared.rules.boundaries,
                 pad_multiple=batch.pad_multiple,
                 tasks=source.tasks,
                 length_column=IDS if IDS in measured else next(iter(measured), ""),

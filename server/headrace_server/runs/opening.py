@@ -16,6 +16,7 @@ from headrace_server.core.tasks import TaskRunner
 from headrace_server.datasets.prepare import prepare_source
 from headrace_server.datasets.rules import SourceUsage
 from headrace_server.ingest.contents import prepare_contents
+from headrace_server.ingest.files import File
 from headrace_server.ingest.listing import check_access, list_source
 from headrace_server.ingest.records import Listing
 from headrace_server.runs.identity import check_resume, identity_of, read_state, state_of
@@ -70,6 +71,16 @@ def _listings_of(record: RunRecord) -> Listings:
     return [source.listing for source in record.all_sources]
 
 
+def _token_files(listings: Listings) -> list[File]:
+    return [file for listing in listings if listing.recipe.tokens for file in listing.files]
+
+
+def _has_its_token_files(record: RunRecord, listings: Listings | DataError) -> bool:
+    """The cache has no copy of those, so a run whose token files changed can serve no further rank."""
+    present = _token_files([] if isinstance(listings, DataError) else listings)
+    return set(_token_files(_listings_of(record))) <= set(present)
+
+
 def _uses_of(job: Job) -> Iterator[tuple[str, str, Source, SourceUsage]]:
     """Each source and then each evaluation set, as what messages call it, its name, its settings and its usage."""
     for kind, sources, training in ("source", job.sources, True), ("evaluation set", job.eval, False):
@@ -87,8 +98,9 @@ class Opener:
         """`live` is the run that the job's other ranks have open in this process."""
         cache, job_key = self._cache, self.job_key(spec)
         if live and self._is_whole(record := live.run.record):
-            files_changed = not spec.fingerprint and self._list(spec) != _listings_of(record)
-            return live.with_pin(cache.pin(job_key, record.fingerprint), files_changed)
+            listings = _listings_of(record) if spec.fingerprint else self._list(spec)
+            if _has_its_token_files(record, listings):
+                return live.with_pin(cache.pin(job_key, record.fingerprint), listings != _listings_of(record))
         repair = Repair(cache, runner, job_key, self._damaged_jobs)
         while True:
             with repair.attempt(), contextlib.ExitStack() as on_failure:
@@ -99,6 +111,8 @@ class Opener:
                 with cache.holding(OPENING, runner, shared=True), cache.holding(job_key, runner):
                     # 2. Join the run that other ranks have pinned, or else prepare what the cache lacks.
                     pinned = self._pinned(spec, job_key, runner, repair)
+                    if pinned and not spec.fingerprint and not _has_its_token_files(pinned, listings):
+                        pinned = None
                     record = pinned or self._prepare(spec, listings, runner, repair)
                     if spec.fingerprint and record.fingerprint != spec.fingerprint:
                         raise StateError(
@@ -174,7 +188,10 @@ class Opener:
                 with about(kind, name):
                     prepared = prepare_source(self._cache, name, source, usage, listing, runner)
                 (sources if usage.training else evals)[name] = prepared
-        return RunRecord.of(spec.job.to_json(), spec.ranks, sources, evals, spec.order)
+        record = RunRecord.of(spec.job.to_json(), spec.ranks, sources, evals, spec.order)
+        # Only a sample of a token file is digested, so a live run is tied to the very files that it began with.
+        files = _token_files(listings)
+        return replace(record, fingerprint=key_of(record.fingerprint, files)) if files else record
 
     def _is_whole(self, record: RunRecord) -> bool:
         """Whether a feeder would find all of this run in the cache."""

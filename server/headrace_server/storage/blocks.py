@@ -5,7 +5,7 @@ Segments let a feeder check just the bytes it reads. A block is named by its con
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -38,12 +38,30 @@ class Stored:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """The user's token file, for a block that holds only the offsets of its rows. Nothing in `storage` opens it."""
+
+    name: str
+    location: str
+    size: int
+    version: str
+    id_limit: int  # ids lie below it; 0 if that is not known
+    start: int = 0  # the byte of the block's first token
+    is_grouped: bool = False  # its index makes documents of several rows
+
+    @property
+    def whole_file(self) -> "Origin":
+        return replace(self, start=0, is_grouped=False)
+
+
+@dataclass(frozen=True)
 class Block:
     name: str
     size: int  # without the checksums
     rows: int
     columns: dict[str, Stored]
     broken: int = 0  # rows that hold nothing, for any of the reasons in ABSENCES
+    origin: Origin | None = None
 
     @property
     def segments(self) -> int:
@@ -54,7 +72,7 @@ class Block:
         return self.size + self.segments * CHECKSUM.itemsize
 
 
-def write_block(cache: Cache, columns: Mapping[str, Column]) -> Block:
+def write_block(cache: Cache, columns: Mapping[str, Column], only_describe: bool = False) -> Block:
     stream = to_ipc({name: column.to_arrow() for name, column in columns.items()})
     content = memoryview(stream)
     checksums = _checksums(content)
@@ -63,7 +81,7 @@ def write_block(cache: Cache, columns: Mapping[str, Column]) -> Block:
     broken = int(np.count_nonzero(columns[BROKEN].values)) if BROKEN in columns else 0
     block = Block(xxhash.xxh3_128_hexdigest(checksums), stream.size, batch.num_rows, stored, broken)
     # On a network file system, replacing a file would crash those who have it mapped.
-    if not all_present(cache, [block]):
+    if not only_describe and not all_present(cache, [block]):
         cache.write(cache.path("blocks", block.name), content, checksums)
     return block
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from headrace_server.core.arrays import Array, Ints, expand_ranges, offsets_of
+from headrace_server.core.arrays import Array, Ints, expand_ranges, offsets_of, reduce_pieces
 from headrace_server.core.columns import BROKEN, Column, ColumnType
 from headrace_server.storage.blocks import Block
 from headrace_server.storage.cache import Cache
@@ -14,6 +14,8 @@ from headrace_server.storage.mapped import MappedBlocks, join_ranges
 
 OFFSET = np.dtype("<i8")
 GUIDES_PER_BLOCK = 32
+# A search reads about this many offsets at a time, as a read of a few costs as much.
+PROBES = 2**12
 
 
 class _Placed(NamedTuple):
@@ -32,6 +34,15 @@ class Located(NamedTuple):
 
     numbers: Ints
     positions: Ints
+
+
+class RowParts(NamedTuple):
+    """Ranges of elements, cut where rows end. No part is empty."""
+
+    counts: Ints  # by range; the rest is by part
+    rows: Ints
+    offsets: Ints  # in the row
+    lengths: Ints
 
 
 class Table:
@@ -74,9 +85,9 @@ class Table:
         placed = self._placed(column)
         kinds = placed.dtype_numbers[numbers] if len(placed.dtypes) > 1 else np.zeros(1, np.int64)
         if len(present := np.flatnonzero(np.bincount(kinds)).tolist()) == 1:
-            return self._gather(placed, placed.dtypes[present[0]], numbers, starts, sizes)
+            return self._gather(column, placed.dtypes[present[0]], numbers, starts, sizes)
         groups = [np.flatnonzero(kinds == kind) for kind in present]
-        parts = [self._gather(placed, placed.dtypes[kinds[at[0]]], numbers[at], starts[at], sizes[at]) for at in groups]
+        parts = [self._gather(column, placed.dtypes[kinds[at[0]]], numbers[at], starts[at], sizes[at]) for at in groups]
         values, order = np.concatenate(parts), np.concatenate(groups)
         places, width = np.empty_like(sizes), placed.features * values.itemsize
         places[order] = offsets_of(sizes[order])[:-1]
@@ -92,7 +103,36 @@ class Table:
         ends = np.minimum(np.repeat(starts + sizes, counts), bounds[numbers + 1])
         return self.elements(column, numbers, begins - bounds[numbers], ends - begins)
 
-    def _gather(self, placed: _Placed, dtype: np.dtype[np.generic], numbers: Ints, starts: Ints, sizes: Ints) -> Array:
+    def rows_at(self, column: str, elements: Ints) -> Ints:
+        """The row that holds each of these elements, which are numbered through all blocks."""
+        placed = self._placed(column)
+        numbers = _owners(placed.first_elements, elements)
+        wanted, at = elements - placed.first_elements[numbers], placed.offsets_at[numbers]
+        low, spans = np.zeros_like(numbers), np.diff(self.first_rows)[numbers]
+        ways = max(2, PROBES // max(1, len(elements)))
+        steps, owners = np.arange(1, ways)[:, None], np.tile(numbers, ways - 1)
+        with self.mapped.reading():
+            while spans.max(initial=0) > 1:
+                probes = at + (low + spans * steps // ways) * OFFSET.itemsize
+                below = (self.mapped.pick(owners, probes.ravel(), OFFSET).reshape(probes.shape) <= wanted).sum(axis=0)
+                low, spans = low + spans * below // ways, spans * (below + 1) // ways - spans * below // ways
+        return self.first_rows[numbers] + low
+
+    def parts(self, column: str, starts: Ints, sizes: Ints) -> RowParts:
+        """For ranges that are numbered through all blocks, and are not empty."""
+        with self.mapped.reading():
+            first, last = self.rows_at(column, np.concatenate([starts, starts + sizes - 1])).reshape(2, -1)
+            counts = last - first + 1
+            located = self.locate(rows := expand_ranges(first, counts))
+            begins, lengths = self.extents(column, located)
+        begins = begins + self.first_elements(column)[located.numbers]
+        offsets = np.maximum(np.repeat(starts, counts) - begins, 0)
+        lengths = np.minimum(np.repeat(starts + sizes, counts) - begins, lengths) - offsets
+        filled = lengths > 0
+        return RowParts(reduce_pieces(np.add, filled, counts), rows[filled], offsets[filled], lengths[filled])
+
+    def _gather(self, column: str, dtype: np.dtype[np.generic], numbers: Ints, starts: Ints, sizes: Ints) -> Array:
+        placed = self._placed(column)
         width = placed.features * dtype.itemsize
         return self.mapped.gather(numbers, placed.values_at[numbers] + starts * width, sizes * width).view(dtype)
 
