@@ -1,8 +1,4 @@
-import contextlib
-import json
 import shutil
-import socket
-import subprocess
 
 import pytest
 from pyarrow import fs
@@ -10,7 +6,7 @@ from pyarrow import fs
 from headrace_server.ingest import pieces
 from headrace_server.ingest.files import SIZES
 from headrace_server.storage.cache import Cache
-from tests.support.servers import own_port, wait_until
+from tests.support.s3 import running_s3
 
 
 @pytest.fixture
@@ -56,37 +52,11 @@ def known_tokenizers(cache_folder, tmp_path_factory):
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
     """SeaweedFS on loopback. Gives the variables that reach it."""
-    if not (weed := shutil.which("weed")):
+    if not shutil.which("weed"):
         pytest.skip("needs an S3 server: put SeaweedFS's `weed` on PATH")
     folder = tmp_path_factory.mktemp("s3")
-    keys = {"accessKey": "headrace", "secretKey": "only-for-tests"}
-    identity = {"name": "tests", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    flags = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
-    ports = [own_port() for _ in flags]
-    command = [weed, "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
-    command += ["-master.peers=none", "-master.volumeSizeLimitMB=64", "-volume.max=64", "-volume.minFreeSpace=0"]
-    command += ["-s3", "-s3.config=s3.json", "-s3.port.iceberg=0", "-s3.localSocket=s3.sock"]
-    command += ["-filer.localSocket=filer.sock", *(f"-{flag}={port}" for flag, port in zip(flags, ports))]
-    variables = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports[0]}",
-        "AWS_ACCESS_KEY_ID": keys["accessKey"],
-        "AWS_SECRET_ACCESS_KEY": keys["secretKey"],
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
-
-    def ready():
-        assert process.poll() is None, (folder / "log").read_text()
-        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", ports[0]), 1):
-            return True
-        return False
-
-    with (folder / "log").open("w") as log, subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as process:
-        try:
-            wait_until(ready, 120, "the S3 server's start")
-            yield variables
-        finally:
-            process.kill()
+    with running_s3(folder) as variables:
+        yield variables
 
 
 @pytest.fixture
