@@ -1,5 +1,6 @@
 """Token files in a real S3 server are read by ranges."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import headrace
 from headrace.errors import DataError
 from headrace_server.ingest.stores import STORES
-from tests.support.servers import Server
+from tests.support.servers import Server, own_port
 from tests.tokens.counting import CountingStore
 from tests.tokens.support import EOS, MEGATRON, documents, job_of, joined, megatron_rows, served, steps_of, write_pair
 
@@ -57,6 +58,27 @@ def test_an_epoch_fetches_little_more_than_the_data(world, large, monkeypatch):
     assert sum(store.reads) < 0.02 * size
     assert sum(len(served(job, rank=rank, world_size=world)) for rank in range(world)) == 2000
     assert size < sum(store.reads) < 1.25 * size and len(store.reads) < (900 if world == 1 else 1800)
+
+
+def test_a_run_outlasts_a_store_that_is_briefly_unreachable(large, monkeypatch):
+    job, endpoint = job_of({"path": large[0], "chunk": 1000}), os.environ["AWS_ENDPOINT_URL"]
+    with headrace.Loader(job | {"batch": {"max_rows": 4}}, device="cpu") as loader:
+        len(loader)
+        store, failures = STORES["s3"], []
+
+        class Returning(CountingStore):
+            def open(self, location):
+                try:
+                    return store.open(location)
+                except OSError as error:
+                    failures.append(error)
+                    os.environ["AWS_ENDPOINT_URL"] = endpoint
+                    raise
+
+        monkeypatch.setitem(STORES, "s3", Returning(store))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{own_port()}")  # where nothing listens
+        (batch,) = loader.step(7)
+    assert failures and (batch["input_ids"].numpy() == large[2][batch.row_ids]).all()
 
 
 @pytest.mark.parametrize("size", [8_000_000, 1000])

@@ -94,7 +94,7 @@ def large(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("keys", [{}, {"chunk": 512}, APART, APART | {"holdout": {"valid": 0.1}, "chunk": 512}])
+@pytest.mark.parametrize("keys", [{}, APART | {"chunk": 512}, APART | {"holdout": {"valid": 0.1}, "chunk": 512}])
 def test_the_cache_holds_no_token_and_no_chunk(keys, large, cache_folder):
     job = job_of({"path": large[0]} | keys, batch={"max_tokens": 2**18})
     assert len(joined(served(job))) == pytest.approx(large[1].size * (0.9 if "holdout" in keys else 1), rel=0.02)

@@ -5,6 +5,8 @@ import functools
 import itertools
 import mmap
 import os
+import re
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -23,6 +25,9 @@ from headrace_server.storage.mapped import join_ranges
 MOST_WASTE = 0.2
 LARGEST_GAP, LARGEST_REQUEST = 2**20, 8 * 2**20
 PARALLEL_REQUESTS = 32
+# A run reads its objects for weeks, so it waits out a failure that outlasts the store's own few retries.
+RETRY_SECONDS = 0.5, 1, 2, 4, 8, 15, 30
+_TRANSIENT = re.compile(r"NETWORK_CONNECTION|SLOW_DOWN|THROTTLING|UNAVAILABLE|INTERNAL_FAILURE|TIMEOUT|HTTP status 5")
 # Mapping a file costs as much as reading this many ranges one by one.
 FEWEST_MAPPED = 16
 # Mapped pages count as a process's memory, and one range may bring 2 MiB of them. So they are let go after this many.
@@ -34,7 +39,9 @@ def read_ranges(files: Sequence[Origin], numbers: Ints, starts: Ints, sizes: Int
     numbers, starts, sizes = numbers[sizes > 0], starts[sizes > 0], sizes[sizes > 0]
     if not len(sizes):
         return np.empty(0, np.uint8)
-    is_remote = any(is_url(files[number].location) for number in np.unique(numbers).tolist())
+    used, numbers = np.unique(numbers, return_inverse=True)
+    files = [files[number] for number in used.tolist()]
+    is_remote = any(is_url(file.location) for file in files)
     bases = offsets_of([file.size + LARGEST_GAP + 1 for file in files])  # so no gap between two files is small
     positions = bases[numbers] + starts
     firsts, lengths = merged(positions, sizes, MOST_WASTE if is_remote else 0)
@@ -44,9 +51,8 @@ def read_ranges(files: Sequence[Origin], numbers: Ints, starts: Ints, sizes: Int
     reads = [
         (file, firsts[first:stop] - base, lengths[first:stop], memoryview(buffer)[places[first] : places[stop]])
         for file, base, first, stop in zip(files, bases.tolist(), bounds, bounds[1:])
-        if stop > first
     ]
-    (_fetch if is_remote else _read_local)(reads)
+    (_fetch_patiently if is_remote else _read_local)(reads)
     within = firsts.searchsorted(positions, "right") - 1
     if len(firsts) == 1 == len(sizes):
         return np.frombuffer(buffer, np.uint8)
@@ -113,6 +119,17 @@ def _kernel_copy() -> Callable[..., int] | None:
         vector = ctypes.c_void_p, ctypes.c_ulong
         function.argtypes, function.restype = [ctypes.c_int, *vector, *vector, ctypes.c_ulong], ctypes.c_ssize_t
     return function
+
+
+def _fetch_patiently(reads: list[Read]) -> None:
+    for seconds in RETRY_SECONDS:
+        try:
+            return _fetch(reads)
+        except DataError as error:
+            if not _TRANSIENT.search(str(error)):
+                raise
+        time.sleep(seconds)
+    return _fetch(reads)
 
 
 def _fetch(reads: list[Read]) -> None:
