@@ -29,7 +29,7 @@ docs: .venv/has-dev
 	$(BIN)/python scripts/reference.py
 
 bench: .venv/has-bench
-	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --no-deps litdata
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --no-deps litdata megatron-core mosaicml-streaming
 	$(BIN)/python -m benchmarks
 
 installs: .venv/has-dev

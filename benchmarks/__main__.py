@@ -16,6 +16,7 @@ ALL = [
     "metrics_cost",
     "training",
     "fine_tuning",
+    "token_files",
     "chaos",
 ]
 

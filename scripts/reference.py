@@ -9,6 +9,7 @@ import click
 from pydantic import BaseModel
 
 from headrace.job import Batching, Bucket, Column, Condition, Job, LearningRate, Mix, Ramp, Source
+from headrace.job.sources import Flat
 from headrace.job.templates import Turns
 from headrace_server.cli.main import headrace
 
@@ -53,6 +54,7 @@ SECTIONS = {
     "Each of `columns`": Column,
     "A `chat` of templates": Turns,
     "Each of `where`": Condition,
+    "`flat`": Flat,
     "`batch`": Batching,
     "Each of `buckets`": Bucket,
     "`ramp`": Ramp,

@@ -245,7 +245,8 @@ def accepts_faults(job: Job) -> bool:
 
 def may_read_otherwise(source: PreparedSource) -> bool:
     """Whether the first reader may have made other rows of the same files. Its digests cannot tell."""
-    recipe = source.listing.recipe
+    if (recipe := source.listing.recipe).tokens:
+        return False
     formats = {format_of(file, recipe.reading) for file in source.listing.files}
     skips_otherwise = recipe.skip_broken and ("broken" in source.counts or any(each.IS_TEXT for each in formats))
     return source.contents.is_corrected or delimited in formats or skips_otherwise

@@ -154,7 +154,7 @@ class HeadraceTrainer(Trainer):
         # On no data, the Trainer's own loop only gets the model ready.
         super().evaluation_loop([], description, *rest)  # type: ignore[arg-type]
         job = self.loader.job
-        if dataloader.name in job.eval and job.eval_batch_of(job.eval[dataloader.name]).layout == "packed":
+        if (own := job.eval.get(dataloader.name)) and (job.eval_batch_of(own).layout == "packed" or own.boundaries):
             self._check_packing()
         return evaluate_steps(self, self._base, dataloader, self.loader.rank, *rest)
 
