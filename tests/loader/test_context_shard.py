@@ -15,6 +15,8 @@ LAYOUTS = {
     "packed": {"batch": {"max_tokens": 256, "layout": "packed", "pad_multiple": 16}},
     "buckets": {"batch": {"buckets": [{"length": 64, "rows": 5}]}},
     "chunks": {"batch": {"max_rows": 3}, "chunk": 48},
+    "documents": {"batch": {"max_rows": 3}, "chunk": 48, "boundaries": "documents"},
+    "packed documents": {"batch": {"max_tokens": 96, "layout": "packed"}, "chunk": 48, "boundaries": "documents"},
     "tags": {"batch": {"max_tokens": 256}, "loss": "tokens"},
 }
 
@@ -53,6 +55,8 @@ def test_the_shards_are_the_batch_and_give_its_gradient(tmp_path, layout, count,
         whole, labels = batch.copy(), "labels" if layout == "tags" else "shift_labels"
         whole.setdefault("position_ids", torch.arange(batch["labels"].shape[1]).expand_as(batch["labels"]))
         whole.setdefault(labels, torch.cat([batch["labels"][:, 1:], torch.full_like(batch["labels"][:, :1], -100)], 1))
+        for name in [name for name in whole if layout == "documents" and name.endswith(("_q", "_k"))]:
+            del whole[name]  # a padded batch is cut row by row
         assert set(shards[0]) == set(whole)
         for name in {"input_ids", "labels", labels, "position_ids", "attention_mask"} & set(whole):
             for own, expected in zip(joined(shards, name, order), sequences_of(whole, name), strict=True):
