@@ -180,3 +180,13 @@ def test_a_source_with_no_rows_left_is_named(tmp_path, keys):
     source = {"path": write_tokens(tmp_path / "a.parquet", [900]), "too_long": "skip"}
     with pytest.raises(DataError, match="source 'a'"):
         len(headrace.Loader(keys | {"sources": {"a": source}}))
+
+
+@pytest.mark.parametrize(
+    "batch", [{"max_tokens": 512, "shapes": 4}, {"buckets": [{"length": n, "rows": 4} for n in (9, 120)]}]
+)
+def test_rows_that_every_epoch_drops_are_warned_of(tmp_path, batch):
+    path = write_tokens(tmp_path / "a.parquet", [9] * 3000 + [120] * 15)
+    job = {"sources": path, "loss": "causal", "ranks": 4, "batch": batch | {"drop_remainder": True}}
+    (warning,) = ask("plan", saved(tmp_path, job))["warnings"]
+    assert "the widths [120] never fill a round" in warning and "the same 15 rows" in warning

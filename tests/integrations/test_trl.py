@@ -154,6 +154,10 @@ def honoured(model, folder):
     assert [entry["epoch"] for entry in logs] == [0.5, 1, 1.5, 2, 2.5] and config.gradient_accumulation_steps == 5
     assert [entry["learning_rate"] for entry in logs] == pytest.approx([0, 0.3, 0.225, 0.15, 0.075])
 
+    assert (
+        ours.SFTTrainer(model, trainer.args, None, dataset_of("text"), batch={"max_rows": 2}).loader.job.accumulate == 5
+    )
+
     trainer_for(model, folder, max_steps=3, save_strategy="steps").train()
     trainer = trainer_for(model, folder, max_steps=12)
     assert (trainer.train(resume_from_checkpoint=True).global_step, trainer.state.epoch) == (12, 1.2)

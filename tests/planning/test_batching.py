@@ -12,7 +12,7 @@ from headrace_server.planning.packing import pack
 from headrace_server.planning.passes import Pass, Shard
 from headrace_server.planning.randomness import ascending, permutation
 from headrace_server.planning.windows import cut_window
-from headrace_server.runs.warnings import plan_warnings
+from headrace_server.runs.plan_warnings import plan_warnings
 from tests.planning.harness import ArrayIndex, Planned, contents, rows_of, skewed
 
 BUCKETS = [{"length": 8, "rows": 4}, {"length": 40, "rows": 3}, {"length": 200, "rows": 2}]

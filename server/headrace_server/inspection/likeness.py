@@ -13,7 +13,7 @@ from headrace_server.planning.catalog import IndexedSource
 from headrace_server.planning.passes import Shard
 from headrace_server.planning.plan import Plan
 from headrace_server.planning.rounds import Rounds
-from headrace_server.runs.warnings import settings_for_fair_steps
+from headrace_server.runs.plan_warnings import settings_for_fair_steps
 
 Figures = dict[str, Any]
 

@@ -20,6 +20,8 @@ from headrace.integrations.trl.rows import dpo_source, sft_source
 from headrace.loader import Evaluation, Loader
 
 Keys = dict[str, Any]
+# Where `trainer.args` keeps the accumulation, for a trainer that is made from them.
+ROUNDS = "headrace_accumulate"
 # Those that decide the job.
 JOB_ARGUMENTS = (
     *("num_train_epochs", "max_steps", "gradient_accumulation_steps", "data_seed", "train_sampling_strategy"),
@@ -50,9 +52,12 @@ class DatasetTrainer(HeadraceTrainer):
         self._check_given(given)
         self._base = base_of(type(self))
         config = given.get("args")
-        self._copied_config = config if config is not None and config.gradient_accumulation_steps != 1 else None
+        rounds = getattr(config, "gradient_accumulation_steps", 1)
+        rounds = getattr(config, ROUNDS, 1) if rounds == 1 else rounds
+        self._copied_config = config if rounds != 1 else None
         if self._copied_config:
             given["args"] = copy.copy(config)  # as we are about to change it
+            vars(given["args"]).update({"gradient_accumulation_steps": rounds, ROUNDS: rounds})
         if given.get("eval_dataset") is None:
             given["eval_dataset"] = {}  # `job` may have sets, so the Trainer must not yet miss them
         super(HeadraceTrainer, self).__init__(**given)
