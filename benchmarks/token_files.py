@@ -155,6 +155,15 @@ def cpu_seconds(processes) -> float:
     return total
 
 
+def load_pages(folder: Path) -> None:
+    """Brings the tokens into the page cache, so that no loader pays for the disk."""
+    buffer = bytearray(2**24)
+    for path in [*folder.glob("pairs/*"), *folder.glob("mosaic/*")]:
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
 def delivery(folder: Path) -> None:
     with Server(folder / "server", "--data-root", folder) as server, contextlib.ExitStack() as cleanup:
         loaders = {
@@ -174,6 +183,7 @@ def delivery(folder: Path) -> None:
             cleanup.callback(pipe.send, None)
             own = psutil.Process(process.pid)
             running[name] = pipe, pipe.recv(), [own, *own.children()], server.address in arguments
+        load_pages(folder)
         rates = {name: [] for name in loaders}
         for _, (name, (pipe, _, processes, is_served)) in itertools.product(range(TURNS), running.items()):
             processes = processes + server.family() * is_served
@@ -222,14 +232,13 @@ def opening(folder: Path) -> None:
     import torch  # noqa: F401 (a trainer has imported it before it opens a job)
 
     size, this = size_of(folder), [psutil.Process()]
+    load_pages(folder)
     one_epoch("in the process", job_for(folder / "pairs"), size, new_cache(folder), lambda: this)
-    job = job_for(folder / "pairs", boundaries="documents")
-    one_epoch("the same, with boundaries", job, size, new_cache(folder), lambda: this)
     with Server(Path(tempfile.mkdtemp(dir=folder)), "--data-root", folder) as server:
         one_epoch("the server", job_for(folder / "pairs"), size, Cache(server.cache), server.family, server.address)
 
 
-def s3(folder: Path) -> None:
+def s3(folder: Path, files: int) -> None:
     import torch  # noqa: F401
     from pyarrow import fs
 
@@ -239,12 +248,14 @@ def s3(folder: Path) -> None:
             endpoint_override=variables["AWS_ENDPOINT_URL"], region="us-east-1", allow_bucket_creation=True
         )
         bucket.create_dir("corpora")
-        for path in folder.glob("pairs/*"):
+        paths = sorted(folder.glob("pairs/*"))[: 2 * files]
+        size = sum(path.stat().st_size for path in paths if path.suffix == ".bin")
+        for path in paths:
             with bucket.open_output_stream(f"corpora/{path.name}") as stream:
                 stream.write(path.read_bytes())
         store = STORES["s3"] = CountingStore(STORES["s3"])
-        one_epoch("from S3", job_for("s3://corpora"), size_of(folder), new_cache(folder), lambda: [psutil.Process()])
-    print(f"S3 sent {sum(store.reads) / size_of(folder):.3f} times the data, for {len(store.reads):,} requests")
+        one_epoch("from S3", job_for("s3://corpora"), size, new_cache(folder), lambda: [psutil.Process()])
+    print(f"S3 sent {sum(store.reads) / size:.3f} times the data, for {len(store.reads):,} requests")
 
 
 if __name__ == "__main__":
@@ -252,6 +263,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path)
     parser.add_argument("--parts", nargs="*", choices=parts, default=list(parts))
+    parser.add_argument("--s3-files", type=int, default=FILES, help="All of them take about a million requests.")
     options = parser.parse_args()
     os.environ.update(AWS_EC2_METADATA_DISABLED="true", OMP_NUM_THREADS="1")
     with tempfile.TemporaryDirectory() as temporary:
@@ -261,4 +273,4 @@ if __name__ == "__main__":
         print(f"{size_of(folder) / 1e9:.2f} GB in {FILES} indexed files", flush=True)
         new_cache(folder)
         for name in options.parts:
-            parts[name](folder)
+            parts[name](folder, *[options.s3_files] * (name == "s3"))

@@ -1,5 +1,6 @@
 """Reads many ranges of bytes from users' files, and gives them only if the files are still as they were listed."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -77,15 +78,45 @@ Read = tuple[Origin, Ints, Ints, memoryview]  # a file, the starts and sizes of 
 
 
 def _read_local(reads: list[Read]) -> None:
+    """What is not in the page cache is first asked for, in all files, so that the disk reads it all at once."""
+    waiting = []
     for file, starts, sizes, into in reads:
-        with explained(file.name), open(file.location, "rb", buffering=0) as stream:  # noqa: PTH123 (a Path costs more)
-            if len(starts) < FEWEST_MAPPED or not _copy_mapped(stream.fileno(), file.size, starts, sizes, into):
-                for start, part in _parts(starts, sizes, into):
-                    while part:
-                        if not (count := os.preadv(stream.fileno(), [part], start)):
-                            raise _changed(file)
-                        start, part = start + count, part[count:]
+        with _opened(file) as descriptor:
+            if len(starts) < FEWEST_MAPPED or not _copy_mapped(descriptor, file.size, starts, sizes, into):
+                parts = _parts(starts, sizes, into)
+                waiting.append((file, [part for part in parts if not _read_or_ask(descriptor, *part)]))
+    for file, missing in waiting:
+        with _opened(file) if missing else contextlib.nullcontext(-1) as descriptor:
+            for start, part in missing:
+                while part:
+                    if not (count := os.preadv(descriptor, [part], start)):
+                        raise _changed(file)
+                    start, part = start + count, part[count:]
+    for file, *_ in reads:
         _check_unchanged(file)
+
+
+@contextlib.contextmanager
+def _opened(file: Origin) -> Iterator[int]:
+    with explained(file.name):
+        descriptor = os.open(file.location, os.O_RDONLY)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+
+def _read_or_ask(descriptor: int, start: int, into: memoryview) -> bool:
+    """Whether the range could be read without waiting."""
+    if not hasattr(os, "RWF_NOWAIT"):
+        return False
+    try:
+        if os.preadv(descriptor, [into], start, os.RWF_NOWAIT) == len(into):
+            return True
+    except OSError:  # also where the file system cannot tell
+        pass
+    os.posix_fadvise(descriptor, start, len(into), os.POSIX_FADV_WILLNEED)
+    return False
 
 
 def _copy_mapped(descriptor: int, size: int, starts: Ints, sizes: Ints, into: memoryview) -> bool:
