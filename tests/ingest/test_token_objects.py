@@ -8,6 +8,7 @@ import pytest
 
 import headrace
 from headrace.errors import DataError
+from headrace_server.feeding.feeder import Feeder
 from headrace_server.ingest.stores import STORES
 from tests.support.servers import Server, own_port
 from tests.tokens.counting import CountingStore
@@ -58,6 +59,17 @@ def test_an_epoch_fetches_little_more_than_the_data(world, large, monkeypatch):
     assert sum(store.reads) < 0.02 * size
     assert sum(len(served(job, rank=rank, world_size=world)) for rank in range(world)) == 2000
     assert size < sum(store.reads) < 1.25 * size and len(store.reads) < (900 if world == 1 else 1800)
+
+
+def test_peers_with_one_rank_share_what_is_fetched(large, monkeypatch):
+    def read_twice(feeder, request, read=Feeder.read):
+        list(read(feeder, request))
+        return read(feeder, request)
+
+    monkeypatch.setattr(Feeder, "read", read_twice)
+    monkeypatch.setitem(STORES, "s3", store := CountingStore(STORES["s3"]))
+    assert served(job_of({"path": large[0], "chunk": 1000}, batch={"max_rows": 8})) == large[2].tolist()
+    assert sum(store.reads) < 1.5 * 2 * large[2].size
 
 
 def test_a_run_outlasts_a_store_that_is_briefly_unreachable(large, monkeypatch):

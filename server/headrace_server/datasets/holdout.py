@@ -31,7 +31,7 @@ from headrace_server.storage.tables import absences_in, columns_at
 # Hashes have 63 bits, so that the end of the last range fits too.
 HASHES = 2**63
 # Hashing takes some tens of bytes for each value.
-PART_VALUES = 2**19
+PART_VALUES, LONGEST_DOCUMENT = 2**19, 2**24
 
 CUT_ROWS = (
     "`holdout` sees rows as this tokenizer cut them, so another limit would divide them anew; "
@@ -112,6 +112,10 @@ def _hashes_in(cache: Cache, types: Types, block: Block) -> tuple[Array, Seeds]:
     sizes = np.ones(len(rows), np.int64)
     for name, own in types.items():
         sizes += 0 if own.kind == "scalar" else table.extents(name, table.locate(rows))[1] * (own.features or 1)
+    if block.origin and sizes.max(initial=0) > LONGEST_DOCUMENT:
+        raise DataError(
+            f"`holdout` keeps rows whole, and one in {block.origin.name} has {sizes.max():,} tokens; check `eos`"
+        )
     bounds = offsets_of(cut_by_total(offsets_of(sizes), PART_VALUES, len(rows))).tolist()
     parts = (columns_at(table, types, rows[start:stop]) for start, stop in itertools.pairwise(bounds))
     return rows, np.concatenate([np.zeros(0, np.uint64), *map(row_hashes, parts)])

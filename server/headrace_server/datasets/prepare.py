@@ -24,6 +24,8 @@ from headrace_server.planning.passes import Shard
 from headrace_server.storage.blocks import Block
 from headrace_server.storage.cache import Cache
 
+LONGEST_ENTRY = 2**31 - 1  # the planner holds lengths in 32 bits
+
 
 def prepare_source(
     cache: Cache, name: str, source: Source, usage: SourceUsage, listing: Listing, runner: TaskRunner
@@ -60,6 +62,10 @@ def prepare_source(
     for index, first in zip(indexes, first_ids):
         if index.refused:
             raise _too_long(index.refused, first, listing, contents, source)
+    if (longest := max(index.longest for index in indexes)) > LONGEST_ENTRY:
+        raise DataError(
+            f"a row has {longest:,} tokens, and {LONGEST_ENTRY:,} is the limit; set `chunk`, or check `eos`"
+        )
     entries = {number: index.entries for number, index in enumerate(indexes) if index.entries}
     stored = entries if is_stored else {}
     shards = _shards([indexes[start:stop] for start, stop in itertools.pairwise(bounds)], rules)
@@ -72,6 +78,11 @@ def prepare_source(
             "its index has documents of several sequences, and `boundaries` and `holdout` take each sequence for a "
             "document; to keep documents whole, write the files without `--split-sentences`"
         )
+    tokens = listing.recipe.tokens
+    if source.boundaries and tokens and tokens.eos is None and not all(own.beside for own in listing.files):
+        notes.append(
+            "without an `eos` a flat file is one document, so `boundaries` finds none within it; give `flat` one"
+        )
     return PreparedSource(
         listing,
         contents,
@@ -81,7 +92,7 @@ def prepare_source(
         entry_blocks=list(stored),
         first_ids=[first_ids[number] for number in stored],
         shards=shards,
-        longest=max(index.longest for index in indexes),
+        longest=longest,
         counts=dict(
             Counter(_counts(indexes)) + Counter(truncated=contents.truncated, repeated_header=contents.repeated_headers)
         ),

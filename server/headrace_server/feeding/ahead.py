@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from headrace_server.runs.run import Split
 class AheadLimits(NamedTuple):
     first_bytes: int = 2**20  # the first step should come soon
     most_bytes: int = 64 * 2**20  # of one fetch
-    total_bytes: int = 256 * 2**20  # of all ranks, each of which has two fetches
+    total_bytes: int = 256 * 2**20  # of all ranks, each of which has two fetches or more
     slow_seconds: float = 3  # a frame waits for its whole fetch, and a client only so long for a frame
     idle_seconds: float = 900
 
@@ -40,9 +41,12 @@ class _Fetch(NamedTuple):
     result: Future[_Fetched]
 
 
-class _Reader(NamedTuple):
-    fetches: list[_Fetch]
-    used: float
+@dataclass
+class _Reader:
+    fetches: list[_Fetch] = field(default_factory=list)  # the one that was wanted last comes last
+    used: float = 0
+    reached: int = 0
+    is_shared: bool = False  # steps were asked for again, as the peers of tensor or context parallelism do
 
 
 class ReadAhead:
@@ -55,43 +59,58 @@ class ReadAhead:
         """Where the frame must end, and its rows of the sources that are remote. Nothing is fetched from `stop` on."""
         if not any(dataset.is_remote for dataset in split.datasets):
             return frame.stop, {}
-        with self._lock:
-            known = self._readers.setdefault(split, {}).get(rank_spec)
-        fetches = [each for each in (known.fetches if known else ()) if frame.start < each.steps.stop]
-        if not fetches or frame.start not in fetches[0].steps:
-            fetches = [self._begin(split, rank_spec, frame.start, stop, self._limits.first_bytes)]
-        current, until = fetches[0], min(frame.stop, fetches[0].steps.stop)
-        self._keep(split, rank_spec, fetches)  # a retry then waits for the same fetch
+        current = self._fetch_of(split, rank_spec, frame.start, stop, self._limits.first_bytes)
         try:
             fetched = current.result.result()
         except BaseException:
-            self._keep(split, rank_spec, [])
+            with self._lock:
+                self._readers[split].pop(rank_spec, None)
             raise
-        if len(fetches) == 1 and current.steps.stop < stop:
+        if current.steps.stop < stop:
             size = current.size * min(4, self._limits.slow_seconds / max(fetched.seconds, 1e-3))
-            fetches.append(self._begin(split, rank_spec, current.steps.stop, stop, size))
-        self._keep(split, rank_spec, [each for each in fetches if until < each.steps.stop])
+            self._fetch_of(split, rank_spec, current.steps.stop, stop, size)
+        until = min(frame.stop, current.steps.stop)
+        self._release(split, rank_spec, range(frame.start, until), is_last=until == stop)
         first, last = frame.start - current.steps.start, until - current.steps.start
         bounds = fetched.bounds
         return until, {at: _between(rows, bounds[at][first], bounds[at][last]) for at, rows in fetched.rows.items()}
 
-    def _begin(self, split: Split, rank_spec: RankSpec, first: int, stop: int, size: float) -> _Fetch:
-        limits = self._limits
-        with self._lock:
-            readers = sum(map(len, self._readers.values()))
-        size = min(size, limits.most_bytes, limits.total_bytes / 2 / max(1, readers))
+    def _fetch_of(self, split: Split, rank_spec: RankSpec, first: int, stop: int, size: float) -> _Fetch:
+        """The one with this step, so that a retry or a peer waits for the same. A new one has up to `size` bytes."""
         sizes = split.schedule.through(first + 2).steps["bytes"][first : min(stop, first + 2**16)]
-        steps = range(first, first + max(1, int(np.cumsum(sizes).searchsorted(size * rank_spec.world_size, "right"))))
-        return _Fetch(steps, size, in_background(lambda: _fetch(split, rank_spec, steps)))
-
-    def _keep(self, split: Split, rank_spec: RankSpec, fetches: list[_Fetch]) -> None:
-        now = time.monotonic()
         with self._lock:
-            self._readers[split][rank_spec] = _Reader(fetches, now)
+            reader = self._readers.setdefault(split, {}).setdefault(rank_spec, _Reader())
+            if not (found := next((own for own in reader.fetches if first in own.steps), None)):
+                size = min(size, self._limits.most_bytes, self._share() / 2)
+                count = max(1, int(np.cumsum(sizes).searchsorted(size * rank_spec.world_size, "right")))
+                later = [own.steps.start for own in reader.fetches if own.steps.start > first]
+                steps = range(first, min([first + count, *later]))
+                found = _Fetch(steps, size, in_background(lambda: _fetch(split, rank_spec, steps)))
+            reader.fetches, reader.used = (
+                [*(own for own in reader.fetches if own is not found), found],
+                time.monotonic(),
+            )
+            return found
+
+    def _release(self, split: Split, rank_spec: RankSpec, served: range, is_last: bool) -> None:
+        with self._lock:
+            if reader := self._readers[split].get(rank_spec):
+                reader.is_shared |= served.start < reader.reached
+                reader.reached = served.stop
+                if not reader.is_shared:
+                    reader.fetches = [own for own in reader.fetches if served.stop < own.steps.stop]
+                while len(reader.fetches) > 2 and sum(own.size for own in reader.fetches) > self._share():
+                    del reader.fetches[0]
+                if is_last and not reader.fetches:
+                    del self._readers[split][rank_spec]
             for readers in self._readers.values():
-                for key, reader in list(readers.items()):
-                    if not reader.fetches or reader.used < now - self._limits.idle_seconds:
-                        del readers[key]
+                for key in [
+                    key for key, own in readers.items() if own.used < time.monotonic() - self._limits.idle_seconds
+                ]:
+                    del readers[key]
+
+    def _share(self) -> float:
+        return self._limits.total_bytes / max(1, sum(map(len, self._readers.values())))
 
 
 def _fetch(split: Split, rank_spec: RankSpec, steps: range) -> _Fetched:

@@ -4,8 +4,8 @@ A folder is checked against the data roots before it is listed, so an answer nev
 """
 
 import fnmatch
+import functools
 import glob
-import itertools
 import json
 import os
 import re
@@ -20,6 +20,8 @@ from headrace_server.ingest.stores import DirEntry, is_url, store_of
 
 MAX_STATE_BYTES = 64 * 2**20
 PARALLEL_REQUESTS = 32
+# Megatron keeps the order of its samples beside a pair, or in a folder that is named like the pair.
+_MEGATRON_CACHE = re.compile(r"/(\w*Dataset_indices|index-cache)/[^/]+\.(npy|txt|dsc)$|_indexmap_[^/]*\.npy$")
 
 
 def find_files(
@@ -54,11 +56,17 @@ def find_files(
 
 def _matches_or_pairs(roots: Roots, path: str, ignored: set[str]) -> Iterator[tuple[str, str]]:
     """Megatron and fairseq name a pair of token files by their prefix."""
+    is_prefix = functools.cache(lambda: not glob.has_magic(path) and roots.has(f"{path}.idx"))
     for ending in "", ".idx", ".bin":
-        matches = _matches(roots, path + ending, ignored)
-        if first := next(matches, None):
-            yield from itertools.chain([first], matches)
-        if first or (not glob.has_magic(path) and roots.has(path)):
+        is_found = False
+        for name, location in _matches(roots, path + ending, ignored):
+            if name != path and _MEGATRON_CACHE.search(name):
+                continue
+            if name.startswith(f"{path}/") and name.endswith((".bin", ".idx", ".npy")) and is_prefix():
+                raise DataError(f"{path} is a folder of token files and the prefix of a pair; add .bin, or /*")
+            is_found = True
+            yield name, location
+        if is_found or (not ending and not glob.has_magic(path) and roots.has(path) and not is_prefix()):
             return
 
 

@@ -162,13 +162,15 @@ def _to_keep(inventory: _Inventory, since: float, max_bytes: int | None) -> dict
 
     entries: dict[str, BlockIndex] = inventory.records("indexes", BlockIndex)
     vocabularies: dict[str, Vocabulary] = inventory.records("vocabularies", Vocabulary)
+    # The chunks of token files have a record and no block, so nothing says whose such a record is.
+    has_tokens = any(block.origin for key in contents for block in inventory.contents[key].blocks)
     return {
         "runs": {key for key, run in inventory.runs.items() if whole(run.all_blocks)},
         "contents": contents,
         "splits": set(inventory.files["splits"]) if blocks else set(),  # tiny, and a scan is costly
         "revisions": set(inventory.files["revisions"]) if blocks else set(),
         "pieces": {key for key, piece in pieces.items() if whole(piece.blocks)},
-        "indexes": {key for key, index in entries.items() if index.entries and whole([index.entries])},
+        "indexes": {key for key, index in entries.items() if has_tokens or (index.entries and whole([index.entries]))},
         "vocabularies": {key for key, own in vocabularies.items() if own.digest in tokenizers},
         # Nothing says which run a plan belongs to. A missing one is made again, but a live run would wait for that.
         "plans": set(inventory.files["plans"]) if inventory.live else recent("plans") if blocks else set(),

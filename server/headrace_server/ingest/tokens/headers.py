@@ -16,6 +16,7 @@ from numpy.lib import format as npy
 
 from headrace.errors import DataError
 from headrace_server.ingest.files import File, explained
+from headrace_server.ingest.formats.base import check_is_data
 from headrace_server.ingest.recipe import TokenRecipe
 
 INDEX_MAGIC, TORCHNET_MAGIC = b"MMIDIDX\x00\x00", b"TNTIDX\x00\x00"
@@ -26,6 +27,7 @@ FLOAT_CODES = 6, 7
 # llm.c's header is 256 int32, of which the first three are a magic number, a version and the count of tokens.
 LLMC_HEADER, LLMC_BYTES = struct.Struct("<iii"), 1024
 LLMC_DTYPES = {(20240520, 1): "uint16", (20240801, 7): "uint32"}
+LLMC_OTHERS = {20240326: "a model", 20240327: "a state for debugging", 20240328: "a tokenizer", 20240522: "questions"}
 HEAD_BYTES = 2**14  # NumPy reads no longer header
 COPY_AGAIN = "copy or write the file again"
 
@@ -43,6 +45,7 @@ def layout_of(file: File, recipe: TokenRecipe) -> Layout:
     if file.beside:
         return _indexed(file, file.beside[0])
     head = read_at(file, 0, min(file.size, HEAD_BYTES))
+    check_is_data(file.name, head)
     layout = _numpy(file, head) if head.startswith(npy.MAGIC_PREFIX) else _llmc(file, head) or _raw(file, recipe)
     if recipe.dtype not in (None, layout.dtype):
         raise DataError(f"{file.name} says that it holds {layout.dtype}; remove `dtype: {recipe.dtype}` from `flat`")
@@ -62,6 +65,12 @@ def read_at(file: File, start: int, size: int) -> bytes:
     if len(content) < size:
         raise DataError(f"{file.name} changed while the job was using it; start again once it is written")
     return content
+
+
+def dtype_in_index(index: File) -> str | None:
+    head = read_at(index, 0, min(index.size, FAIRSEQ_HEADER.size)).ljust(FAIRSEQ_HEADER.size, b"\0")
+    magic, _, code, _ = FAIRSEQ_HEADER.unpack(head)
+    return INDEX_DTYPES.get(code) if magic == INDEX_MAGIC else None
 
 
 def _indexed(file: File, index: File) -> Layout:
@@ -117,6 +126,8 @@ def _numpy(file: File, head: bytes) -> Layout:
 
 def _llmc(file: File, head: bytes) -> Layout | None:
     magic, version, count = LLMC_HEADER.unpack_from(head.ljust(LLMC_HEADER.size, b"\0"))
+    if magic in LLMC_OTHERS and 0 < version < 16:
+        raise DataError(f"{file.name} holds {LLMC_OTHERS[magic]} of llm.c, not tokens; name the others with a glob")
     if magic not in (own for own, _ in LLMC_DTYPES):
         return None
     if (magic, version) not in LLMC_DTYPES:

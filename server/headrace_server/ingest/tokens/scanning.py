@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -90,7 +90,13 @@ def scan_files(cache: Cache, name: str, listing: Listing, runner: TaskRunner) ->
             remarks.append(f"`eos: {own.recipe.eos}` ends no row within its file, which is so one row; check that id")
         done[own] = PreparedPiece(blocks, remarks=dict.fromkeys(remarks, rows))
         cache.save("pieces", key_of(own, recipe.version), done[own])
-    return {own.file: [done[own]] for own in files}
+    # One warning of each kind, however many files there are.
+    firsts = {remark: own.file.name for own in reversed(files) for remark in done[own].remarks}
+    named = {
+        own: {f"{remark}. The first such file is {firsts[remark]}": rows for remark, rows in done[own].remarks.items()}
+        for own in files
+    }
+    return {own.file: [replace(done[own], remarks=named[own])] for own in files}
 
 
 def _head(own: _File) -> tuple[Layout, int, list[str]]:
@@ -105,16 +111,25 @@ def _head(own: _File) -> tuple[Layout, int, list[str]]:
         byte = layout.start + int(starts[at // size] + at % size) * dtype.itemsize
         raise unknown_id(own.origin(), int(ids[at]), byte)
     is_raw = not own.file.beside and not layout.start
-    return layout, Digest.of(ids).value, list(_doubts_of_dtype(ids[:size])) if is_raw else []
+    return layout, Digest.of(ids).value, list(itertools.islice(_doubts(ids, is_raw), 1))
 
 
-def _doubts_of_dtype(ids: Array) -> Iterator[str]:
+def _doubts(ids: Array, is_raw: bool) -> Iterator[str]:
+    """About a file's sample, the likeliest first. `is_raw`: only the job says what its type is."""
     if len(ids) < 64:
         return
-    if ids.itemsize < 8 and ids[1::2].max() < 4 < np.median(ids[::2]):
+    if is_raw and ids.itemsize == 1 and 4 * np.median(ids[1::2]) < np.median(ids[::2]):
+        yield "every second id is small, as if they were wider than a byte; check `dtype` in `flat`"
+    if is_raw and ids.itemsize < 8 and ids[1::2].max() < 4 < np.median(ids[::2]):
         yield f"every second id is about 0, as if they were wider than {ids.dtype}; check `dtype` in `flat`"
-    elif ids.itemsize > 2 and np.median(ids) > IMPLAUSIBLE_ID:
+    if is_raw and ids.itemsize > 2 and np.median(np.abs(ids)) > IMPLAUSIBLE_ID:
         yield f"most ids are beyond any vocabulary, as if they were narrower than {ids.dtype}; check `dtype` in `flat`"
+    if ids.min() < 0:
+        yield "some ids are negative, as in a file of labels or with another `dtype`; check that and `path`"
+    if len(ids) >= SAMPLE_TOKENS and not ids[-SAMPLE_TOKENS:].any():
+        yield "the tokens end in thousands of zeros, as in a file that was never filled; check that it is finished"
+    if not np.bitwise_and(np.ascontiguousarray(ids).view(np.uint8), 0xFE).any():
+        yield "every byte is 0 or 1, as in a mask; name only the tokens in `path`"
 
 
 def _ranges(own: _File, layout: Layout) -> Iterator[tuple[int, int]]:
