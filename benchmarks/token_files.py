@@ -68,10 +68,13 @@ def headrace_batches(folder: Path, cleanup: contextlib.ExitStack, server: str | 
 
 def megatron_batches(folder: Path, _, workers: int):
     """A blend of all files, without the square attention mask, which fused kernels do not need."""
+    import torch
     from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
     from torch.utils.data import DataLoader
 
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     config = GPTDatasetConfig(
         random_seed=0,
         sequence_length=CHUNK,
@@ -167,15 +170,16 @@ def load_pages(folder: Path) -> None:
 def delivery(folder: Path) -> None:
     with Server(folder / "server", "--data-root", folder) as server, contextlib.ExitStack() as cleanup:
         loaders = {
-            "Headrace, through the server": (headrace_batches, server.address, {}),
-            "the same, with boundaries": (headrace_batches, server.address, {"boundaries": "documents"}),
-            "Headrace, in the process": (headrace_batches, None, {}),
             **{f"Megatron, {count} workers": (megatron_batches, count) for count in (0, 1, 2)},
             **{f"Mosaic Streaming, {count} workers": (mosaic_batches, count) for count in (0, 2)},
             "a bare memory map": (mapped_batches,),
+            "Headrace, through the server": (headrace_batches, server.address, {}),
+            "the same, with boundaries": (headrace_batches, server.address, {"boundaries": "documents"}),
+            "Headrace, in the process": (headrace_batches, None, {}),
         }
         context, running = multiprocessing.get_context("spawn"), {}
         for name, (make, *arguments) in loaders.items():
+            print(f"starting {name}", file=sys.stderr, flush=True)
             pipe, other = context.Pipe()
             (process := context.Process(target=take_turns, args=(other, make, folder, *arguments))).start()
             other.close()
