@@ -20,6 +20,7 @@ from headrace_server.datasets.prepared import SKIP_REASONS, Amount, PreparedSour
 from headrace_server.datasets.rules import RowRules, SourceUsage, check_alignment, row_rules, usage_of_prompts
 from headrace_server.ingest.contents import prepare_contents
 from headrace_server.ingest.records import Contents, Listing, place_of
+from headrace_server.ingest.tokens.scanning import FEW_ROWS
 from headrace_server.planning.passes import Shard
 from headrace_server.storage.blocks import Block
 from headrace_server.storage.cache import Cache
@@ -107,7 +108,8 @@ def prepare_source(
 def _index(name: str, tasks: list[IndexTask], runner: TaskRunner) -> list[BlockIndex]:
     size = 1 if tasks[0].rules.masking and tasks[0].blocks[0].origin else BLOCKS_PER_TASK
     groups = [tasks[start : start + size] for start in range(0, len(tasks), size)]
-    return list(itertools.chain(*runner.map(f"indexing {name}", index_blocks, groups, light=len(groups) == 1)))
+    light = len(groups) == 1 or (not tasks[0].is_stored and sum(task.blocks[0].rows for task in tasks) <= FEW_ROWS)
+    return list(itertools.chain(*runner.map(f"indexing {name}", index_blocks, groups, light=light)))
 
 
 def _has_gaps(tasks: list[IndexTask], indexes: list[BlockIndex], bounds: list[int]) -> bool:

@@ -16,6 +16,7 @@ from headrace_server.ingest.files import SIZES, File
 from headrace_server.ingest.pieces import PreparedPiece
 from headrace_server.ingest.recipe import Recipe, TokenRecipe
 from headrace_server.ingest.records import Listing
+from headrace_server.ingest.stores import is_url
 from headrace_server.ingest.tokenizing.encoder import tokenizer_of
 from headrace_server.ingest.tokens.headers import LENGTH, POINTER, Layout, layout_of, read_at
 from headrace_server.ingest.tokens.ranges import read_ranges
@@ -27,6 +28,8 @@ from headrace_server.storage.cache import Cache
 # The tokens that stand for a file in a state: all of a small one, and else so many evenly spaced runs. A stored format.
 SAMPLED_WHOLE, SAMPLE_RUNS, SAMPLE_TOKENS = 2**19, 8, 2**12
 BLOCK_TOKENS = 2**28
+# Up to this much is read faster than workers start.
+FEW_FILES, FEW_ROWS = 256, 2**23
 # No vocabulary is this large, but two 16-bit ids that are read as one nearly always are.
 IMPLAUSIBLE_ID = 2**24
 
@@ -74,14 +77,16 @@ def scan_files(cache: Cache, name: str, listing: Listing, runner: TaskRunner) ->
     known = {own: cache.load("pieces", key_of(own, recipe.version), PreparedPiece) for own in files}
     done = {own: found for own, found in known.items() if found and all_present(cache, found.blocks)}
     missing = [own for own in files if own not in done]
-    heads = runner.map(f"reading the headers of {name}", _head, missing)
+    is_few = len(missing) <= FEW_FILES and not any(is_url(own.file.location) for own in missing)
+    heads = runner.map(f"reading the headers of {name}", _head, missing, light=is_few)
+    is_light = is_few and recipe.tokens.eos is None and sum(layout.sequences for layout, _, _ in heads) <= FEW_ROWS
     pieces = [
         _Piece(cache, own, layout, digest, first, stop)
         for own, (layout, digest, _) in zip(missing, heads)
         for first, stop in _ranges(own, layout)
     ]
     scanned: dict[_File, list[PreparedPiece]] = {own: [] for own in missing}
-    for piece, found in zip(pieces, runner.map(f"scanning {name}", _scan, pieces)):
+    for piece, found in zip(pieces, runner.map(f"scanning {name}", _scan, pieces, light=is_light)):
         scanned[piece.own].append(found)
     for own, (layout, _, remarks) in zip(missing, heads):
         blocks = [block for piece in scanned[own] for block in piece.blocks]
