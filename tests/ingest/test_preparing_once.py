@@ -55,7 +55,7 @@ from headrace_server.ingest import contents, files, listing
 from headrace_server.storage.cache import Cache
 from headrace_server.core.tasks import TaskRunner
 
-files.SIZES.piece_bytes, sizes.SIZES.batch_bytes = 4000, 700
+files.SIZES.piece_bytes, files.SIZES.batch_bytes = 4000, 700
 replace, blocks = pathlib.Path.replace, []
 
 def die(partial, target):

@@ -96,7 +96,9 @@ def _from_torchrun() -> tuple[int, int]:
 
 def _check_rank(rank: Any, size: int) -> None:
     if isinstance(rank, int) and not 0 <= rank < size:
-        raise UsageError(f"rank {rank} is outside a world of {size}; ranks count from 0, and come from `rank` or RANK")
+        raise UsageError(
+            f"rank {rank} is outside a world of {size}; ranks count from 0, and come from `rank` or the variable RANK"
+        )
     whole_number("rank", rank)
 
 

@@ -64,7 +64,9 @@ def cache(context: click.Context, folder: str | None, as_json: bool) -> None:
 @cache.command()
 @_folder
 @json_option
-@click.option("--older-than", metavar="AGE", callback=_amount(SECONDS, "12h or 30d"), help="Spare newer data.")
+@click.option(
+    "--older-than", metavar="AGE", callback=_amount(SECONDS, "12h or 30d"), help="Spare what was opened since."
+)
 @click.option(
     "--max-size", metavar="SIZE", callback=_amount(BYTES, "500GB or 2TiB"), help="Spare the most recent data that fit."
 )

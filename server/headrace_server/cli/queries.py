@@ -15,7 +15,9 @@ from headrace_proto.v1 import headrace_pb2 as pb
 
 job_argument = click.argument("job_file", metavar="JOB")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-token_option = click.option("--token-file", metavar="FILE", help="Holds the server's token. Default: HEADRACE_TOKEN.")
+token_option = click.option(
+    "--token-file", metavar="FILE", help="A file with the server's token. Default: HEADRACE_TOKEN."
+)
 server_option = click.option(
     "--server",
     metavar="HOST:PORT",
@@ -25,7 +27,7 @@ server_option = click.option(
 ranks_option = click.option(
     "--ranks",
     type=click.IntRange(1, MAX_RANKS),
-    help="The world size to plan for, if the job has no `ranks`. Default: 1.",
+    help="The world size at the run's first start, for a job with no `ranks`. Default: 1.",
 )
 
 

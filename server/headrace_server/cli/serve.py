@@ -50,7 +50,11 @@ def _port_range(_: click.Context, __: click.Parameter, text: str | None) -> rang
 @flag("ray-address", "A Ray cluster to join from one of its nodes, or `auto`. Default: start a private Ray.")
 @flag("feeders", "Feeder processes. Default: one a node, and at least two.", type=click.IntRange(0, 4096))
 @flag("feeder-ports", "Ports for feeders, as FIRST-LAST. Default: any.", callback=_port_range, metavar="RANGE")
-@flag("feeder-memory", "MiB of cut windows that a feeder keeps; up to 8 times that in need.", type=click.IntRange(1))
+@flag(
+    "feeder-memory",
+    "MiB of cut windows that each feeder keeps; up to 8 times that if it would keep cutting them again.",
+    type=click.IntRange(1),
+)
 @flag("token-file", "A file with the token that every call must carry.", type=FILE)
 @flag("status-token-file", "A file with a second token, which opens only the HTTP port.", type=FILE)
 @flag("public-status", "Let anyone who reaches the HTTP port see job names and metrics.", is_flag=True)

@@ -90,7 +90,7 @@ class Settings:
                 context.load_verify_locations(self.tls_client_ca)
         except OSError as error:
             raise UsageError(
-                f"cannot use the TLS files ({error}); give PEM, with a matching, unencrypted key"
+                f"cannot use the TLS files ({error}); they must be PEM, and the key unencrypted and matching"
             ) from None
         return context
 

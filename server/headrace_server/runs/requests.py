@@ -74,7 +74,9 @@ def rank_spec_of(message: pb.Seat) -> RankSpec:
     if rank_spec.rank >= rank_spec.world_size:
         raise UsageError(f"rank {rank_spec.rank} is outside a world of {rank_spec.world_size}; ranks count from 0")
     if rank_spec.devices > MAX_RANKS:
-        raise LimitError(f"a world of {rank_spec.devices:,} is past the limit of {MAX_RANKS:,} ranks; use fewer")
+        raise LimitError(
+            f"a world of {rank_spec.devices:,} is past the limit of {MAX_RANKS:,} ranks; use model parallelism"
+        )
     return rank_spec
 
 
