@@ -9,7 +9,9 @@ export PATH := $(CURDIR)/.tools/programs/bin:$(PATH)
 demo: .venv/has-all
 	$(BIN)/python examples/demo.py
 
+# Tests start many processes, each of which would compile the code again where PYTHONDONTWRITEBYTECODE is set.
 test: .venv/has-dev
+	$(BIN)/python -m compileall -q client server tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 quick: .venv/has-dev

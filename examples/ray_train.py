@@ -2,10 +2,12 @@
 
     python examples/ray_train.py
 
-Ray stays on loopback, but the store where torch's workers meet listens on every address while they train.
-On a cluster, leave out `private_ray`, and give the Loader the address of a `headrace serve`.
+Nothing listens beyond loopback. On a cluster, leave out `private_ray` and `torch_config`, and give the Loader the
+address of a `headrace serve`.
 """
 
+import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -47,6 +49,27 @@ def train(config):
                 ray.train.report({"steps": loader.position, "loss": loss}, checkpoint)
 
 
+def on_this_machine():
+    """As Ray sets it up, torch's workers meet at a store that listens on every address. These meet in a file."""
+    import ray.train.torch
+
+    def join(rank, size, store):
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+        torch.distributed.init_process_group("nccl" if gpus else "gloo", store, rank=rank, world_size=size)
+
+    class Backend(ray.train.torch.TorchConfig().backend_cls):
+        def on_start(self, workers, _):
+            size, store = len(workers), Path(tempfile.mkdtemp(dir=output), "store").absolute().as_uri()
+            ray.get([workers.execute_single_async(rank, join, rank, size, store) for rank in range(size)])
+
+    class Config(ray.train.torch.TorchConfig):
+        backend_cls = Backend
+
+    return Config()
+
+
 output, gpus = toy.parser().parse_args().output, torch.cuda.device_count()
 with private_ray(num_cpus=max(gpus, 2), num_gpus=gpus, log_to_driver=False):
     from ray.train import FailureConfig, RunConfig, ScalingConfig
@@ -56,6 +79,7 @@ with private_ray(num_cpus=max(gpus, 2), num_gpus=gpus, log_to_driver=False):
         train,
         train_loop_config={"job": toy.job(output)},
         scaling_config=ScalingConfig(num_workers=gpus or 2, use_gpu=gpus > 0),
+        torch_config=on_this_machine(),
         run_config=RunConfig(storage_path=str(output / "ray"), failure_config=FailureConfig(max_failures=1)),
     ).fit()
 toy.report(result.metrics["steps"], result.metrics["loss"])

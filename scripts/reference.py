@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 from pydantic import BaseModel
 
-from headrace.job import Batching, Bucket, Column, Condition, Job, LearningRate, Mix, Ramp, Source
+from headrace.job import Batching, Bucket, Change, Column, Condition, Job, LearningRate, Mix, Ramp, Source
 from headrace.job.sources import Flat
 from headrace.job.templates import Turns
 from headrace_server.cli.main import headrace
@@ -60,6 +60,7 @@ SECTIONS = {
     "`ramp`": Ramp,
     "`mix`": Mix,
     "`lr`": LearningRate,
+    "Each of `changes`": Change,
 }
 COMMAND = """# The command
 

@@ -27,6 +27,7 @@ from headrace.topology import Topology
 from headrace.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from headrace import audio as audio
     from headrace import integrations as integrations
     from headrace import optim as optim
 
@@ -60,6 +61,6 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         # These need torch, which the server does not have.
-        if name in ("optim", "integrations"):
+        if name in ("audio", "optim", "integrations"):
             return importlib.import_module(f"headrace.{name}")
         raise AttributeError(f"module 'headrace' has no attribute {name!r}")

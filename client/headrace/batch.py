@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator, MutableMapping
-from typing import TYPE_CHECKING, Any, overload
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 
@@ -21,13 +21,26 @@ if TYPE_CHECKING:
     from headrace_proto.v1 import headrace_pb2 as pb
 
 
+class Extent(NamedTuple):
+    """Where the values of a padded column lie."""
+
+    lengths: Array  # for each line of the tensor
+    axis: int = 1
+    pads_left: bool = False
+    mask: str = ""  # the name that its mask is served under
+    rate: int = 0  # of audio
+
+
+_NONE_MADE: Mapping[str, Extent] = {}
+
+
 class Batch(MutableMapping[str, Any]):
     """The model's inputs for one forward pass, as in `model(**batch)`.
 
     It is no dict, as frameworks rebuild those and would lose the attributes.
     """
 
-    __slots__ = ("_inputs", "_number", "_rows", "is_dummy", "split", "targets", "tokens", "weight")
+    __slots__ = ("_inputs", "_made", "_number", "_rows", "is_dummy", "split", "step", "targets", "tokens", "weight")
 
     def __init__(
         self,
@@ -41,6 +54,8 @@ class Batch(MutableMapping[str, Any]):
         is_dummy: bool,
     ) -> None:
         self._inputs, self._rows, self._number = inputs, rows, number
+        self._made = _NONE_MADE  # columns that were made from those served, such as audio's features
+        self.step = 0  # the index of its step, which sets it
         self.split = split  # "train", or the evaluation set's name
         self.tokens = tokens  # without padding
         self.targets = targets
@@ -64,7 +79,9 @@ class Batch(MutableMapping[str, Any]):
 
     def __copy__(self) -> Batch:
         rest = self.split, self.tokens, self.targets, self.weight, self.is_dummy
-        return type(self)(dict(self._inputs), self._rows, self._number, *rest)
+        own = type(self)(dict(self._inputs), self._rows, self._number, *rest)
+        own._made, own.step = self._made, self.step
+        return own
 
     copy = __copy__
 
@@ -92,6 +109,11 @@ class Batch(MutableMapping[str, Any]):
         return self._rows.offsets[self._own].astype(np.int64)
 
     @property
+    def broken(self) -> dict[int, str]:
+        """The rows that were found broken as they were served, and so have no targets: by id, each with the reason."""
+        return self._rows.broken_in(self._number)
+
+    @property
     def strings(self) -> dict[str, list[str | None]]:
         """The string columns, with a value for each of `row_ids`."""
         return {name: array[self._own].to_pylist() for name, array in self._rows.strings.items()}
@@ -108,16 +130,15 @@ class Batch(MutableMapping[str, Any]):
         """
         import torch
 
-        own = self._rows.numbers[self._list_column(column).name].lengths
-        assert own is not None
-        lengths = np.zeros(max(self._rows.sizes[self._number], self._rows.shape_rows[self._number]), np.int64)
-        lengths[: self._rows.sizes[self._number]] = own[self._rows.of_batch(self._number)]
+        lengths = self._extent(column).lengths.copy()
         return torch.from_numpy(lengths).to(self._device if device is None else device, non_blocking=True)
 
     def mask(self, column: str | None = None) -> torch.Tensor:
         """True where a column holds a value, and False where it holds padding or a row that fills a fixed shape."""
         import torch
 
+        if column and (made := self._made.get(column)):
+            return torch.arange(self[column].shape[made.axis], device=self._device) < self.lengths(column)[:, None]
         if column in self._rows.numbers and self._rows.numbers[column].lengths is None:
             lines = max(self._rows.sizes[self._number], self._rows.shape_rows[self._number])
             return torch.arange(int(lines), device=self._device) < int(self._rows.sizes[self._number])
@@ -151,7 +172,9 @@ class Batch(MutableMapping[str, Any]):
             raise UsageError("this batch counts rows, and shards share a loss with a label for each token; set `loss`")
         tokens, targets = (0, 0) if self.is_dummy else (shard.tokens, shard.targets)
         rest = tokens, targets, self.weight * count * targets / max(1, shard.all_targets), self.is_dummy
-        return _ContextShard(shard.inputs, self._rows, self._number, self.split, *rest)
+        own = _ContextShard(shard.inputs, self._rows, self._number, self.split, *rest)
+        own.step = self.step
+        return own
 
     def to(self, *args: Any, **kwargs: Any) -> Batch:
         """Like `Tensor.to`, on a copy that keeps every attribute. A dtype applies to floating-point tensors only."""
@@ -173,6 +196,21 @@ class Batch(MutableMapping[str, Any]):
     @property
     def _own(self) -> slice:
         return slice(0) if self.is_dummy else self._rows.of_batch(self._number)
+
+    def _extent(self, column: str | None) -> Extent:
+        if column and column in self._made:
+            return self._made[column]
+        layout = self._list_column(column)
+        own = self._rows.numbers[layout.name].lengths
+        assert own is not None
+        lengths = np.zeros(max(self._rows.sizes[self._number], self._rows.shape_rows[self._number]), np.int64)
+        lengths[: self._rows.sizes[self._number]] = own[self._rows.of_batch(self._number)]
+        return Extent(lengths, 1, layout.pad_left, layout.mask, layout.rate)
+
+    def _with_extent(self, column: str, extent: Extent) -> Batch:
+        own = copy.copy(self)
+        own._made = {**self._made, column: extent}
+        return own
 
     def _list_column(self, name: str | None) -> pb.ColumnLayout:
         layout = self._rows.layout
@@ -201,6 +239,8 @@ class Step:
         self, batches: list[Batch], index: int, epoch: int, lr_factor: float, rows: int, tokens: int, targets: int
     ) -> None:
         self._batches = batches
+        for batch in batches:
+            batch.step = index
         self.index, self.epoch = index, epoch  # both from 0
         self.lr_factor = lr_factor
         self.rows, self.tokens, self.targets = rows, tokens, targets  # tokens are without padding
@@ -233,9 +273,19 @@ class Step:
         yield self._batches[-1]
 
     def to(self, *args: Any, **kwargs: Any) -> Step:
-        moved = copy.copy(self)
-        moved._batches = [batch.to(*args, **kwargs) for batch in self._batches]
-        return moved
+        return self._mapped(lambda batch: batch.to(*args, **kwargs))
+
+    def _mapped(self, function: Callable[[Batch], Batch]) -> Step:
+        """The same step, with what a function makes of each batch."""
+        changed = copy.copy(self)
+        changed._batches = list(map(function, self._batches))
+        for batch in changed._batches:
+            if not isinstance(batch, Batch):
+                raise UsageError(
+                    f"the function gave a {type(batch).__name__}, which has no `weight`; "
+                    "set the keys of the batch that it is given, and return that"
+                )
+        return changed
 
 
 @contextlib.contextmanager

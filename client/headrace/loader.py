@@ -5,22 +5,22 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
-import reprlib
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from headrace._runtime.epochs import Epoch, EpochIterator
 from headrace._runtime.session import LoaderConfig
+from headrace._runtime.states import Saved, parse_state, state_dict
 from headrace._runtime.stream import StepStream
 from headrace._runtime.world import NotADataset, RankInfo, WorldConfig, refuse_data_loader, whole_number
 from headrace._transport.channels import Endpoint, Tls
 from headrace._transport.tuning import Tuning
-from headrace.batch import Step
-from headrace.errors import EndlessError, LimitError, StateError, UsageError
+from headrace.batch import Batch, Step
+from headrace.errors import EndlessError, LimitError, UsageError
 from headrace.job import Job, JobLike
 from headrace.job.values import MAX_RANKS
 from headrace.stats import Stats
-from headrace_proto.v1 import headrace_pb2 as pb
 
 if TYPE_CHECKING:
     import torch
@@ -44,6 +44,7 @@ class Loader(NotADataset):
         tls: Tls | None = None,
         split_size: int = 1,
         infeed: int = 1,
+        batch_transform: Callable[[Batch], Batch] | None = None,
         _tuning: Tuning | None = None,
     ) -> None:
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
@@ -51,13 +52,13 @@ class Loader(NotADataset):
         if whole_number("infeed", infeed, 1) * whole_number("world_size", world_size or 1, 1) > MAX_RANKS:
             raise LimitError(f"the world is past the limit of {MAX_RANKS:,} ranks; use model parallelism")
         server = server or os.environ.get("HEADRACE_SERVER")
-        self.job = Job.load(job)
+        job = Job.load(job)
         if server:
-            self.job.refuse_objects()
+            job.refuse_objects()
         self._world = WorldConfig(rank, world_size, group, split_size)
         endpoint = Endpoint.of(server, token, tls) if server else None
-        config = LoaderConfig(self.job, self._world, endpoint, timeout, infeed, device, _tuning or Tuning())
-        self._stream = StepStream(config, None if state is None else _parse_state(state))
+        config = LoaderConfig(job, self._world, endpoint, timeout, infeed, device, _tuning or Tuning())
+        self._stream = StepStream(config, Saved() if state is None else parse_state(state), batch_transform)
 
     def __enter__(self) -> Loader:
         return self
@@ -67,7 +68,7 @@ class Loader(NotADataset):
 
     def close(self) -> None:
         """Releases threads and streams. `state_dict`, `len` and `stats` still answer."""
-        self._stream.close()
+        self._stream.close(sys.exc_info()[1])  # as at the end of a `with`, or in a `finally`
 
     def __len__(self) -> int:
         if (length := self._stream.last_session().length) is None:
@@ -79,12 +80,17 @@ class Loader(NotADataset):
 
     def __iter__(self) -> Iterator[Step]:
         self._check_unfinished()
-        return self._stream.steps(None)
+        return self._stream.steps()
 
     def __getstate__(self) -> dict[str, Any]:
         if self._stream.session:
             raise UsageError("an open Loader cannot be copied or pickled; make a new one from its `state_dict()`")
         return self.__dict__ | {"_stream": copy.copy(self._stream)}  # so that a shallow copy has its own position
+
+    @property
+    def job(self) -> Job:
+        """Its `changes` include those made by `change`."""
+        return self._stream.job
 
     @property
     def position(self) -> int:
@@ -101,8 +107,7 @@ class Loader(NotADataset):
 
     @property
     def stats(self) -> Stats:
-        session = self._stream.session
-        return session.recorder.stats(session.backend.reconnects, session.skipped) if session else Stats()
+        return self._stream.stats()
 
     def epochs(self) -> Iterator[Epoch]:
         """The remaining steps, epoch by epoch. Leaving an epoch early skips the rest of it, also at a resume."""
@@ -117,12 +122,29 @@ class Loader(NotADataset):
 
     def step(self, index: int) -> Step:
         """One step, without moving."""
-        return self._stream.open().step(self._stream.checked_step(index, end_allowed=False))
+        step = self._stream.open().step(self._stream.checked_step(index, end_allowed=False))
+        return self._stream.transformed(step)
 
     def seek(self, index: int) -> None:
         """Makes this step the next."""
         self._stream.open()
         self._stream.move(self._stream.checked_step(index))
+
+    def change(
+        self,
+        *,
+        batch: Mapping[str, Any] | None = None,
+        accumulate: int | None = None,
+        sources: Mapping[str, Any] | None = None,
+        skip: int | None = None,
+        ranks: int | None = None,
+    ) -> None:
+        """Makes an entry of the job's `changes` at the position. Every rank calls it alike.
+
+        The state carries the change. One that is refused leaves the loader as it was.
+        """
+        keys = {"batch": batch, "accumulate": accumulate, "sources": sources, "skip": skip, "ranks": ranks}
+        self._stream.change({key: value for key, value in keys.items() if value is not None})
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
         """The position, or the one just before `step`. It is the same on all ranks, and loads on any world size.
@@ -131,11 +153,11 @@ class Loader(NotADataset):
         """
         state = self._stream.last_session().opened.state
         step = self._stream.resume_step() if step is None else self._stream.checked_step(step)
-        return {"version": state.version, "step": step, "identity": state.identity}
+        return state_dict(state, step, self._stream.carried)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """A state that is refused leaves the loader as it was."""
-        self._stream.restore(_parse_state(state))
+        self._stream.restore(parse_state(state))
 
     def lr_factor(self, step: int) -> float:
         """A step's `lr_factor`, without fetching the step."""
@@ -173,18 +195,5 @@ class Evaluation(NotADataset):
         with contextlib.closing(session.cursor(self.name, 0)) as cursor, session.recorder.looping.running():
             for _ in range(len(self)):
                 self._stream.check_usable()
-                yield cursor.advance()
+                yield self._stream.transformed(cursor.advance())
         session.backend.flush()
-
-
-def _parse_state(saved: Mapping[str, Any]) -> pb.State:
-    try:
-        version, step = whole_number("version", saved["version"], 1), whole_number("step", saved["step"])
-        if isinstance(saved["identity"], str):
-            return pb.State(version=version, step=step, identity=saved["identity"])
-    except (KeyError, IndexError, TypeError, ValueError, UsageError):
-        pass
-    raise StateError(
-        f"a state holds the whole numbers `version` and `step` and the string `identity`, found {reprlib.repr(saved)}; "
-        "pass what `loader.state_dict()` returned"
-    )

@@ -70,12 +70,13 @@ class Scheduler(LRScheduler):
             return
         position = self._loader.position
         under_way = position if position in (0, self._moved_to) else position - 1
-        if under_way != self.last_epoch or len(self._last_lr) != len(self.optimizer.param_groups):
+        is_set = (under_way, len(self.optimizer.param_groups)) == (self.last_epoch, len(self._last_lr))
+        if not is_set or self._job is not self._loader.job:  # a change may have moved the factor
             self._set_rates(under_way)
 
     def _set_rates(self, step: int) -> None:
         groups = self.optimizer.param_groups
-        self.last_epoch = step
+        self.last_epoch, self._job = step, self._loader.job
         self.base_lrs = [initial_lr(group) for group in groups]
         self._last_lr = self.get_lr()
         for group, rate in zip(groups, self._last_lr):

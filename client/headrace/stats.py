@@ -2,10 +2,23 @@
 
 import contextlib
 import time
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from headrace.errors import HeadraceWarning
 from headrace_proto.v1 import headrace_pb2 as pb
+
+# So many broken rows of each source draw a warning, and after them every one whose number is a power of two.
+USUAL_FIRST_WAIT = 30  # seconds. A first step may have to be planned and fetched, so a short wait for it is no fault
+FIRST_WARNINGS = 8
+
+
+class BrokenRow(NamedTuple):
+    source: str
+    id: int
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -25,6 +38,8 @@ class Stats:
     active_seconds: float = 0  # inside loops over the loader since then, waiting or not
     reconnects: int = 0
     skipped: dict[str, dict[str, int]] = field(default_factory=dict)  # rows an epoch leaves out, by source and reason
+    # Rows that were found broken only as they were served, each once. `skipped` counts them too.
+    broken: list[BrokenRow] = field(default_factory=list)
 
     @property
     def wait_share(self) -> float:
@@ -83,6 +98,7 @@ class StatsRecorder:
         self.by_source: dict[tuple[str, str], SourceCounts] = {}
         self.opening, self.first_wait, self.waiting, self.padding = Stopwatch(), Stopwatch(), Stopwatch(), Stopwatch()
         self.looping = Stopwatch()
+        self.broken: dict[str, dict[int, str]] = {}
 
     @property
     def active_seconds(self) -> float:
@@ -92,6 +108,14 @@ class StatsRecorder:
     def counts(self, eval_name: str, source: str) -> SourceCounts:
         return self.by_source.setdefault((eval_name, source), SourceCounts())
 
+    def note_broken(self, source: str, rows: dict[int, str]) -> None:
+        for row, reason in rows.items():
+            if row not in (known := self.broken.setdefault(source, {})):
+                known[row] = reason
+                if (count := len(known)) <= FIRST_WARNINGS or count.bit_count() == 1:
+                    told = f"source {source!r}: a broken row is served with no targets ({count:,} so far on this rank)"
+                    warnings.warn(f"{told}: {reason}. `loader.stats.broken` has them all", HeadraceWarning, 2)
+
     def report(self, position: int) -> pb.ReportRequest:
         received = [
             pb.Received(eval=eval_name, source=source, **{name: getattr(own, name) for name in SourceCounts.__slots__})
@@ -100,14 +124,18 @@ class StatsRecorder:
         return pb.ReportRequest(
             step=position,
             wait_seconds=self.waiting.seconds,
-            waiting_for=self.waiting.current,
+            waiting_for=first if (first := self.first_wait.current) > USUAL_FIRST_WAIT else self.waiting.current,
             pad_seconds=self.padding.seconds,
             active_seconds=self.active_seconds,
             received_bytes=self.bytes,
             received=received,
+            broken_rows=sum(map(len, self.broken.copy().values())),
         )
 
     def stats(self, reconnects: int, skipped: dict[str, dict[str, int]]) -> Stats:
+        for source, rows in self.broken.items():
+            own = skipped.get(source, {})
+            skipped = skipped | {source: own | {"broken": own.get("broken", 0) + len(rows)}}
         return Stats(
             steps=self.steps,
             bytes=self.bytes,
@@ -117,5 +145,6 @@ class StatsRecorder:
             active_seconds=self.active_seconds,
             reconnects=reconnects,
             skipped=skipped,
+            broken=[BrokenRow(source, *row) for source, rows in self.broken.items() for row in rows.items()],
             **{name: sum(getattr(own, name) for own in self.by_source.values()) for name in SourceCounts.__slots__},
         )

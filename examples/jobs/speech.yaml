@@ -1,13 +1,13 @@
-# Speech recognition: filterbank features of shape [frames, 80], with the transcript's tokens as labels.
+# Speech recognition with Whisper, from a NeMo manifest. `headrace.audio.whisper_features` makes the model's input.
 name: speech
 loss: tokens
 sources:
   utterances:
-    path: data/speech
+    path: data/speech/manifest.jsonl
     tokenizer: openai/whisper-tiny
     columns:
-      input_features: {from: audio.fbank, dtype: float32, mask: attention_mask}
-      labels: {text: transcript}
-      speaker:
-    length: input_features
-batch: {max_tokens: 3000}  # frames
+      input_values: {audio: audio_filepath, rate: 16000, duration: duration}
+      labels: {text: text, language: {from: lang}}
+    process: augment  # speed, gain and noise, drawn anew in each epoch
+    too_long: skip    # past Whisper's 30 seconds or 448 labels
+batch: {max_rows: 16}  # Whisper pads each row to 30 seconds; for other models, use max_seconds

@@ -10,6 +10,7 @@ from headrace._transport.backend import Backend, CancelToken, ShowProgress
 from headrace._transport.retries import RetryDeadline
 from headrace._wire.frames import WireFrame
 from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.core.row_workers import RowLimits
 from headrace_server.core.tasks import TaskRunner, Threads, in_background
 from headrace_server.feeding.feeder import Feeder
 from headrace_server.ingest.files import Roots
@@ -50,8 +51,11 @@ def open_here(
 class LocalBackend(Backend):
     def __init__(self, request: pb.OpenRequest, show: ShowProgress, timeout: float | None) -> None:
         super().__init__(request, show, timeout)
-        runs = LoadedRuns(Cache(), Roots())
-        self._feeder, self._opener = Feeder(runs), Opener(runs)
+        runs, rows = LoadedRuns(Cache(), Roots()), RowLimits(row_seconds=timeout) if timeout else None
+        self._feeder, self._opener = (
+            Feeder(runs, rows=rows),
+            Opener(runs, rows),
+        )
         self._pins = contextlib.ExitStack()  # it holds the open run
 
     def _open(self, cancel_token: CancelToken) -> pb.Opened:
@@ -76,4 +80,4 @@ class LocalBackend(Backend):
 
     def close(self) -> None:
         self._pins.close()
-        self._feeder.runs.release_idle(0)
+        self._feeder.close()

@@ -1,8 +1,8 @@
-"""Turns a frame's unpadded rows into tensors. A whole frame is padded at once, and each batch is a view of it."""
+"""Turns a frame's unpadded rows into tensors. A whole frame is padded at once."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from headrace._padding.geometry import Inputs as Inputs
@@ -17,7 +17,7 @@ class Padder(Protocol):
     device: torch.device
     works_ahead: bool  # whether `start` returns before the work is done, so that a frame is best started early
 
-    def start(self, sources: Sequence[SourceRows]) -> Callable[[], list[list[Inputs]]]:
+    def start(self, sources: Sequence[SourceRows]) -> Callable[[], Sequence[Iterable[Inputs]]]:
         """Begins on a frame. The result is called when its first batch is needed, and gives each source's batches."""
 
 

@@ -44,7 +44,9 @@ class DevicePadder:
         def finish() -> list[list[Inputs]]:
             flats = iter(wait())
             return [
-                by_batch({name: cut for column in own for name, cut in column.cut(flats).items()}, len(rows.sizes))
+                list(
+                    by_batch({name: cut for column in own for name, cut in column.cut(flats).items()}, len(rows.sizes))
+                )
                 for rows, own in zip(sources, by_source)
             ]
 
@@ -83,6 +85,8 @@ class _Column:
         gathered = values.index_select(0, (origin + position).masked_fill_(padding, 0))
         if own.name in SIGNED:
             gathered = gathered.to(torch.int64).bitwise_and_(int(np.iinfo(own).max))
+        if self._plan.scale != 1:
+            gathered = gathered.float().mul_(self._plan.scale)
         by_slot = (slots, *[1] * (values.ndim - 1))
         for output in self._plan.outputs:
             if output.kind == "mask":

@@ -1,11 +1,11 @@
 """Where each row goes in the padded batches of a frame, and which tensors a source has. It needs only lengths."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from headrace._wire.frames import Array, SourceRows
+from headrace._wire.frames import PCM_SCALE, Array, SourceRows
 from headrace._wire.protocol import IGNORED_LABEL
 from headrace.job.roles import ATTENTION_MASK, LABELS, beside, is_ids, is_labels
 from headrace_proto.v1 import headrace_pb2 as pb
@@ -57,6 +57,11 @@ class PaddingPlan(NamedTuple):
     outputs: list[Output]
     sequences: PackedSequences | None  # only for the column that a source is measured by
 
+    @property
+    def scale(self) -> float:
+        """What the values are multiplied by. Audio stays in 16 bits until it is padded, on whichever device."""
+        return PCM_SCALE if self.values.dtype == np.int16 and self.outputs[0].dtype == "float32" else 1
+
     def shapes_of(self, output: Output) -> list[tuple[int, ...]]:
         features = self.values.shape[1:] if output.kind == "values" else ()
         return [shape + features for shape in self.placement.shapes] if features else self.placement.shapes
@@ -92,12 +97,8 @@ def sequence_inputs(sequences: PackedSequences, ends: Sequence[Any]) -> dict[str
     }
 
 
-def by_batch(by_name: Mapping[str, Sequence[Any]], count: int) -> list[Inputs]:
-    batches: list[Inputs] = [{} for _ in range(count)]
-    for name, values in by_name.items():
-        for inputs, value in zip(batches, values):
-            inputs[name] = value
-    return batches
+def by_batch(by_name: Mapping[str, Iterable[Any]], count: int) -> Iterator[Inputs]:
+    return (dict(zip(by_name, values)) for _, *values in zip(range(count), *by_name.values()))
 
 
 def outputs_of(layout: pb.SourceLayout, column: pb.ColumnLayout) -> list[Output]:
@@ -122,7 +123,7 @@ def outputs_of(layout: pb.SourceLayout, column: pb.ColumnLayout) -> list[Output]
 
 
 def placement_of(rows: SourceRows, column: pb.ColumnLayout) -> Placement:
-    lengths, multiple = rows.numbers[column.name].lengths, rows.layout.pad_multiple or 1
+    lengths, multiple = rows.numbers[column.name].lengths, 1 if column.unrounded else rows.layout.pad_multiple or 1
     if lengths is not None and rows.layout.packed:
         return _packed_placement(rows, lengths, multiple)
     lines = np.maximum(rows.sizes, rows.shape_rows)

@@ -1,18 +1,21 @@
 """Pads with NumPy and Arrow, which on a CPU are several times faster than torch's indexing.
 
-Values stay narrow until the last pass, and everything is done by runs of values and of padding, not by slots.
+A frame is padded in narrow types, by runs of values and of padding. Each batch is widened only as it is handed out,
+so its tensors are written once, and are still in the CPU's cache when they are used.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
 from numpy.typing import DTypeLike
 
-from headrace._padding.geometry import Inputs, PaddingPlan, Placement, by_batch, padding_plans, sequence_inputs
+from headrace._padding.geometry import Inputs, Output, PaddingPlan, Placement, by_batch, padding_plans, sequence_inputs
 from headrace._wire.frames import Array, SourceRows
+from headrace._wire.heap import keep_freed_memory
 from headrace._wire.protocol import IGNORED_LABEL
 
 # From this mean size up, as with audio features, a Python loop over the runs costs less than a second copy.
@@ -24,52 +27,69 @@ class HostPadder:
     works_ahead = False
 
     def __init__(self, long_run_bytes: int = LONG_RUN_BYTES) -> None:
+        keep_freed_memory()  # each batch is allocated anew
         self._long_run_bytes = long_run_bytes
 
-    def start(self, sources: Sequence[SourceRows]) -> Callable[[], list[list[Inputs]]]:
+    def start(self, sources: Sequence[SourceRows]) -> Callable[[], Sequence[Iterable[Inputs]]]:
         return lambda: [_pad(rows, self._long_run_bytes) for rows in sources]
 
 
-def _pad(rows: SourceRows, long_run_bytes: int) -> list[Inputs]:
-    by_name: dict[str, Sequence[object]] = {}
+def _pad(rows: SourceRows, long_run_bytes: int) -> Iterator[Inputs]:
+    by_name: dict[str, Iterable[object]] = {}
     for plan in padding_plans(rows):
-        for output, flat in zip(plan.outputs, _flat_outputs(plan, long_run_bytes)):
-            by_name[output.name] = _tensors(flat, plan.placement.bounds, plan.shapes_of(output))
+        for output, (flat, is_final) in zip(plan.outputs, _flat_outputs(plan, long_run_bytes)):
+            shapes = plan.shapes_of(output)
+            by_name[output.name] = _tensors(flat, plan.placement.bounds, shapes, None if is_final else output.dtype)
         if sequences := plan.sequences:
-            ends = _tensors(sequences.ends, sequences.bounds, [(-1,)] * len(rows.sizes))
+            ends = list(_tensors(sequences.ends, sequences.bounds, [(-1,)] * len(rows.sizes)))
             by_name |= sequence_inputs(sequences, ends)
     return by_batch(by_name, len(rows.sizes))
 
 
-def _tensors(flat: Array, bounds: list[int], shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
+def _tensors(
+    flat: Array, bounds: list[int], shapes: Sequence[tuple[int, ...]], copy_as: str | None = None
+) -> Iterator[torch.Tensor]:
     # Cut by NumPy, each tensor has a storage of its own size, so saving one batch does not save its frame.
-    convert = torch.from_numpy
-    return [convert(flat[start:stop].reshape(shape)) for start, stop, shape in zip(bounds, bounds[1:], shapes)]
+    convert, dtype = torch.from_numpy, copy_as and np.dtype(copy_as)
+    for start, stop, shape in zip(bounds, bounds[1:], shapes):
+        part = flat[start:stop].reshape(shape)
+        yield convert(part.astype(dtype) if copy_as else part)
 
 
-def _flat_outputs(plan: PaddingPlan, long_run_bytes: int) -> Iterator[Array]:
+def _flat_outputs(plan: PaddingPlan, long_run_bytes: int) -> Iterator[tuple[Array, bool]]:
+    """Each output's values for the whole frame, and whether they may be handed out as they are."""
     values, placement = plan.values, plan.placement
     runs, pad = _run_lengths(placement), plan.outputs[0].pad
-    filler = pad if _fits(pad, values) else 0
     has_padding = placement.bounds[-1] > len(values)
-    add_padding = _interleave if values.nbytes < long_run_bytes * len(runs) else _copy_runs
-    spread = add_padding(values, runs, filler) if has_padding else values
-    last_with_values = [output for output in plan.outputs if output.kind == "values"][-1]
+    if plan.scale != 1:
+        filler, spread = pad, _copy_runs(values, runs, pad, plan.scale)
+    else:
+        filler = pad if _fits(pad, values.dtype) else 0
+        add_padding = _interleave if values.nbytes < long_run_bytes * len(runs) else _copy_runs
+        spread = add_padding(values, runs, filler) if has_padding else values
+    # The frame's own bytes are read-only, and no two outputs may share memory.
+    is_spare = spread is not values and sum(output.kind == "values" for output in plan.outputs) == 1
     for output in plan.outputs:
         if output.kind == "mask":
-            yield _copy(_alternating(runs, real=True).view(np.uint8), output.dtype)
+            yield _alternating(runs, real=True).view(np.uint8), False
         elif output.kind == "positions":
-            yield _positions(placement)
-        else:
-            # The frame's own bytes are read-only, and no two outputs may share memory.
-            usable = has_padding and output is last_with_values and spread.dtype == output.dtype
-            flat = spread if usable else _copy(spread, output.dtype)
-            if has_padding and output.pad != filler:
+            yield _positions(placement), False
+        elif (repads := has_padding and output.pad != filler) or output.ignore_first:
+            flat = _copy(spread, _narrowest(spread.dtype, output))
+            if repads:
                 padding = _alternating(runs, real=False)
                 np.copyto(flat, flat.dtype.type(output.pad), where=padding[:, None] if flat.ndim > 1 else padding)
             if output.ignore_first:
                 flat[placement.starts[placement.lengths > 0]] = IGNORED_LABEL
-            yield flat
+            yield flat, flat.dtype == output.dtype
+        else:
+            yield spread, is_spare and spread.dtype == output.dtype
+
+
+def _narrowest(dtype: np.dtype[Any], output: Output) -> DTypeLike:
+    """A type for the values, the output's pad and an ignored label."""
+    signed = np.promote_types(dtype, np.int8)
+    return signed if output.dtype == "int64" and signed.kind == "i" and _fits(output.pad, signed) else output.dtype
 
 
 def _empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -103,11 +123,14 @@ def _alternating(runs: Array, real: bool) -> Array:
     return np.repeat(pattern.ravel(), runs.ravel())
 
 
-def _copy_runs(values: Array, runs: Array, pad: float) -> Array:
-    spread = _empty((int(runs.sum()), *values.shape[1:]), values.dtype)
+def _copy_runs(values: Array, runs: Array, pad: float, scale: float = 1) -> Array:
+    spread = _empty((int(runs.sum()), *values.shape[1:]), values.dtype if scale == 1 else np.float32)
     read = written = 0
     for length, gap in runs.tolist():
-        spread[written : written + length] = values[read : read + length]
+        run = spread[written : written + length]
+        run[...] = values[read : read + length]
+        if scale != 1:
+            run *= np.float32(scale)  # while it is in the CPU's cache
         spread[written + length : written + length + gap] = pad
         read, written = read + length, written + length + gap
     return spread
@@ -126,10 +149,10 @@ def _interleave(values: Array, runs: Array, pad: float) -> Array:
     return np.frombuffer(taken.buffers()[2], values.dtype, pieces.size).reshape(pieces.shape)
 
 
-def _fits(pad: float, values: Array) -> bool:
-    """Whether the pad value survives the type that the values came in."""
+def _fits(pad: float, dtype: np.dtype[Any]) -> bool:
+    """Whether the pad value survives this type."""
     with np.errstate(all="ignore"):
-        return bool(np.array(pad).astype(values.dtype).item() == pad)
+        return bool(np.array(pad).astype(dtype).item() == pad)
 
 
 def _positions(placement: Placement) -> Array:
@@ -137,4 +160,4 @@ def _positions(placement: Placement) -> Array:
     narrow = np.int32 if slots < 2**31 else np.int64
     positions: Array = np.arange(slots, dtype=narrow)
     positions -= np.repeat(placement.starts.astype(narrow), placement.widths)
-    return _copy(np.maximum(positions, 0, out=positions) if placement.left else positions, np.int64)
+    return np.maximum(positions, 0, out=positions) if placement.left else positions

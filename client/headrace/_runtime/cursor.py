@@ -1,29 +1,31 @@
 """Hands out consecutive steps: takes frames from the prefetcher, has them padded, and counts what goes out."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from headrace._padding import Inputs, Padder
-from headrace._runtime.prefetch import Prefetcher
+from headrace._runtime.stripes import StripedPrefetcher
 from headrace._wire.frames import Frame
 from headrace.batch import Batch, Step
 from headrace.stats import StatsRecorder
 
-PendingFrame = tuple[Frame, Callable[[], list[list[Inputs]]]]
+PendingFrame = tuple[Frame, Callable[[], Sequence[Iterable[Inputs]]]]
 
 
 class Cursor:
-    def __init__(self, frames: Prefetcher, padder: Padder, recorder: StatsRecorder, eval_name: str) -> None:
+    def __init__(self, frames: StripedPrefetcher, padder: Padder, recorder: StatsRecorder, eval_name: str) -> None:
         self.lr_factors: dict[int, float] = {}  # by step, of the frame being handed out
         self._frames, self._padder, self._recorder, self._eval_name = frames, padder, recorder, eval_name
         self._steps: Iterator[Step] = iter(())
         self._ahead: PendingFrame | None = None
 
     def advance(self) -> Step:
-        while (step := next(self._steps, None)) is None:
+        while (step := self._next_step()) is None:
             self._refill()
         for batch, (source, rows, slots) in zip(step, self._amounts):
             counts = self._counts[source]
+            if self._has_broken:
+                self._recorder.note_broken(batch.source, batch._rows.broken_in(batch._number))
             counts.batches += 1
             counts.slots += slots
             if batch.is_dummy:
@@ -41,6 +43,10 @@ class Cursor:
         self._steps = iter(())
         self._ahead = None
 
+    def _next_step(self) -> Step | None:
+        with self._recorder.padding.running():  # on the host, a batch is finished only now
+            return next(self._steps, None)
+
     def _start(self, frame: Frame) -> PendingFrame:
         with self._recorder.padding.running():
             return frame, self._padder.start(list(frame.rows.values()))
@@ -57,10 +63,11 @@ class Cursor:
             self._steps = steps_of(frame, finish(), self._eval_name)
         self._amounts, self.lr_factors = frame.amounts(), dict(enumerate(frame.lr_factors, frame.first))
         self._counts = {source: recorder.counts(self._eval_name, rows.name) for source, rows in frame.rows.items()}
+        self._has_broken = any(rows.broken for rows in frame.rows.values())
         recorder.bytes += frame.row_bytes
 
 
-def steps_of(frame: Frame, padded: list[list[Inputs]], eval_name: str) -> Iterator[Step]:
+def steps_of(frame: Frame, padded: Sequence[Iterable[Inputs]], eval_name: str) -> Iterator[Step]:
     """Each is made when it is wanted. A thousand at once would keep the garbage collector busy."""
     numbered = {source: enumerate(inputs) for source, inputs in zip(frame.rows, padded)}
     split, per_batch = eval_name or "train", frame.batches()
@@ -68,5 +75,7 @@ def steps_of(frame: Frame, padded: list[list[Inputs]], eval_name: str) -> Iterat
         batches = []
         for source, tokens, targets, weight, is_dummy in itertools.islice(per_batch, count):
             number, inputs = next(numbered[source])
+            for name, shape in frame.rows[source].feature_shapes.items():
+                inputs[name] = inputs[name].unflatten(-1, shape)
             batches.append(Batch(inputs, frame.rows[source], number, split, tokens, targets, weight, is_dummy))
         yield Step(batches, index, epoch, lr_factor, *totals)

@@ -4,6 +4,7 @@ Python closes an iterator when the `for` loop over it ends early. That is the on
 gives the same sign. Wherever it is in doubt whether the run goes on to the next epoch, a state skips nothing.
 """
 
+import math
 import sys
 from collections.abc import Iterator
 
@@ -18,10 +19,21 @@ class Epoch(NotADataset):
 
     def __init__(self, stream: StepStream, index: int, first: int, stop: int | None) -> None:
         self._stream = stream
-        self.index, self.first, self.stop = index, first, stop
+        self.index, self._first, self._stop = index, first, stop
+        self._plans = len(stream.replanned)
         self._seeks, self._handling = stream.seeks, sys.exc_info()[1]
         self._loops = 0  # over its steps, under way
         self._is_current = True  # the loop over epochs stands at this one
+
+    @property
+    def first(self) -> int:
+        self._follow_changes()
+        return self._first
+
+    @property
+    def stop(self) -> int | None:
+        self._follow_changes()
+        return self._stop
 
     def __len__(self) -> int:
         if self.stop is None:
@@ -30,6 +42,8 @@ class Epoch(NotADataset):
 
     def __iter__(self) -> Iterator[Step]:
         stream = self._stream
+        if self.first == self.stop:  # a change has left it no step
+            return iter(())
         if self.stop is not None and stream.position >= self.stop:
             raise UsageError(f"epoch {self.index} has been served; call `loader.seek({self.first})` to see it again")
         if stream.position < self.first:
@@ -40,13 +54,25 @@ class Epoch(NotADataset):
     def _steps(self) -> Iterator[Step]:
         self._loops += 1
         try:
-            yield from self._stream.steps(self.stop)
+            yield from self._stream.steps(lambda: self.stop)
         except GeneratorExit:
             if self._loops == 1 and self._is_current and self._seeks == self._stream.seeks and self.stop is not None:
                 self._skip(self._stream.position, self.stop)
             raise
         finally:
             self._loops -= 1
+
+    def _follow_changes(self) -> None:
+        if not (since := self._stream.replanned[self._plans :]):
+            return
+        session = self._stream.open()
+        end = math.inf if session.length is None else session.length
+        first = int(min(self._first, *since, end))
+        while (found := session.locate(first)).epoch < self.index and first < end:
+            first = found.epoch_stop
+        stop = found.epoch_stop if found.HasField("epoch_stop") else None
+        self._first, self._stop = first, stop if found.epoch == self.index else first
+        self._plans = len(self._stream.replanned)
 
     def _skip(self, start: int, stop: int) -> None:
         self._stream.skipped = SkippedSteps(start, stop, self._handling) if start < stop else None
@@ -77,8 +103,8 @@ class EpochIterator(Iterator[Epoch]):
 
 
 def _epochs_of(stream: StepStream) -> Iterator[Epoch]:
-    first, length = stream.position, stream.open().length
-    while length is None or first < length:
+    first = stream.position
+    while (length := stream.last_session().length) is None or first < length:
         location = stream.open().locate(first)
         epoch = Epoch(stream, location.epoch, first, location.epoch_stop if location.HasField("epoch_stop") else None)
         if stream.position < first:

@@ -15,7 +15,19 @@ from headrace_proto.v1 import headrace_pb2 as pb
 
 
 class Prefetcher:
-    def __init__(self, backend: Backend, split: pb.Split, eval_name: str, first: int, tuning: Tuning) -> None:
+    """Reads the steps from `first` to `stop`. With `reads_all` it goes on while the trainer is not there yet."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        split: pb.Split,
+        eval_name: str,
+        first: int,
+        stop: int | None,
+        tuning: Tuning,
+        reads_all: bool = False,
+    ) -> None:
+        self.stop, self._reads_all = stop, reads_all
         self._backend, self._split, self._eval_name, self._tuning = backend, split, eval_name, tuning
         self._frames: deque[Frame] = deque()
         self._bytes, self._read_bytes = 0, tuning.read_bytes(backend.request.seat.world_size)
@@ -56,7 +68,9 @@ class Prefetcher:
             self._thread.join(1)
 
     def _has_room(self) -> bool:
-        return self._closed or self._tuning.has_room(len(self._frames), self._bytes, self._read_bytes)
+        if self._closed or (self._reads_all and self._bytes < self._tuning.stripe_bytes):
+            return True
+        return self._tuning.has_room(len(self._frames), self._bytes, self._read_bytes)
 
     def _add(self, frame: Frame) -> int:
         with self._changed:
@@ -69,8 +83,9 @@ class Prefetcher:
         return frame.stop
 
     def _fetch(self, position: int) -> None:
-        tuning, end = self._tuning, self._split.steps if self._split.HasField("steps") else None
-        max_bytes = 1  # one frame at first, for a loop that wants only a step or two
+        tuning, end = self._tuning, self.stop
+        # One frame at first, for a loop that wants only a step or two.
+        max_bytes = self._read_bytes if self._reads_all else 1
         try:
             while end is None or position < end:
                 began, self._starved = tuning.clock(), False
@@ -84,7 +99,7 @@ class Prefetcher:
                 world, seconds = self._backend.request.seat.world_size, tuning.clock() - began
                 max_bytes = self._read_bytes = tuning.next_read_bytes(world, max_bytes, seconds, self._starved)
                 with self._changed:
-                    self._changed.wait_for(self._has_room)
+                    self._changed.wait_for(lambda: self._has_room() or position == end)  # noqa: B023
                 self._cancel.check()
         except BaseException as error:
             with self._changed:

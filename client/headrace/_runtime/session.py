@@ -11,17 +11,18 @@ from typing import Any
 
 from headrace._padding import Padder, padder_for
 from headrace._runtime.cursor import Cursor, steps_of
-from headrace._runtime.prefetch import Prefetcher
+from headrace._runtime.ending import Ending
 from headrace._runtime.progress import ProgressBar, printable
+from headrace._runtime.stripes import StripedPrefetcher
 from headrace._runtime.world import WorldConfig, check_same_on_all_ranks, refuse_data_loader
 from headrace._transport.backend import LOCAL_BACKEND, Backend, CancelToken
 from headrace._transport.channels import Endpoint
 from headrace._transport.tuning import Tuning
 from headrace._wire.frames import Frame
 from headrace.batch import Step
-from headrace.errors import HeadraceWarning
+from headrace.errors import HeadraceWarning, UsageError
 from headrace.job import Job
-from headrace.stats import StatsRecorder
+from headrace.stats import Stats, StatsRecorder
 from headrace.version import PROTOCOL, VERSION
 from headrace_proto.v1 import headrace_pb2 as pb
 
@@ -40,11 +41,13 @@ class LoaderConfig:
 
 
 class Session:
-    def __init__(self, config: LoaderConfig, state: pb.State | None) -> None:
+    def __init__(self, config: LoaderConfig, state: pb.State | None, change_log: pb.ChangeLog) -> None:
+        self.job, self.change_log = config.job, change_log
+        self.handed_out = 0  # training steps, those of the loader's earlier sessions included
         self.rank_info, self.process = config.world.resolve(), os.getpid()
         refuse_data_loader()
         self.position = state.step if state else 0  # the next training step
-        self.recorder = StatsRecorder()
+        self.recorder, self.ending = StatsRecorder(), Ending()
         self._config = config
         self._cancel_token = CancelToken()
         self._padder: Padder | None = None
@@ -55,11 +58,10 @@ class Session:
                 self.opened = self.backend.open(self._cancel_token)
             if config.job.in_memory and config.world == WorldConfig():
                 check_same_on_all_ranks(config.job.to_json(), self.opened.state.identity)
-            if self.rank_info.rank == 0:
-                self._show_warnings()
         except BaseException:
             self.backend.close()
             raise
+        change_log.origin = change_log.origin or self.opened.fingerprint
         self.length = self.opened.train.steps if self.opened.train.HasField("steps") else None
 
     @property
@@ -80,7 +82,7 @@ class Session:
     def cursor(self, eval_name: str, first: int) -> Cursor:
         self._cancel_token.check()
         split, padder = self.opened.eval[eval_name] if eval_name else self.opened.train, self.padder
-        frames = Prefetcher(self.backend, split, eval_name, first, self._config.tuning)
+        frames = StripedPrefetcher(self.backend, split, eval_name, first, self._config.tuning)
         cursor = Cursor(frames, padder, self.recorder, eval_name)
         weakref.finalize(cursor, frames.close)
         self._cursors.add(cursor)
@@ -94,6 +96,13 @@ class Session:
     def locate(self, step: int) -> pb.Location:
         return self.backend.locate(step, self._cancel_token)
 
+    def stats(self) -> Stats:
+        return self.recorder.stats(self.backend.reconnects, self.skipped)
+
+    def check_agreement(self) -> None:
+        if self.backend.disagreement:
+            raise UsageError(printable(self.backend.disagreement))
+
     def close(self) -> None:
         if os.getpid() == self.process:  # a forked child must not end its parent's session
             self._cancel_token.set()
@@ -102,15 +111,21 @@ class Session:
             self.backend.close()
             self._padder = None  # frees its pinned buffers
 
-    def _show_warnings(self) -> None:
+    def show_warnings(self, shown: "Session | None") -> None:
+        """Those that an earlier session has shown are left out."""
+        if self.rank_info.rank != 0:
+            return
         for warning in self.opened.warnings:
-            warnings.warn(printable(warning), HeadraceWarning, stacklevel=2)
+            if not (shown and warning in shown.opened.warnings):
+                warnings.warn(printable(warning), HeadraceWarning, stacklevel=2)
         for name, counts in self.skipped.items():
+            if shown and shown.skipped.get(name) == counts:
+                continue
             if asked := [f"{count:,} ({reason})" for reason, count in counts.items() if reason != "no_target"]:
                 log.warning("headrace: source %r skips rows, as the job asks: %s", name, ", ".join(asked))
 
     def _make_backend(self, state: pb.State | None) -> Backend:
-        config, (rank, world_size, alone) = self._config, self.rank_info
+        config, (rank, world_size, alone, _) = self._config, self.rank_info
         request = pb.OpenRequest(
             protocol=PROTOCOL,
             client_version=VERSION,
@@ -119,6 +134,7 @@ class Session:
             state=state,
             trainer=uuid.uuid4().hex,
             alone=alone,
+            change_log=self.change_log,
         )
         common = request, ProgressBar(shown=rank == 0, clock=config.tuning.clock), config.timeout
         if not config.endpoint:
@@ -126,4 +142,9 @@ class Session:
             return local(*common)
         from headrace._transport.remote import RemoteBackend
 
-        return RemoteBackend(*common, config.endpoint, lambda: self.recorder.report(self.position), config.tuning)
+        return RemoteBackend(*common, config.endpoint, self._report, config.tuning)
+
+    def _report(self) -> pb.ReportRequest:
+        report = self.recorder.report(self.position)
+        report.handed_out, report.error = self.handed_out, self.ending.error
+        return report

@@ -23,6 +23,7 @@ class RankInfo(NamedTuple):
     rank: int
     world_size: int
     alone: bool  # no other process reads the run, not even a model-parallel peer
+    process: int  # the rank, if model-parallel peers are counted too
 
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:
@@ -69,7 +70,8 @@ class WorldConfig:
         if size % self.split_size:
             raise UsageError(f"split_size {self.split_size} does not divide the world of {size}; change one of them")
         alone = size == 1 and found_size == 1 and self.group is None
-        return RankInfo(int(rank) // self.split_size, int(size) // self.split_size, alone)
+        process = int(rank) if self.group is None else sys.modules["torch.distributed"].get_rank()
+        return RankInfo(int(rank) // self.split_size, int(size) // self.split_size, alone, process)
 
     def _from_torch(self) -> tuple[int, int] | None:
         distributed = sys.modules.get("torch.distributed")

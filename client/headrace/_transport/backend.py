@@ -17,6 +17,8 @@ LOCAL_BACKEND = "headrace_server.local:LocalBackend"
 
 # A cache that loses the same things again this often, with no frame between, is not being repaired by opening again.
 MOST_REOPENS = 50
+# NFS remembers for up to a minute that a file was not there, so the pauses together last longer than that.
+LONGEST_PAUSE = 2
 
 
 class CancelToken:
@@ -47,7 +49,13 @@ class Backend(abc.ABC):
     def __init__(self, request: pb.OpenRequest, show: ShowProgress, timeout: float | None) -> None:
         self.request, self.show, self.timeout = request, show, timeout
         self.reconnects = 0
+        self.disagreement = ""  # what a server has said, if the ranks did not make the same changes
         self._opening = threading.Lock()
+
+    @property
+    def feeders(self) -> int:
+        """How many there are to read from at the moment."""
+        return 1
 
     def open(self, cancel_token: CancelToken) -> pb.Opened:
         while not self._opening.acquire(timeout=0.1):
@@ -99,7 +107,7 @@ class Backend(abc.ABC):
                 cause = str(error)
             repeats += cause in causes
             causes.add(cause)
-            cancel_token.check(0.01 * repeats)
+            cancel_token.check(min(0.01 * repeats**2, LONGEST_PAUSE))
             self.open(cancel_token)
         raise CacheError(f"the cache keeps losing data ({cause}); check its disk, and that all machines share it")
 

@@ -12,7 +12,8 @@ import grpc
 
 from headrace._transport.backend import Backend, CancelToken, ShowProgress
 from headrace._transport.channels import Channels, Endpoint, refusal_in
-from headrace._transport.retries import FeederRouter, RetryDeadline
+from headrace._transport.collectives import CollectiveWatch
+from headrace._transport.retries import FeederRouter, RetryDeadline, feeder_number
 from headrace._transport.tuning import Tuning
 from headrace._wire.frames import READ_METHOD, WireFrame
 from headrace._wire.heap import keep_freed_memory
@@ -44,11 +45,17 @@ class RemoteBackend(Backend):
         self._endpoint, self._totals, self._tuning = endpoint, report, tuning
         self._channels = Channels(endpoint)
         self._coordinator = rpc.CoordinatorStub(self._channels.to())
-        self._router = FeederRouter(request.seat.rank)
+        self._router = FeederRouter()
+        self._opened = pb.Opened()
         self._report_seconds = 1.0
+        self._collectives = CollectiveWatch(request.seat.world_size)
         self._closing = CancelToken()
         self._open_call: Any = None  # it stays open, which keeps the job live
         self._reporter: threading.Thread | None = None
+
+    @property
+    def feeders(self) -> int:
+        return max(1, len(self._router.feeders))
 
     def _open(self, cancel_token: CancelToken) -> pb.Opened:
         deadline = self._deadline(None if self.request.fingerprint else self._tuning.first_contact_seconds)
@@ -79,7 +86,7 @@ class RemoteBackend(Backend):
         earlier, self._open_call = self._open_call, call
         if earlier:
             earlier.cancel()
-        self._router.offset = self.request.seat.rank + int(opened.fingerprint[:4], 16)
+        self._opened = opened
         self._apply_directions(opened.directions)
         if self._reporter is None:
             self._reporter = threading.Thread(target=self._keep_reporting, name="headrace-report", daemon=True)
@@ -93,7 +100,7 @@ class RemoteBackend(Backend):
             cancel_token.on_cancel(call.cancel)
             return next(call), call
 
-        (frame, call), feeder = self._call_with_failover(begin, cancel_token)
+        (frame, call), feeder = self._call_with_failover(begin, request.eval, request.first_step, cancel_token)
         try:
             yield frame
             yield from call
@@ -107,13 +114,19 @@ class RemoteBackend(Backend):
         def ask(channel: grpc.Channel, seconds: float) -> Any:
             return rpc.FeederStub(channel).Locate(request, timeout=seconds, metadata=self._endpoint.metadata)
 
-        return cast(pb.Location, self._call_with_failover(ask, cancel_token)[0])
+        return cast(pb.Location, self._call_with_failover(ask, "", request.step, cancel_token)[0])
 
-    def _call_with_failover(self, ask: Call[Reply], cancel_token: CancelToken) -> tuple[Reply, str | None]:
-        deadline, seconds = self._deadline(), self._tuning.call_seconds
+    def _call_with_failover(
+        self, ask: Call[Reply], eval_name: str, step: int, cancel_token: CancelToken
+    ) -> tuple[Reply, str | None]:
+        striping = (self._opened.eval[eval_name] if eval_name else self._opened.train).striping
+        number = feeder_number(self._opened.fingerprint, striping, step, self.request.seat.rank)
+        deadline = self._deadline()
+        seconds = self._tuning.costly_call_seconds if striping.costly else self._tuning.call_seconds
         warn_at = time.monotonic() + SILENCE_WARNING_SECONDS
+        tries = 0
         while True:
-            feeder = self._router.choose()
+            feeder = self._router.choose(number, tries)
             # One frozen feeder must leave time to try the published address.
             allowed = min(seconds, max(deadline.left, 0.1) / (2 if feeder else 1))
             try:
@@ -132,6 +145,7 @@ class RemoteBackend(Backend):
                             self._router.reset()
                         raise
             self._mark_failed(feeder)
+            tries += 1
             if time.monotonic() > warn_at:
                 log.warning("headrace: still waiting for data, for up to %.0f s: %s", deadline.left, deadline.failure)
                 warn_at = time.monotonic() + 4 * SILENCE_WARNING_SECONDS
@@ -161,7 +175,7 @@ class RemoteBackend(Backend):
         """Reports also bring the feeders' addresses, and find out that a restarted server must be told the job."""
         with contextlib.suppress(HeadraceError, ValueError):  # closed, as the loader or gRPC reports it
             while True:
-                self._closing.check(self._report_seconds)
+                self._collectives.watch(self._report_seconds, self._closing.check)
                 try:
                     self._apply_directions(self._report(REPORT_TIMEOUT_SECONDS).directions)
                 except grpc.RpcError as error:
@@ -181,7 +195,10 @@ class RemoteBackend(Backend):
     def _report(self, seconds: float, leaving: bool = False) -> pb.ReportReply:
         report = self._totals()
         report.trainer, report.reconnects, report.leaving = self.request.trainer, self.reconnects, leaving
+        seconds = max(seconds, REPORT_TIMEOUT_SECONDS) if report.error else seconds  # a crash is worth the wait
+        self._collectives.add_to(report)
         reply: pb.ReportReply = self._coordinator.Report(report, timeout=seconds, metadata=self._endpoint.metadata)
+        self.disagreement = self.disagreement or reply.disagreement
         return reply
 
     def flush(self, leaving: bool = False) -> None:

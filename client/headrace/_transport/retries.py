@@ -62,29 +62,35 @@ class RetryDeadline:
         self._since_text = time.strftime("%H:%M:%S")
 
 
-class FeederRouter:
-    """Chooses the feeder that a rank reads from. None stands for the published address, which serves reads too."""
+def feeder_number(fingerprint: str, striping: pb.Striping, step: int, rank: int) -> int:
+    """Runs begin at different feeders. Ranks do too, unless one feeder is to read a stripe's rows for all."""
+    stripe = step // striping.steps if striping.steps else 0
+    return int(fingerprint[:4], 16) + stripe + (rank if striping.costly or not striping.steps else 0)
 
-    def __init__(self, offset: int) -> None:
+
+class FeederRouter:
+    """Chooses the feeder to read from. None stands for the published address, which serves reads too."""
+
+    def __init__(self) -> None:
         self.feeders: Sequence[str] = ()
-        self.offset = offset  # differs between ranks and between runs, which spreads both
         self._backoff: dict[str, float] = {}  # feeders that failed, and until when each is passed over
         self._ever_answered = False
-        self.failures = 0
+        self.failures = 0  # since any call was last answered
 
-    def choose(self) -> str | None:
+    def choose(self, number: int, tries: int) -> str | None:
+        """`number` counts through the feeders, round and round. Every second try goes to the published address."""
         now = time.monotonic()
         self._backoff = {feeder: until for feeder, until in self._backoff.copy().items() if until > now}
         # Where no feeder has ever answered, a firewall probably hides them all.
-        if self.failures % 2 or (self._backoff and not self._ever_answered) or not (feeders := self.feeders):
+        if tries % 2 or (self._backoff and not self._ever_answered) or not (feeders := self.feeders):
             return None
-        own = feeders[self.offset % len(feeders)]
+        own = feeders[number % len(feeders)]
         if own not in self._backoff:
             return own
         others = [feeder for feeder in feeders if feeder not in self._backoff]
         if not others:
-            return own if self.failures else None
-        return others[self.offset // len(feeders) % len(others)]
+            return own if tries else None
+        return others[number // len(feeders) % len(others)]
 
     def answered(self, feeder: str | None) -> None:
         self._ever_answered |= feeder is not None

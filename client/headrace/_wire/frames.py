@@ -4,6 +4,7 @@ The rows stay outside protobuf, which would copy them five more times. On the wi
 `rows` come first, each behind a tag and a length padded to eight bytes, so the reader can use them where they lie.
 """
 
+import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +22,12 @@ ROWS_TAG = bytes([pb.Frame.ROWS_FIELD_NUMBER << 3 | LENGTH_DELIMITED | 0x80, 0x8
 PREFIX_BYTES = len(ROWS_TAG) + len(LENGTH_SHIFTS)
 # What the small objects of a batch take, so that frames of tiny batches also count towards the limits in bytes.
 BATCH_BYTES = 256
+# A float32 column that comes as int16 holds audio, whose samples are so many times this.
+PCM_SCALE = 2**-15
+# In the metadata of a source's rows: the JSON of [position, reason] for each that was found broken as it was served.
+BROKEN_KEY = b"headrace:broken"
+# And of the shape of each column's features, where they have several axes, as an image's.
+SHAPES_KEY = b"headrace:shapes"
 Array = NDArray[Any]
 
 
@@ -31,6 +38,10 @@ class WireFrame(NamedTuple):
     @property
     def row_bytes(self) -> int:
         return sum(rows.get_total_buffer_size() for rows in self.rows)
+
+    @property
+    def broken_rows(self) -> int:
+        return sum(len(_noted(rows, BROKEN_KEY)) for rows in self.rows)
 
     @property
     def size(self) -> int:
@@ -85,6 +96,8 @@ class SourceRows:
         self.numbers: dict[str, Ragged] = {}
         self.strings: dict[str, pa.Array] = {}
         self.objects: dict[str, pa.Array] = {}  # still encoded
+        self.broken: dict[int, str] = _noted(batch, BROKEN_KEY)  # why, by position
+        self.feature_shapes: dict[str, list[int]] = _noted(batch, SHAPES_KEY)
         # The lengths of all rows' parts of documents, end to end.
         self.documents = _flat(arrays[-1].values) if layout.documents else None
         for column, array in zip(layout.columns, arrays):
@@ -95,11 +108,21 @@ class SourceRows:
             elif column.kind == pb.ColumnLayout.KIND_SCALAR:
                 self.numbers[column.name] = Ragged(_flat(array), None)
             else:
-                values = array.values.values if column.features else array.values
-                self.numbers[column.name] = Ragged(_flat(values), np.diff(_flat(array.offsets)))
+                values = _flat(array.values.values if column.features else array.values)
+                self.numbers[column.name] = Ragged(values, np.diff(_flat(array.offsets)))
 
     def of_batch(self, number: int) -> slice:
         return slice(int(self.bounds[number]), int(self.bounds[number + 1]))
+
+    def broken_in(self, number: int) -> dict[int, str]:
+        """A batch's rows that were found broken as they were served, by id, each with the reason."""
+        own = self.of_batch(number)
+        return {int(self.ids[at]): reason for at, reason in self.broken.items() if own.start <= at < own.stop}
+
+
+def _noted(batch: pa.RecordBatch, key: bytes) -> dict[Any, Any]:
+    pairs = (batch.schema.metadata or {}).get(key)
+    return dict(json.loads(pairs)) if pairs else {}
 
 
 def _numpy_type(number: pa.DataType) -> str:

@@ -8,6 +8,7 @@ for step in loader:
 """
 
 import io
+import json
 import os
 import re
 from pathlib import Path
@@ -23,6 +24,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.utils._pytree import tree_leaves
 
+from headrace._runtime.states import STATE_FILE
 from headrace.errors import StateError, UsageError
 from headrace.loader import Loader
 from headrace.optim import initial_lr
@@ -81,6 +83,8 @@ class Checkpoints:
         path = self.folder / f"step-{self._loader.position}"
         contents = {"training": self._training, "others": self._others_as_bytes()}
         dcp.save(contents, checkpoint_id=path)  # type: ignore[attr-defined]
+        if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
+            (path / STATE_FILE).write_text(json.dumps(self._loader.state_dict()))  # for `headrace plan` and `rows`
         return path
 
     def latest(self) -> Path | None:

@@ -1,8 +1,9 @@
 """What the adapters ask of a loader."""
 
 import bisect
+import warnings
 
-from headrace.errors import EndlessError, UsageError
+from headrace.errors import EndlessError, HeadraceWarning, UsageError
 from headrace.job import Job
 from headrace.loader import Loader
 
@@ -33,11 +34,21 @@ def steps_to_run(loader: Loader, max_steps: int) -> int:
         if max_steps > 0:
             return max_steps
         raise UsageError("the job is endless, and the trainer has no `max_steps`; give one of them a length") from None
-    if max_steps > length:
+    if max_steps > length and not loader.job.changes:  # a change may end the run sooner
         raise UsageError(
             f"max_steps is {max_steps:,}, but the job has {length:,} steps; set `steps` in the job instead"
         )
-    return max_steps if max_steps > 0 else length
+    return min(max_steps, length) if max_steps > 0 else length
+
+
+def warn_of_own_scheduler(before: float, after: float) -> None:
+    if before != after:
+        warnings.warn(
+            f"the change takes the run from {before:,} to {after:,} steps, and its scheduler cannot follow that; "
+            "if the schedule depends on the run's length, set it as the job's `lr` instead",
+            HeadraceWarning,
+            stacklevel=2,
+        )
 
 
 def schedules_rate(job: Job) -> bool:

@@ -16,7 +16,9 @@ def check_deepspeed(accelerator: Any, loader: Loader) -> None:
     if schedules_rate(job) and "scheduler" in accelerator.state.deepspeed_plugin.deepspeed_config:
         raise UsageError("the job has `lr`, and DeepSpeed's configuration has a `scheduler`; keep one of them")
     ramps = job.ramp is not None and job.ramp.of == "accumulate"
-    if job.accumulate > 1 or ramps or job.mix.mode == "together" or (job.ranks or 0) > loader.world_size:
+    settings = [(job.accumulate, job.ranks), *((own.accumulate, own.ranks) for own in job.changes)]
+    stated = any((accumulate or 1) > 1 or (ranks or 0) > loader.world_size for accumulate, ranks in settings)
+    if stated or ramps or job.mix.mode == "together":
         check_several_batches(accelerator)
 
 

@@ -22,7 +22,14 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from headrace import optim
 from headrace.batch import Batch, Step
 from headrace.errors import StateError, UsageError
-from headrace.integrations.common import check_epochs, check_world, epoch_around, schedules_rate, steps_to_run
+from headrace.integrations.common import (
+    check_epochs,
+    check_world,
+    epoch_around,
+    schedules_rate,
+    steps_to_run,
+    warn_of_own_scheduler,
+)
 from headrace.job import Job, JobLike
 from headrace.loader import Evaluation, Loader
 
@@ -166,6 +173,8 @@ class _TrainDataLoader:
         self._loader, self._trainer = loader, trainer
         self._schedulers: tuple[list[Any], list[Any]] | None = None
         self._epoch_stop: float = 0
+        self._sets_changed = False
+        loader._stream.change_listeners.append(self._follow_change)
 
     def __len__(self) -> int:
         return steps_to_run(self._loader, self._trainer.max_steps)
@@ -184,10 +193,34 @@ class _TrainDataLoader:
 
     def schedulers_after(self, step: Step) -> list[Any]:
         """Those to advance after this update. An interval of "epoch" means the job's epochs."""
+        self._reload_sets()
         by_step, by_epoch = self._schedulers = self._schedulers or self._find_schedulers()
         if by_epoch and step.index >= self._epoch_stop:
             self._epoch_stop = epoch_around(self._loader, step.index)[2] or math.inf
         return by_step + by_epoch if step.index + 1 == self._epoch_stop else by_step
+
+    def _follow_change(self) -> None:
+        """Lightning asks for the length once, and keeps it in all these places."""
+        trainer, loop, limit = self._trainer, self._trainer.fit_loop, self._trainer.limit_train_batches
+        if loop._data_fetcher is None:  # it has yet to ask, or has finished
+            return
+        steps = min(len(self), limit) if isinstance(limit, int) else int(len(self) * limit)
+        if trainer.lr_scheduler_configs and not schedules_rate(self._loader.job):
+            warn_of_own_scheduler(loop.max_batches, steps)
+        loop.max_batches = loop._data_fetcher.length = steps
+        loop.epoch_loop.batch_progress.is_last_batch = loop._data_fetcher.done = self._loader.position >= steps
+        if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch:
+            trainer.val_check_batch = max(1, int(steps * trainer.val_check_interval))
+        with contextlib.suppress(AssertionError, AttributeError, TypeError):  # each kind's way to say that it has none
+            trainer.progress_bar_callback.train_progress_bar.total = steps  # type: ignore[union-attr]
+        self._epoch_stop, self._sets_changed = 0, True
+        self._reload_sets()
+
+    def _reload_sets(self) -> None:
+        """Smaller batches give the evaluation sets more steps, and Lightning would stop at the number that it knows."""
+        if self._sets_changed and self._trainer.training:
+            self._trainer.fit_loop.epoch_loop.val_loop._combined_loader = None
+            self._sets_changed = False
 
     def _find_schedulers(self) -> tuple[list[Any], list[Any]]:
         trainer, configs = self._trainer, self._trainer.lr_scheduler_configs

@@ -20,7 +20,16 @@ from headrace.job.values import (
 )
 
 MAX_BUCKETS = 256
-REPLACED_BY_BUCKETS = ("max_tokens", "max_rows", "rows_multiple", "pad_multiple", "pool", "layout", "shapes")
+REPLACED_BY_BUCKETS = (
+    "max_tokens",
+    "max_seconds",
+    "max_rows",
+    "rows_multiple",
+    "pad_multiple",
+    "pool",
+    "layout",
+    "shapes",
+)
 
 
 class Bucket(Section):
@@ -30,6 +39,9 @@ class Bucket(Section):
 
 class Batching(Section):
     max_tokens: TokenCount | None = Field(None, description="Token slots in one rank's batch, counting padding.")
+    max_seconds: Annotated[float, Field(gt=0, le=86_400)] | None = Field(
+        None, description="Seconds of audio in one rank's batch, counting padding. For audio it replaces `max_tokens`."
+    )
     max_rows: RowCount | None = Field(None, description="Rows in one rank's batch.")
     rows_multiple: RowCount = Field(1, description="A batch of at least this many rows holds a multiple of it.")
     pad_multiple: TokenCount = Field(1, description="Widths are rounded up to a multiple of this.")
@@ -74,6 +86,13 @@ class Batching(Section):
             return self.buckets[-1].length
         return self.max_tokens and self.max_tokens - self.max_tokens % self.pad_multiple
 
+    def at_rate(self, rate: int | None) -> "Batching":
+        """The settings of a source that has audio at this rate, or has none. The planner counts samples as tokens."""
+        if self.max_seconds is None:
+            return self
+        tokens = min(max(1, round(self.max_seconds * rate)), MAX_BATCH_TOKENS) if rate else self.max_tokens
+        return self.model_copy(update={"max_tokens": tokens, "max_seconds": None})
+
     def overridden_by(self, other: "Batching | None") -> "Batching":
         """These settings, with the keys that a source states for itself."""
         if other is None:
@@ -83,6 +102,8 @@ class Batching(Section):
             merged = {"drop_remainder": self.drop_remainder}
         elif other.stated(*REPLACED_BY_BUCKETS):
             merged["buckets"] = None
+        if other.max_tokens:
+            merged["max_seconds"] = None
         return Batching.model_construct(**merged | {key: getattr(other, key) for key in other.model_fields_set})
 
 

@@ -19,7 +19,8 @@ Fault = Literal[
 MAX_CLASSES = 100_000
 ClassNumber = Annotated[Whole, Field(ge=-(2**31), lt=2**31)]
 # The keys that say which fields a column is made of.
-ORIGINS = "from_", "text", "template", "words", "chat"
+ORIGINS = "from_", "text", "template", "words", "chat", "audio", "file"
+SPEECH_RATE = 16_000
 # Told apart by their form, so that a refusal speaks of the one that was meant. `explain` leaves such tags out.
 Chat = Annotated[
     Annotated[Names, Field(max_length=3), Tag("chat[fields]")] | Annotated[Turns, Tag("chat[turns]")],
@@ -34,6 +35,17 @@ def is_system_field(name: str) -> bool:
 def _as_names(given: Any) -> Any:
     """Classes may be typed as 1 or true."""
     return str(given).lower() if isinstance(given, int) else given
+
+
+class FromField(Section):
+    from_: Name = Field(alias="from", description="The field that has the value for each row.")
+
+
+# The same for all rows, or read from each.
+RowValue = Annotated[
+    Annotated[Name, Tag("value[fixed]")] | Annotated[FromField, Tag("value[field]")],
+    Discriminator(lambda given: "value[field]" if isinstance(given, dict | FromField) else "value[fixed]"),
+]
 
 
 class Column(Section):
@@ -51,12 +63,34 @@ class Column(Section):
         description="Fields of a template that a row may lack. A part that has only those, all blank, is left out.",
     )
     words: Name | None = Field(None, description="Tokenize this field, whose text is already split into words.")
-    prefix: Annotated[str, Field(max_length=10_000)] = Field("", description="Text to put before each `text`.")
+    audio: Name | None = Field(
+        None, description="Decode this field: a path, a file's bytes, `{bytes, path}`, or a Lhotse `recording`."
+    )
+    rate: Annotated[Whole, Field(ge=1_000, le=384_000)] = Field(
+        SPEECH_RATE, description="The samples per second that `audio` is served at."
+    )
+    duration: Name | None = Field(
+        None, description="The field with the seconds of `audio`. Default: each file's header is read."
+    )
+    offset: Name | None = Field(None, description="The field with the second at which a row's `audio` starts.")
+    file: Name | None = Field(
+        None, description="Hand `process` the bytes of this field: a path, a file's bytes, or `{bytes, path}`."
+    )
+    prefix: Annotated[str, Field(max_length=10_000)] = Field(
+        "", description="Text to put before each `text`, or before each relative path of `audio` or `file`."
+    )
     special_tokens: bool = Field(True, description="Whether the tokenizer adds its own tokens around `text`.")
     eos: bool = Field(
         False,
         description="End each row with the end-of-sequence token, unless it ends so already. "
         "In a `chat`, also each turn that the template leaves open.",
+    )
+    language: RowValue | None = Field(
+        None, description="Whisper's language, as `de`, or `{from: FIELD}` for one in each row. Also MMS's vocabulary."
+    )
+    task: RowValue | None = Field(None, description="Whisper's task: `transcribe` (the default) or `translate`.")
+    normalize: bool = Field(
+        False, description="For a CTC tokenizer: use its letter case, and remove the punctuation that it lacks."
     )
     chat: Chat | None = Field(
         None,
@@ -112,7 +146,7 @@ class Column(Section):
 
     @model_validator(mode="after")
     def _check(self) -> "Column":
-        for check in _origin_errors, _template_errors, _prompt_errors, _label_errors, _type_errors:
+        for check in _origin_errors, _template_errors, _prompt_errors, _label_errors, _type_errors, _media_errors:
             for reason in check(self):
                 raise ValueError(reason)
         return self
@@ -120,6 +154,15 @@ class Column(Section):
     @property
     def is_tokenized(self) -> bool:
         return bool(self.text or self.template or self.chat or self.words)
+
+    @property
+    def is_one_text(self) -> bool:
+        return len(self.text or ()) == 1 or bool(self.template and not self.train_on)
+
+    @property
+    def is_media(self) -> bool:
+        """Whether it stays in the user's files until it is served."""
+        return bool(self.audio or self.file)
 
     @property
     def makes_labels(self) -> bool:
@@ -142,12 +185,16 @@ class Column(Section):
 def _origin_errors(column: Column) -> Iterator[str]:
     if len(origins := [key.rstrip("_") for key in column.stated(*ORIGINS)]) > 1:
         yield f"`{origins[0]}` and `{origins[1]}` both name the field to read; keep one"
-    if column.prefix and not column.text:
-        yield "`prefix` has a meaning only with `text`; remove it"
+    if column.prefix and not (column.text or column.is_media):
+        yield "`prefix` has a meaning only with `text`, `audio` or `file`; remove it"
     if not column.special_tokens and not (column.text or column.template or column.words):
         yield "`special_tokens` has a meaning only with `text`, `template` or `words`; remove it"
     if column.eos and not column.is_tokenized:
         yield "`eos` has a meaning only with `text`, `template`, `words` or `chat`; remove it"
+    for key in () if column.is_one_text else column.stated("language", "task", "normalize"):
+        yield f"`{key}` has a meaning only with one `text` or `template`; remove it"
+    if (column.language or column.task) and not column.special_tokens:
+        yield "`language` and `task` are special tokens; remove `special_tokens: false`"
     if column.tools and not column.chat:
         yield "`tools` has a meaning only with `chat`; remove it"
 
@@ -193,6 +240,17 @@ def _label_errors(column: Column) -> Iterator[str]:
         yield "`per: word` reads a label for each word; name its field with `from`, and let it line up with the words"
     if column.per and column.dtype in ("bool", "uint8", "string", "object"):
         yield f"`per: word` gives most tokens the label -100, which is no {column.dtype}; remove `dtype`"
+
+
+def _media_errors(column: Column) -> Iterator[str]:
+    for key in () if column.audio else column.stated("rate", "duration", "offset"):
+        yield f"`{key}` has a meaning only with `audio`; remove it"
+    for key in column.stated("train_on", "classes", "per", "aligned_with") if column.is_media else ():
+        yield f"`{key}` has no meaning with `audio` or `file`; remove it"
+    if column.audio and column.dtype not in (None, "float32"):
+        yield "`audio` is served as float32; remove `dtype`"
+    for key in column.stated("dtype", "max_length") if column.file else ():
+        yield f"`file` hands bytes to `process`, which decides what is served; remove `{key}`"
 
 
 def _type_errors(column: Column) -> Iterator[str]:

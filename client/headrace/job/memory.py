@@ -106,6 +106,8 @@ def data_handle(given: Any) -> Handle:
 def tokenizer_handle(given: Any) -> Handle:
     """The two files that `save_pretrained` would write."""
     given = getattr(given, "tokenizer", given) if _is(given, "transformers", "ProcessorMixin") else given
+    if _is(given, "transformers", "Wav2Vec2CTCTokenizer"):
+        return _ctc_handle(given)
     backend = getattr(given, "backend_tokenizer", given)
     if not _is(backend, "tokenizers", "Tokenizer") and not _is(backend, "tokenizers.implementations", "BaseTokenizer"):
         raise ValueError(
@@ -121,6 +123,18 @@ def tokenizer_handle(given: Any) -> Handle:
         settings = dict.fromkeys(("bos_token", "eos_token", "pad_token")) | dict(given.special_tokens_map)
         settings |= {"chat_template": named or template, "model_input_names": given.model_input_names}
     texts = {"tokenizer.json": backend.to_str(), "tokenizer_config.json": json.dumps(settings, default=str)}
+    return _texts_handle(texts)
+
+
+def _ctc_handle(given: Any) -> Handle:
+    added = {number: own.__getstate__() for number, own in given.added_tokens_decoder.items()}
+    settings = dict(given.special_tokens_map) | {"tokenizer_class": "Wav2Vec2CTCTokenizer"}
+    settings |= {key: getattr(given, key) for key in ("do_lower_case", "word_delimiter_token")}
+    settings |= {"added_tokens_decoder": added}
+    return _texts_handle({"vocab.json": json.dumps(given.encoder), "tokenizer_config.json": json.dumps(settings)})
+
+
+def _texts_handle(texts: Mapping[str, str]) -> Handle:
     files = {name: File(content := text.encode(), len(content)) for name, text in texts.items()}
     return Handle(xxhash.xxh3_128_hexdigest(b"".join(file.content for file in files.values())), files)
 

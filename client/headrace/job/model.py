@@ -1,11 +1,12 @@
 """The job, which says what a run serves, and the combinations of its keys that have no meaning."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal, Union
 
 from pydantic import (
     Field,
+    FieldSerializationInfo,
     SerializerFunctionWrapHandler,
     ValidationError,
     ValidationInfo,
@@ -17,6 +18,7 @@ from pydantic import (
 
 from headrace.errors import JobError
 from headrace.job.batching import Batching, Ramp
+from headrace.job.changes import MAX_CHANGES, Change, changed_batch, changed_source
 from headrace.job.evaluation import with_inherited
 from headrace.job.memory import is_data
 from headrace.job.reading import explain, read_yaml
@@ -86,6 +88,9 @@ class Job(Section):
         validate_default=True,
         description="Evaluation sets by name. They are never shuffled, ramped or dropped.",
     )
+    changes: Annotated[list[Change], Field(max_length=MAX_CHANGES)] = Field(
+        default_factory=list, description="Settings that take effect at a step, in the order of their steps."
+    )
 
     @field_validator("epochs", mode="before")
     @classmethod
@@ -119,6 +124,18 @@ class Job(Section):
                 keys["batch"] = {key: value for key, value in keys["batch"].items() if key in own.model_fields_set}
         return dumped
 
+    @field_serializer("changes")
+    def _only_stated_changes(self, changes: list[Change], info: FieldSerializationInfo) -> Any:
+        """Written out, a default would be a change too."""
+        return [own.model_dump(mode=info.mode, by_alias=info.by_alias, exclude_unset=True) for own in changes]
+
+    @field_validator("changes", mode="before")
+    @classmethod
+    def _list_of_changes(cls, given: Any) -> Any:
+        if isinstance(given, Mapping) and "step" not in given:
+            raise ValueError("expected a list, as in `changes: [{step: 8000, accumulate: 2}]`")
+        return [] if given is None else [given] if isinstance(given, Mapping | Change) else given
+
     @field_validator("batch", "mix", "lr", "eval", mode="before")
     @classmethod
     def _empty_section(cls, given: Any) -> Any:
@@ -132,9 +149,8 @@ class Job(Section):
             job: Job = validate(given)
         except ValidationError as error:
             raise JobError(explain(error, cls)) from None
-        for check in (_length_errors, _ramp_errors, _mix_errors, _stratify_errors, _source_errors):
-            for reason in check(job):
-                raise JobError(reason)
+        _check(job)
+        job.phases()
         return job
 
     @classmethod
@@ -160,6 +176,29 @@ class Job(Section):
         # Only stated keys: an older server can then read any job that uses nothing new.
         return self.model_dump_json(by_alias=True, exclude_unset=True)
 
+    def with_changes(self, changes: Iterable[Change | Mapping[str, Any]]) -> "Job":
+        """This job with further changes after its own."""
+        stated = {key: value for key, value in self if key in self.model_fields_set}
+        return type(self).model_validate(stated | {"changes": [*self.changes, *changes]})
+
+    def phases(self) -> list["Job"]:
+        """The settings before any change, and then after each. They are jobs without `changes`."""
+        phases = [self.model_copy(update={"changes": []}) if self.changes else self]
+        for number, change in enumerate(self.changes):
+            try:
+                if number and change.step < (before := self.changes[number - 1].step):
+                    raise JobError(
+                        f"it follows the change at step {before:,}; list changes in the order of their steps"
+                    )
+                phases.append(_changed(phases[-1], change))
+            except JobError as error:
+                raise JobError(f"the change at step {change.step:,}: {error}") from None
+        return phases
+
+    def at(self, step: int | None = None) -> "Job":
+        """The settings in force at a step, or after the last change."""
+        return self.phases()[sum(step is None or change.step <= step for change in self.changes)]
+
     @property
     def all_sources(self) -> list[Source]:
         return [*self.sources.values(), *self.eval.values()]
@@ -167,7 +206,8 @@ class Job(Section):
     @property
     def in_memory(self) -> list[str]:
         """The keys that hold Python objects, which only a loader without a server can read."""
-        sections = {"sources": self.sources, "eval": self.eval}.items()
+        changed = {f"changes.{number}.sources": own.sources for number, own in enumerate(self.changes)}
+        sections: Any = ({"sources": self.sources, "eval": self.eval} | changed).items()
         return [f"{top}.{name}.{key}" for top, own in sections for name in own for key in own[name].in_memory]
 
     def refuse_objects(self) -> None:
@@ -176,13 +216,14 @@ class Job(Section):
             "data": "save the rows under a data root, as with `to_parquet`, and name them in `path`",
             "tokenizer": "write it under a data root with `save_pretrained`, and name that folder",
             "transform": "install it on the server as a `headrace.transforms` entry point, and give its name",
+            "process": "install it on the server as a `headrace.processors` entry point, and give its name",
         }
         for key in self.in_memory:
             remedy = remedies[key.rpartition(".")[2]]
             raise JobError(f"{key} is in this process's memory, which a server cannot read; {remedy}, or use no server")
 
     def loss_of(self, source: Source) -> str:
-        return source.loss or self.loss or "rows"
+        return source.loss or self.loss or source.implied_loss or "rows"
 
     def mask_share_of(self, source: Source) -> float | None:
         return (source.mask_share or self.mask_share) if self.loss_of(source) == "masked" else None
@@ -190,7 +231,7 @@ class Job(Section):
     def batch_of(self, source: Source, ramp_value: int | None = None) -> Batching:
         """A training source's settings while the ramp stands at a value."""
         ramped: dict[str, Any] = {self.ramp.of: ramp_value} if self.ramp and self.ramp.of != "accumulate" else {}
-        return self.batch.model_copy(update=ramped).overridden_by(source.batch)
+        return self.batch.model_copy(update=ramped).overridden_by(source.batch).at_rate(source.rate)
 
     def smallest_batch_of(self, source: Source) -> Batching:
         return self.batch_of(source, min(self.ramp.extremes) if self.ramp else None)
@@ -206,6 +247,60 @@ def _has_keys_of_a_source(given: Any) -> bool:
         return False
     settings = given.keys() & {"columns", "tokenizer", "where", "holdout", "like", "max_length"}
     return isinstance(given.get("path"), PATHS) or (is_data(given.get("data")) and bool(settings))
+
+
+def _check(job: Job) -> None:
+    for check in (_length_errors, _ramp_errors, _mix_errors, _stratify_errors, _source_errors):
+        for reason in check(job):
+            raise JobError(reason)
+
+
+def _changed(job: Job, change: Change) -> Job:
+    for reason in _change_errors(job, change):
+        raise JobError(reason)
+    sources = job.sources | {
+        name: changed_source(name, job.sources.get(name), own) for name, own in change.sources.items()
+    }
+    if len(sources) > MAX_SOURCES:
+        raise JobError(f"a run has at most {MAX_SOURCES:,} sources; add the files to the `path` of one")
+    if not job.tokens:
+        sources = {name: _without_past_weights(own, change.step) for name, own in sources.items()}
+    keys: dict[str, Any] = {key: getattr(change, key) for key in change.stated("accumulate", "ranks")}
+    keys |= {"batch": changed_batch(job.batch, change.batch)} if change.batch else {}
+    changed = job.model_copy(update=keys | {"sources": sources})
+    _check(changed.model_copy(update={"eval": {}}))  # a set that the new batches do not suit keeps the old ones
+    if change.batch and change.batch.max_tokens and changed.batch.max_seconds and all(s.rate for s in sources.values()):
+        raise JobError("batch.max_tokens has no effect, as `max_seconds` limits audio; change that instead")
+    if change.batch and change.batch.max_seconds and all(s.batch and s.batch.max_tokens for s in sources.values()):
+        raise JobError("batch.max_seconds has no effect, as every source sets `max_tokens`; change theirs instead")
+    for key in change.batch.stated(*Batching.model_fields) if change.batch else ():
+        if all(own.batch and key in own.batch.model_fields_set for own in sources.values()):
+            raise JobError(f"batch.{key} has no effect, as every source sets its own; change theirs under `sources`")
+    return changed
+
+
+def _without_past_weights(source: Source, step: int) -> Source:
+    if not source.weight or len(source.weight) == 1:
+        return source
+    now = source.weight[max(start for start in source.weight if start <= step)]
+    later = {start: weight for start, weight in source.weight.items() if start > step}
+    return source.model_copy(update={"weight": {0: now} | later})
+
+
+def _change_errors(job: Job, change: Change) -> Iterator[str]:
+    if job.steps and change.step >= job.steps:
+        yield f"it lies past the end of the run, which has {job.steps:,} steps; remove it, or lengthen the run"
+    if change.accumulate and job.ramp and job.ramp.of == "accumulate":
+        yield "`accumulate` is set by the ramp; give the ramp a stage there instead"
+    for name, source in change.sources.items():
+        if name not in job.sources and not source.locations:
+            yield f"the sources are {list(job.sources)}; name one of them, or give the new source {name!r} a `path`"
+        if source.weight and job.mix.mode != "weighted":
+            yield f"sources.{name}.weight has no meaning with `mode: {job.mix.mode}`; only `weighted` has weights"
+    weighed = {name for name, source in change.sources.items() if source.weight}
+    by_size = job.mix.temperature and not any(source.weight for source in job.sources.values())
+    if by_size and weighed and (others := [name for name in job.sources | change.sources if name not in weighed]):
+        yield f"the sources have been weighed by their sizes, so one `weight` needs all; give one to {others} too"
 
 
 def _length_errors(job: Job) -> Iterator[str]:
@@ -229,6 +324,8 @@ def _ramp_errors(job: Job) -> Iterator[str]:
     for where, batch in batches.items():
         for fixed in batch.stated("buckets", "shapes") if batch else ():
             yield f"{where}.{fixed} fixes every shape, so `{key}` cannot ramp; ramp `accumulate` instead"
+        if batch and batch.max_seconds and key == "max_tokens":
+            yield f"{where}.max_seconds replaces `max_tokens`, which the ramp sets; remove it, and ramp in samples"
         if batch and batch.stated(key):
             yield f"`{key}` is set by the ramp and by {where}.{key}; remove {where}.{key}"
 
@@ -281,6 +378,14 @@ def _source_errors(job: Job) -> Iterator[str]:
     unmasked = [source for source in sources if job.loss_of(source) != "masked"]
     if any(source.mask_share for source in unmasked) or (job.stated("mask_share") and unmasked == sources):
         yield "`mask_share` has a meaning only with `loss: masked`; set that, or remove it"
+    unmeasured = [source for source in sources if not source.rate]
+    if any(own.batch and own.batch.max_seconds for own in unmeasured) or (
+        job.batch.max_seconds and unmeasured == sources
+    ):
+        yield (
+            "`max_seconds` needs rows whose length is that of audio at one rate; add a column such as "
+            "`input_values: {audio: audio_filepath}`, correct `length`, or use `max_tokens`"
+        )
     for name, source in job.sources.items():
         if source.like:
             yield f"sources.{name}.like has a meaning only for an evaluation set; repeat the settings instead"
@@ -306,6 +411,8 @@ def _batch_errors(job: Job, where: str, source: Source, batch: Batching) -> Iter
         yield f"{where}: with `shapes`, a row joins the first shape that fits it, so `pool` has no meaning; remove it"
     if batch.layout != "packed":
         return
+    if any(column.is_media for column in (source.columns or {}).values()):
+        yield f"{where}: `layout: packed` joins rows of tokens, and this source has files; remove it"
     if batch.shapes:
         yield (
             f"{where}: `shapes` chooses the widths of padded batches; remove it. For packed batches of few shapes, "

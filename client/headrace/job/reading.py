@@ -101,12 +101,16 @@ def _suggest(key: str, known: list[str], schema: type[BaseModel]) -> str:
     if key.isdigit():
         return "a comma inside braces starts a new key, so write numbers as 0.03 and 16384"
     meant = OTHER_NAMES.get(key, key.lower())
+    if "skip" in known and meant not in known and meant in _keys(schema):
+        return f"`{meant}` cannot change during a run; a change may set {', '.join(known[1:])}"
+    if meant == "exclude" and meant not in known:
+        return "it belongs in `changes`, as in `changes: [{step: 0, sources: {train: {exclude: [17]}}}]`"
     if meant not in known:
         subject = "it" if meant == key else f"`{meant}`"
         if meant in _keys(schema):
             return f"{subject} belongs at the top of the job"
         for name, field in schema.model_fields.items():
-            if meant in _keys(_section_in(field.annotation)):
+            if name != "changes" and meant in _keys(_section_in(field.annotation)):
                 return f"{subject} belongs under `{name}`"
     close = difflib.get_close_matches(meant, known, n=1)
     return f"did you mean `{close[0]}`?" if close else f"the keys here are {', '.join(known)}"

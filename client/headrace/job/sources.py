@@ -2,24 +2,16 @@
 
 import os
 import re
-from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from headrace.job.batching import Batching
 from headrace.job.columns import ORIGINS
 from headrace.job.columns import Column as Column
-from headrace.job.memory import MEMORY, Handle, data_handle, function_handle, is_data, tokenizer_handle
-from headrace.job.roles import LABELS, beside, is_ids
+from headrace.job.locations import Location, or_object
+from headrace.job.memory import MEMORY, data_handle, function_handle, is_data, tokenizer_handle
+from headrace.job.roles import LABELS, beside, is_ids, is_labels
 from headrace.job.selection import Condition, HoldoutSize
 from headrace.job.values import (
     MAX_STAGES,
@@ -37,33 +29,8 @@ from headrace.job.values import (
 
 Loss = Annotated[Literal["causal", "tokens", "rows", "masked"], AnyCase]
 MaskShare = Annotated[float, Field(gt=0, le=1)]
-# User info, a port, or a query. A `?` alone is a glob.
-_PRIVATE_URL = re.compile(r"\w+://([^/]*[@:]|.*\?[^/]*=)")
-
-
-def _without_secrets(location: str) -> str:
-    if _PRIVATE_URL.match(location):  # not quoted in the message, which may be logged
-        raise ValueError(
-            "a URL holds a bucket and a path, with no user, port or query; "
-            "set credentials and AWS_ENDPOINT_URL in the server's environment"
-        )
-    return location
-
-
-Location = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$"), AfterValidator(_without_secrets)]
 # Keys that say how files are read, and so have no meaning for rows in memory.
 FILE_KEYS = "format", "encoding", "delimiter", "quotes", "column_names", "header", "aligned", "rotate", "flat"
-
-
-def _or_object(handle_of: Callable[[Any], Handle], takes_text: bool = True) -> WrapValidator:
-    def validate(given: Any, as_text: ValidatorFunctionWrapHandler) -> Any:
-        if isinstance(given, Handle):
-            return given
-        if isinstance(given, str | bytes | os.PathLike) and (takes_text or str(given).startswith(MEMORY)):
-            return as_text(os.fspath(given))
-        return handle_of(given)
-
-    return WrapValidator(validate)
 
 
 class LengthSum(Section):
@@ -83,7 +50,7 @@ class Source(Section):
     path: Annotated[list[Location], BeforeValidator(as_list), Field(max_length=100_000)] = Field(
         default_factory=list, description="A file, folder, glob or URL, or a list of them."
     )
-    data: Annotated[str, _or_object(data_handle, takes_text=False)] | None = Field(
+    data: Annotated[str, or_object(data_handle, takes_text=False)] | None = Field(
         None, description="In place of `path`: a Dataset, an Arrow table, a DataFrame or a list of dicts in memory."
     )
     like: Name | None = Field(None, description="For an evaluation set: take the other settings from this source.")
@@ -96,7 +63,7 @@ class Source(Section):
     columns: Annotated[dict[Name, Column], Field(min_length=1, max_length=256)] | None = Field(
         None, description="A list of the columns to serve, or a mapping that says how each is made. Default: all."
     )
-    tokenizer: Annotated[Location, _or_object(tokenizer_handle)] | None = Field(
+    tokenizer: Annotated[Location, or_object(tokenizer_handle)] | None = Field(
         None, description="A name on the Hugging Face hub, as `name` or `name@revision`, a folder, or a tokenizer."
     )
     chat_template: Location | None = Field(
@@ -126,14 +93,26 @@ class Source(Section):
     aligned: Annotated[Names, Field(min_length=2, max_length=16)] | None = Field(
         None, description="With `[de, en]`, the lines of train.de and train.en are the fields `de` and `en` of a row."
     )
-    transform: Annotated[Name, _or_object(function_handle)] | None = Field(
+    transform: Annotated[Name, or_object(function_handle)] | None = Field(
         None, description="An installed `headrace.transforms` entry point, or a function, to run first."
+    )
+    process: Annotated[Name, or_object(function_handle)] | None = Field(
+        None,
+        description="`augment`, `speed`, an installed `headrace.processors` entry point, or a function, "
+        "to run on each row whenever it is served.",
+    )
+    headroom: Annotated[float, Field(ge=1, le=100)] | None = Field(
+        None,
+        description="Plan each row this many times as long, as `process` may stretch it. "
+        "Default: 1, or what a built-in processor needs.",
     )
     on_error: Annotated[Literal["error", "skip"], AnyCase] = Field(
         "error", description="What to do with a broken row. Skipped rows are counted, and keep their ids."
     )
     length: Name | LengthSum | None = Field(
-        None, description="The column that gives a row's length, or `{sum: [a, b]}`. Default: the longest list."
+        None,
+        description="The column that gives a row's length, or `{sum: [a, b]}`. With `process` it may be a number. "
+        "Default: the audio, or the longest list.",
     )
     max_length: TokenCount | None = Field(None, description="The longest row. Default: what fits the smallest batch.")
     too_long: Annotated[Literal["error", "skip", "truncate", "split"], AnyCase] = Field(
@@ -184,7 +163,29 @@ class Source(Section):
     @property
     def in_memory(self) -> list[str]:
         """The keys that hold Python objects."""
-        return [key for key in ("data", "tokenizer", "transform") if (getattr(self, key) or "").startswith(MEMORY)]
+        keys = "data", "tokenizer", "transform", "process"
+        return [key for key in keys if (getattr(self, key) or "").startswith(MEMORY)]
+
+    @property
+    def measured_by(self) -> list[str]:
+        """The columns that give a row its length, or none if the longest list does."""
+        if self.length:
+            return self.length.sum if isinstance(self.length, LengthSum) else [self.length]
+        return [name for name, column in (self.columns or {}).items() if column.audio]
+
+    @property
+    def implied_loss(self) -> str | None:
+        """Beside audio, tokenized labels are a transcript."""
+        columns = self.columns or {}
+        has_transcript = any(is_labels(name) and column.is_tokenized for name, column in columns.items())
+        return "tokens" if has_transcript and any(column.audio for column in columns.values()) else None
+
+    @property
+    def rate(self) -> int | None:
+        """The samples per second, if rows are measured by audio of one rate."""
+        columns = [(self.columns or {}).get(name) for name in self.measured_by]
+        rates = {column.rate if column and column.audio else None for column in columns}
+        return rates.pop() if len(rates) == 1 else None
 
     @field_validator("columns", mode="before")
     @classmethod
@@ -232,6 +233,23 @@ class Source(Section):
         if stated := columns[labels].aligned_with:
             return stated if stated in found else None
         return next((name for name in found if len(found) == 1 or beside(name, LABELS) == labels), None)
+
+    @model_validator(mode="after")
+    def _check_processing(self) -> "Source":
+        if self.like:
+            return self
+        if self.headroom and not self.process:
+            raise ValueError("`headroom` leaves room for what `process` adds; add `process`, or remove it")
+        if self.chunk and (self.headroom or 1) > 1:
+            raise ValueError("`chunk` sets every row's length; remove `headroom`")
+        if self.process and self.boundaries:
+            raise ValueError("`process` could move the starts of a chunk's documents; remove it or `boundaries`")
+        for name, column in (self.columns or {}).items():
+            if column.is_media and self.chunk:
+                raise ValueError(f"`chunk` joins rows of tokens, and {name!r} holds files; remove it")
+            if column.file and not self.process:
+                raise ValueError(f"column {name!r} hands a file's bytes to `process`; add a `process` that decodes it")
+        return self
 
     @model_validator(mode="after")
     def _check_reading(self) -> "Source":

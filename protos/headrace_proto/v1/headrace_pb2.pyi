@@ -35,6 +35,7 @@ class OpenRequest(google.protobuf.message.Message):
     FINGERPRINT_FIELD_NUMBER: builtins.int
     TRAINER_FIELD_NUMBER: builtins.int
     ALONE_FIELD_NUMBER: builtins.int
+    CHANGE_LOG_FIELD_NUMBER: builtins.int
     protocol: builtins.int
     """The newest version of the protocol that the client speaks."""
     client_version: builtins.str
@@ -53,6 +54,10 @@ class OpenRequest(google.protobuf.message.Message):
     def state(self) -> global___State:
         """Unset: a fresh run."""
 
+    @property
+    def change_log(self) -> global___ChangeLog:
+        """Unset: this trainer is not compared with the other ranks."""
+
     def __init__(
         self,
         *,
@@ -64,11 +69,73 @@ class OpenRequest(google.protobuf.message.Message):
         fingerprint: builtins.str = ...,
         trainer: builtins.str = ...,
         alone: builtins.bool = ...,
+        change_log: global___ChangeLog | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["seat", b"seat", "state", b"state"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["alone", b"alone", "client_version", b"client_version", "fingerprint", b"fingerprint", "job", b"job", "protocol", b"protocol", "seat", b"seat", "state", b"state", "trainer", b"trainer"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["change_log", b"change_log", "seat", b"seat", "state", b"state"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["alone", b"alone", "change_log", b"change_log", "client_version", b"client_version", "fingerprint", b"fingerprint", "job", b"job", "protocol", b"protocol", "seat", b"seat", "state", b"state", "trainer", b"trainer"]) -> None: ...
 
 global___OpenRequest = OpenRequest
+
+@typing.final
+class ChangeLog(google.protobuf.message.Message):
+    """A loader's calls of `change`. Each opens another run, and the server refuses one that differs from another rank's."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LOADER_FIELD_NUMBER: builtins.int
+    ORIGIN_FIELD_NUMBER: builtins.int
+    WORLD_FIELD_NUMBER: builtins.int
+    PROCESS_FIELD_NUMBER: builtins.int
+    CALLS_FIELD_NUMBER: builtins.int
+    loader: builtins.str
+    """Chosen at random by the client, and kept over changes."""
+    origin: builtins.str
+    """The fingerprint of the loader's first run. Empty: this is that run."""
+    world: builtins.str
+    """The same on all ranks. It helps to tell them from others who began with that run."""
+    process: builtins.int
+    """The rank, if model-parallel peers are counted too."""
+    @property
+    def calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ChangeCall]: ...
+    def __init__(
+        self,
+        *,
+        loader: builtins.str = ...,
+        origin: builtins.str = ...,
+        world: builtins.str = ...,
+        process: builtins.int = ...,
+        calls: collections.abc.Iterable[global___ChangeCall] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["calls", b"calls", "loader", b"loader", "origin", b"origin", "process", b"process", "world", b"world"]) -> None: ...
+
+global___ChangeLog = ChangeLog
+
+@typing.final
+class ChangeCall(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    HANDED_OUT_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    step: builtins.int
+    handed_out: builtins.int
+    """As in a report, at the time of the call."""
+    digest: builtins.str
+    """Of the arguments."""
+    text: builtins.str
+    """The arguments, shortened, for messages."""
+    def __init__(
+        self,
+        *,
+        step: builtins.int = ...,
+        handed_out: builtins.int = ...,
+        digest: builtins.str = ...,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "handed_out", b"handed_out", "step", b"step", "text", b"text"]) -> None: ...
+
+global___ChangeCall = ChangeCall
 
 @typing.final
 class Seat(google.protobuf.message.Message):
@@ -237,21 +304,84 @@ class Split(google.protobuf.message.Message):
 
     STEPS_FIELD_NUMBER: builtins.int
     SOURCES_FIELD_NUMBER: builtins.int
+    CHANGES_FIELD_NUMBER: builtins.int
+    STRIPING_FIELD_NUMBER: builtins.int
     steps: builtins.int
     """Unset: endless."""
     @property
     def sources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SourceLayout]: ...
+    @property
+    def changes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PlannedChange]:
+        """By step, for a trainer that stretches a schedule of its own over them."""
+
+    @property
+    def striping(self) -> global___Striping:
+        """Unset: each rank does best to stay with one feeder."""
+
     def __init__(
         self,
         *,
         steps: builtins.int | None = ...,
         sources: collections.abc.Iterable[global___SourceLayout] | None = ...,
+        changes: collections.abc.Iterable[global___PlannedChange] | None = ...,
+        striping: global___Striping | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_steps", b"_steps", "steps", b"steps"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_steps", b"_steps", "sources", b"sources", "steps", b"steps"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_steps", b"_steps", "steps", b"steps", "striping", b"striping"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_steps", b"_steps", "changes", b"changes", "sources", b"sources", "steps", b"steps", "striping", b"striping"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_steps", b"_steps"]) -> typing.Literal["steps"] | None: ...
 
 global___Split = Split
+
+@typing.final
+class Striping(google.protobuf.message.Message):
+    """How to spread reads over the feeders. It is advice, as any feeder serves any step.
+
+    Stripe k is the steps from k × `steps` on. Ask for each from the next of `Directions.feeders` in turn, starting at
+    the number that the fingerprint's first four digits spell in hexadecimal. All ranks then read a stripe from one
+    feeder, and no other has to fetch its rows.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEPS_FIELD_NUMBER: builtins.int
+    BYTES_FIELD_NUMBER: builtins.int
+    COSTLY_FIELD_NUMBER: builtins.int
+    steps: builtins.int
+    bytes: builtins.int
+    """About what a stripe holds, for all ranks together."""
+    costly: builtins.bool
+    """Rows are decoded or processed as they are served. Add the rank to the feeder's number, read several stripes at
+    once, and allow each read minutes.
+    """
+    def __init__(
+        self,
+        *,
+        steps: builtins.int = ...,
+        bytes: builtins.int = ...,
+        costly: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "costly", b"costly", "steps", b"steps"]) -> None: ...
+
+global___Striping = Striping
+
+@typing.final
+class PlannedChange(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    STEPS_BEFORE_FIELD_NUMBER: builtins.int
+    step: builtins.int
+    steps_before: builtins.int
+    """The run's length without this change and the later ones. 0: endless."""
+    def __init__(
+        self,
+        *,
+        step: builtins.int = ...,
+        steps_before: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["step", b"step", "steps_before", b"steps_before"]) -> None: ...
+
+global___PlannedChange = PlannedChange
 
 @typing.final
 class SourceLayout(google.protobuf.message.Message):
@@ -376,6 +506,8 @@ class ColumnLayout(google.protobuf.message.Message):
     FIXED_WIDTH_FIELD_NUMBER: builtins.int
     CAPPED_FIELD_NUMBER: builtins.int
     PROMPT_FIELD_NUMBER: builtins.int
+    RATE_FIELD_NUMBER: builtins.int
+    UNROUNDED_FIELD_NUMBER: builtins.int
     name: builtins.str
     kind: global___ColumnLayout.Kind.ValueType
     dtype: builtins.str
@@ -393,6 +525,10 @@ class ColumnLayout(google.protobuf.message.Message):
     """The width is the lesser of `fixed_width` and the batch's."""
     prompt: builtins.bool
     """These ids are a prompt for generation, and `causal` makes no labels from them."""
+    rate: builtins.int
+    """The samples per second of an `audio` column. Its int16 values stand for so many 32,768ths."""
+    unrounded: builtins.bool
+    """`pad_multiple` counts samples of audio, and leaves this column's width as it is."""
     def __init__(
         self,
         *,
@@ -407,9 +543,11 @@ class ColumnLayout(google.protobuf.message.Message):
         fixed_width: builtins.int = ...,
         capped: builtins.bool = ...,
         prompt: builtins.bool = ...,
+        rate: builtins.int = ...,
+        unrounded: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["pad", b"pad", "pad_float", b"pad_float", "pad_integer", b"pad_integer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["capped", b"capped", "dtype", b"dtype", "features", b"features", "fixed_width", b"fixed_width", "kind", b"kind", "mask", b"mask", "name", b"name", "pad", b"pad", "pad_float", b"pad_float", "pad_integer", b"pad_integer", "pad_left", b"pad_left", "prompt", b"prompt"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["capped", b"capped", "dtype", b"dtype", "features", b"features", "fixed_width", b"fixed_width", "kind", b"kind", "mask", b"mask", "name", b"name", "pad", b"pad", "pad_float", b"pad_float", "pad_integer", b"pad_integer", "pad_left", b"pad_left", "prompt", b"prompt", "rate", b"rate", "unrounded", b"unrounded"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["pad", b"pad"]) -> typing.Literal["pad_integer", "pad_float"] | None: ...
 
 global___ColumnLayout = ColumnLayout
@@ -454,6 +592,10 @@ class ReportRequest(google.protobuf.message.Message):
     RECEIVED_BYTES_FIELD_NUMBER: builtins.int
     PAD_SECONDS_FIELD_NUMBER: builtins.int
     WAITING_FOR_FIELD_NUMBER: builtins.int
+    HANDED_OUT_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    BROKEN_ROWS_FIELD_NUMBER: builtins.int
+    COLLECTIVES_FIELD_NUMBER: builtins.int
     trainer: builtins.str
     step: builtins.int
     """The training position."""
@@ -470,8 +612,18 @@ class ReportRequest(google.protobuf.message.Message):
     """The part of `active_seconds` spent on making tensors."""
     waiting_for: builtins.float
     """The seconds that the trainer has been blocked now, which `wait_seconds` includes."""
+    handed_out: builtins.int
+    """The training steps that the loader has handed out in all, whatever it sought or loaded."""
+    error: builtins.str
+    """With `leaving`: the class of the exception that ends the trainer. Empty: it closed in order."""
+    broken_rows: builtins.int
+    """Rows that were found broken as they were served, each counted once."""
     @property
     def received(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Received]: ...
+    @property
+    def collectives(self) -> global___Collectives:
+        """Unset: the ranks are not one process group."""
+
     def __init__(
         self,
         *,
@@ -485,10 +637,51 @@ class ReportRequest(google.protobuf.message.Message):
         received_bytes: builtins.int = ...,
         pad_seconds: builtins.float = ...,
         waiting_for: builtins.float = ...,
+        handed_out: builtins.int = ...,
+        error: builtins.str = ...,
+        broken_rows: builtins.int = ...,
+        collectives: global___Collectives | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["active_seconds", b"active_seconds", "leaving", b"leaving", "pad_seconds", b"pad_seconds", "received", b"received", "received_bytes", b"received_bytes", "reconnects", b"reconnects", "step", b"step", "trainer", b"trainer", "wait_seconds", b"wait_seconds", "waiting_for", b"waiting_for"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["collectives", b"collectives"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["active_seconds", b"active_seconds", "broken_rows", b"broken_rows", "collectives", b"collectives", "error", b"error", "handed_out", b"handed_out", "leaving", b"leaving", "pad_seconds", b"pad_seconds", "received", b"received", "received_bytes", b"received_bytes", "reconnects", b"reconnects", "step", b"step", "trainer", b"trainer", "wait_seconds", b"wait_seconds", "waiting_for", b"waiting_for"]) -> None: ...
 
 global___ReportRequest = ReportRequest
+
+@typing.final
+class Collectives(google.protobuf.message.Message):
+    """How far a rank is within its step. The one that has begun the fewest collectives is the one that the others wait for."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BEGUN_FIELD_NUMBER: builtins.int
+    CLOCK_FIELD_NUMBER: builtins.int
+    COUNTS_FIELD_NUMBER: builtins.int
+    STARTS_FIELD_NUMBER: builtins.int
+    STOPS_FIELD_NUMBER: builtins.int
+    begun: builtins.int
+    """In the default process group."""
+    clock: builtins.float
+    """The time now, in seconds on any steady clock."""
+    @property
+    def counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The latest intervals in which `begun` stood still: its value, and their two ends on that clock."""
+
+    @property
+    def starts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def stops(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        begun: builtins.int = ...,
+        clock: builtins.float = ...,
+        counts: collections.abc.Iterable[builtins.int] | None = ...,
+        starts: collections.abc.Iterable[builtins.float] | None = ...,
+        stops: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["begun", b"begun", "clock", b"clock", "counts", b"counts", "starts", b"starts", "stops", b"stops"]) -> None: ...
+
+global___Collectives = Collectives
 
 @typing.final
 class Received(google.protobuf.message.Message):
@@ -534,15 +727,19 @@ class ReportReply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     DIRECTIONS_FIELD_NUMBER: builtins.int
+    DISAGREEMENT_FIELD_NUMBER: builtins.int
+    disagreement: builtins.str
+    """If set, the ranks did not make the same changes, and the trainer must stop with this."""
     @property
     def directions(self) -> global___Directions: ...
     def __init__(
         self,
         *,
         directions: global___Directions | None = ...,
+        disagreement: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["directions", b"directions"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["directions", b"directions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["directions", b"directions", "disagreement", b"disagreement"]) -> None: ...
 
 global___ReportReply = ReportReply
 

@@ -1,8 +1,8 @@
-"""Turns errors into status codes, and checks the token. docs/protocol.md has the catalogue."""
+"""Turns errors into status codes. docs/protocol.md has the catalogue."""
 
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from typing import Any, NoReturn
 
 import grpc
@@ -10,7 +10,6 @@ import grpc
 from headrace import errors
 from headrace._wire.protocol import ERROR_KEY, MESSAGE_KEY
 from headrace_server.core.counters import Counts
-from headrace_server.core.settings import Token
 
 Context = grpc.aio.ServicerContext[Any, Any]
 log = logging.getLogger("headrace")
@@ -30,11 +29,14 @@ CODES: dict[type[errors.HeadraceError], grpc.StatusCode] = {
 }
 # Metadata past 8 KiB is refused by a client with gRPC's defaults, and details are sent percent-encoded.
 DETAILS_BYTES, MESSAGE_BYTES = 700, 3500
-OPEN_TO_ALL = "/grpc.health.v1.Health/"
 
 
 class Busy(Exception):
     """The client should ask again, here or elsewhere."""
+
+
+class TokenError(Exception):
+    """The call has no valid token, or no longer."""
 
 
 async def refuse(context: Context, error: errors.HeadraceError, code: grpc.StatusCode | None = None) -> NoReturn:
@@ -52,6 +54,9 @@ async def answering(context: Context, counts: Counts) -> AsyncIterator[None]:
         yield
     except Busy as busy:
         await context.abort(grpc.StatusCode.UNAVAILABLE, str(busy))
+    except TokenError as error:
+        counts.refused("Token")
+        await refuse(context, errors.AccessError(str(error)), grpc.StatusCode.UNAUTHENTICATED)
     except errors.HeadraceError as error:
         counts.refused(type(error).__name__)
         await refuse(context, error)
@@ -61,26 +66,3 @@ async def answering(context: Context, counts: Counts) -> AsyncIterator[None]:
         log.exception("a call failed unexpectedly")
         counts.refused("Internal")
         await refuse(context, errors.HeadraceError(f"the server failed ({error!r}); please report this, with its log"))
-
-
-class TokenCheck(grpc.aio.ServerInterceptor):
-    """Refuses a call before its request is read. Health checks, which tell nothing, need no token."""
-
-    def __init__(self, token: Token, counts: Counts) -> None:
-        self._token, self._counts = token, counts
-
-    async def intercept_service(
-        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
-    ) -> Any:
-        header = dict(details.invocation_metadata or ()).get("authorization", "")
-        scheme, _, given = str(header).partition(" ")
-        if (self._token.matches(given) and scheme.lower() == "bearer") or details.method.startswith(OPEN_TO_ALL):
-            return await continuation(details)
-
-        async def deny(_: Any, context: Any) -> Any:
-            self._counts.refused("Token")
-            problem = "the token is wrong" if header else "the server needs a token"
-            error = errors.AccessError(f"{problem}; pass the server's as `token`, or set HEADRACE_TOKEN")
-            await refuse(context, error, grpc.StatusCode.UNAUTHENTICATED)
-
-        return grpc.stream_stream_rpc_method_handler(deny)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -13,9 +12,10 @@ import grpc
 from headrace._wire.frames import WireFrame
 from headrace._wire.heap import keep_freed_memory
 from headrace._wire.protocol import USUAL_READ_BYTES
-from headrace.errors import LimitError
 from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.api.callers import CALLER, Caller
 from headrace_server.api.errors import Busy, Context, answering
+from headrace_server.api.sharing import Held, Places, RecentUse, StreamLimiter, close_after
 from headrace_server.core.counters import Counts
 from headrace_server.feeding.feeder import Feeder
 
@@ -35,23 +35,18 @@ class SendLimits(NamedTuple):
     congested_bytes: int = 64 * 2**20  # past this, frames are neither enlarged nor built ahead
     send_seconds: float = 60  # a reader this slow is cut off
     read_seconds: float = 2  # a busy feeder ends a read early, or the client would take its deadline for a failure
+    # While several users are served, each has only so many threads and frames, however many runs they have.
+    turns_per_user: int = 1
+    user_turn_seconds: float = 2  # what takes longer is probably waiting for storage, and stops counting
+    frames_per_user: int = 4
+    user_place_seconds: float = 0.25
+    recent_seconds: float = 2
 
 
-class StreamLimiter:
-    """Counts the calls that are open on one port."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit, self.open = limit, 0
-
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        if self.open >= self._limit:
-            raise LimitError(f"the server has its limit of {self._limit:,} streams open; raise --max-streams")
-        self.open += 1
-        try:
-            yield
-        finally:
-            self.open -= 1
+class _Read:
+    def __init__(self, caller: Caller, fingerprint: str) -> None:
+        self.caller, self.user = caller, caller.user.name
+        self.run = self.user, fingerprint  # or one who names another's run would wait with its readers
 
 
 class FeederService:
@@ -60,21 +55,25 @@ class FeederService:
         self.streams = StreamLimiter(max_streams)
         self._feeder, self._counts, self._limits = feeder, counts, limits or SendLimits()
         self._threads = ThreadPoolExecutor(THREADS, "headrace-feed")
-        self._turns: weakref.WeakValueDictionary[str, asyncio.Semaphore] = weakref.WeakValueDictionary()
-        self._places: weakref.WeakValueDictionary[str, asyncio.Semaphore] = weakref.WeakValueDictionary()
-        self._sending = 0
+        self._turns, self._places = Places(THREADS_PER_RUN), Places(self._limits.frames_per_run)
+        self._user_turns, self._user_places = Places(self._limits.turns_per_user), Places(self._limits.frames_per_user)
+        self._use = RecentUse(self._limits.recent_seconds)
+        self._sending = Held()
 
     async def Read(self, request: pb.ReadRequest, context: Context) -> None:
         async with answering(context, self._counts):
-            with self.streams.held():
-                if self._sending > self._limits.congested_bytes:
+            with self.streams.held(caller := CALLER.get()):
+                if self._sending.is_past(self._limits.congested_bytes, caller.user.name):
                     request.max_bytes = min(request.max_bytes, USUAL_READ_BYTES)
-                await self._send_all(request.fingerprint, self._feeder.read(request), context)
+                await self._send_all(
+                    _Read(caller, request.fingerprint), self._feeder.read(request, caller.user), context
+                )
 
     async def Locate(self, request: pb.LocateRequest, context: Context) -> pb.Location:
         async with answering(context, self._counts):
-            with self.streams.held():
-                return await self._in_turn(request.fingerprint, lambda: self._feeder.locate(request))
+            with self.streams.held(caller := CALLER.get()):
+                read = _Read(caller, request.fingerprint)
+                return await self._in_turn(read, lambda: self._feeder.locate(request, caller.user))
 
     def handlers(self) -> grpc.GenericRpcHandler:
         """Not the generated ones, as Read sends frames that are serialised already."""
@@ -86,70 +85,91 @@ class FeederService:
     def tidy(self) -> None:
         """To be called now and then."""
         self._feeder.runs.release_idle(IDLE_SECONDS)
-        self._counts.set("streams", self.streams.open)
+        self._counts.set("streams", self.streams.open.total())
+        self._counts.set_by_user("streams", self.streams.open)
+        self._feeder.runs.cache.report(self._counts)
         self._counts.set("plan_bytes", self._feeder.runs.bytes)
 
-    async def _send_all(self, fingerprint: str, frames: Iterator[WireFrame], context: Context) -> None:
+    async def _send_all(self, read: _Read, frames: Iterator[WireFrame], context: Context) -> None:
         """Each frame is built while the one before it is on its way."""
         end = time.monotonic() + self._limits.read_seconds
         last: Sending = asyncio.ensure_future(asyncio.sleep(0))
         try:
-            while time.monotonic() < end and (sending := await self._begin_next(fingerprint, frames, context, last)):
+            while time.monotonic() < end and (sending := await self._begin_next(read, frames, context, last)):
                 before, last = last, sending
-                await (last if self._sending > self._limits.congested_bytes else before)
+                await (last if self._sending.is_past(self._limits.congested_bytes, read.user) else before)
         except Exception:
             await asyncio.wait([last])  # a refusal must not overtake a frame
             raise
         await last
 
     async def _begin_next(
-        self, fingerprint: str, frames: Iterator[WireFrame], context: Context, before: Sending
+        self, read: _Read, frames: Iterator[WireFrame], context: Context, before: Sending
     ) -> Sending | None:
-        places = self._places.setdefault(fingerprint, asyncio.Semaphore(self._limits.frames_per_run))
         with contextlib.ExitStack() as building:
-            await places.acquire()
-            building.callback(places.release)
-            if not (frame := await self._in_turn(fingerprint, lambda: self._build(frames))):
+            building.enter_context(await self._places.take(read.run))
+            await self._take_users(self._user_places, self._limits.user_place_seconds, read, building)
+            if not (frame := await self._in_turn(read, lambda: self._build(frames, read.user), is_frame=True)):
                 return None
-            place = building.pop_all()  # closing it again does nothing
-        place.callback(asyncio.get_running_loop().call_later(self._limits.place_seconds, place.close).cancel)
-        sending = asyncio.ensure_future(self._send(frame, context, before))
+            place = building.pop_all()
+        close_after(self._limits.place_seconds, place)
+        sending = asyncio.ensure_future(self._send(read, frame, context, before))
         sending.add_done_callback(lambda _: place.close())
         sending.add_done_callback(lambda done: done.cancelled() or done.exception())  # or asyncio logs it
         return sending
 
-    def _build(self, frames: Iterator[WireFrame]) -> bytes | None:
-        if self._sending > self._limits.sending_bytes:
-            raise Busy("this feeder has too much data waiting for the network")
+    def _build(self, frames: Iterator[WireFrame], user: str) -> bytes | None:
         start = time.perf_counter()
         if (wire_frame := next(frames, None)) is None:
             return None
         wire = wire_frame.to_wire()
         self._counts.observe("frame", time.perf_counter() - start)
+        self._counts.add("broken_rows", wire_frame.broken_rows, user)
         return wire
 
-    async def _send(self, frame: bytes, context: Context, before: Sending) -> None:
-        self._sending += (size := len(frame))
+    async def _send(self, read: _Read, frame: bytes, context: Context, before: Sending) -> None:
         try:
-            await before
-            start = time.perf_counter()
-            await asyncio.wait_for(context.write(frame), self._limits.send_seconds)
+            with self._sending.taking(read.user, len(frame)):
+                await before
+                read.caller.check()
+                start = time.perf_counter()
+                await asyncio.wait_for(context.write(frame), self._limits.send_seconds)
         except asyncio.TimeoutError:
             raise Busy(f"the trainer took no data for {self._limits.send_seconds} s") from None
-        finally:
-            self._sending -= size
         self._counts.observe("send", time.perf_counter() - start)
-        self._counts.add("sent_bytes", size)
+        self._counts.add("sent_bytes", len(frame), read.user)
 
-    async def _in_turn(self, fingerprint: str, work: Callable[[], Result]) -> Result:
-        turns = self._turns.setdefault(fingerprint, asyncio.Semaphore(THREADS_PER_RUN))
-        start = time.perf_counter()
-        await turns.acquire()
-        self._counts.observe("queue", time.perf_counter() - start)
-        future = asyncio.get_running_loop().run_in_executor(self._threads, work)
+    async def _take_users(self, places: Places, seconds: float, read: _Read, held: contextlib.ExitStack) -> None:
+        if self._use.has_others(read.user):
+            close_after(seconds, held.enter_context(await places.take(read.user)))
+
+    async def _in_turn(self, read: _Read, work: Callable[[], Result], is_frame: bool = False) -> Result:
+        asked, computed = time.perf_counter(), 0.0
+
+        def timed_work() -> Result:
+            nonlocal computed
+            began = time.thread_time()
+            try:
+                return work()
+            finally:
+                computed = time.thread_time() - began
+
+        with contextlib.ExitStack() as waiting:
+            waiting.enter_context(await self._turns.take(read.run))
+            await self._take_users(self._user_turns, self._limits.user_turn_seconds, read, waiting)
+            self._counts.observe("queue", (start := time.perf_counter()) - asked)
+            read.caller.check()
+            if is_frame and self._sending.is_past(self._limits.sending_bytes, read.user):
+                raise Busy("this feeder has too much data waiting for the network")
+            future = asyncio.get_running_loop().run_in_executor(self._threads, timed_work)
+            turn = waiting.pop_all()
 
         def end_turn(done: asyncio.Future[Result]) -> None:
-            turns.release()
+            if rest := self._use.add(read.user, computed):
+                close_after(min(rest, self._limits.user_turn_seconds), turn)
+            else:
+                turn.close()
+            self._counts.add("work_microseconds", int(1e6 * (time.perf_counter() - start)), read.user)
             done.exception()  # or asyncio logs it, if the caller has gone
 
         # A cancelled call keeps its turn until its thread is free, or retries would pile up threads.

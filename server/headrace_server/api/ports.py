@@ -9,9 +9,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from headrace._wire.protocol import KEEPALIVE_MS, MAX_FRAME_BYTES, MAX_REQUEST_BYTES
-from headrace.errors import UnavailableError
+from headrace.errors import UnavailableError, UsageError
 from headrace_proto.v1 import headrace_pb2_grpc as rpc
-from headrace_server.api.errors import TokenCheck
+from headrace_server.api.callers import TokenCheck
 from headrace_server.api.feeder import FeederService
 from headrace_server.core.counters import Counts
 from headrace_server.core.settings import Listening, join_address
@@ -37,7 +37,7 @@ class Port:
         # By default gRPC cancels calls at random once 1,000 are waiting, and all ranks start together.
         pending = {"grpc.server.max_pending_requests": listening.max_streams}
         pending["grpc.server.max_pending_requests_hard_limit"] = 2 * listening.max_streams
-        interceptors = [TokenCheck(listening.token, counts)] if listening.token else []
+        interceptors = [] if listening.users.accounts is None else [TokenCheck(listening.users, counts)]
         self._server = grpc.aio.server(options=list((OPTIONS | pending).items()), interceptors=interceptors)
         self._health = health.aio.HealthServicer()
         self._services = ["headrace.v1.Feeder"]
@@ -70,6 +70,10 @@ class Port:
     def _bind(self, address: str) -> int:
         if (own := self._listening.certificate) is None:
             return self._server.add_insecure_port(address)
-        has_authority = own.client_authority is not None  # then clients must show a certificate
-        credentials = grpc.ssl_server_credentials([(own.key, own.chain)], own.client_authority, has_authority)
+        try:
+            chain, key, authority = own.read()
+        except UsageError as error:
+            raise UsageError(f"{error}: every node must have the TLS files") from None
+        has_authority = authority is not None  # then clients must show a certificate
+        credentials = grpc.ssl_server_credentials([(key, chain)], authority, has_authority)
         return self._server.add_secure_port(address, credentials)

@@ -3,13 +3,12 @@
 import dataclasses
 import datetime
 import functools
-import re
-from collections.abc import Callable
 from typing import Any
 
 import click
 
 from headrace._runtime.progress import printable
+from headrace_server.cli.amounts import BYTES, SECONDS, amount
 from headrace_server.cli.printing import console, print_json, table
 from headrace_server.cli.queries import json_option
 from headrace_server.core.formatting import counted, size
@@ -17,29 +16,12 @@ from headrace_server.runs.pruning import DataSet, holdings
 from headrace_server.runs.pruning import prune as prune_cache
 from headrace_server.storage.cache import Cache
 
-SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
-BYTES = {"b": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
-}
-
-
-def _amount(units: dict[str, int], example: str) -> Callable[[click.Context, click.Parameter, str | None], int | None]:
-    """pydantic's ByteSize would read `1,5GB` as one byte and `500` as bytes, and a prune would then take all."""
-
-    def parse(context: click.Context, parameter: click.Parameter, given: str | None) -> int | None:
-        if given is None:
-            return None
-        found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([a-z]+)", given.strip().lower())
-        if not found or found[2] not in units:
-            raise click.BadParameter(f"expected a number and a unit, as in {example}, and found {given!r}")
-        return int(float(found[1]) * units[found[2]])
-
-    return parse
-
-
-_folder = click.option("--cache", "folder", metavar="DIR", help="Default: HEADRACE_CACHE, or ~/.cache/headrace.")
+_folder = click.option(
+    "--cache",
+    "folder",
+    metavar="DIR",
+    help="A folder, or s3://bucket/prefix. Default: HEADRACE_CACHE, or ~/.cache/headrace.",
+)
 
 
 @click.group(invoke_without_command=True)
@@ -51,7 +33,7 @@ def cache(context: click.Context, folder: str | None, as_json: bool) -> None:
     context.obj = folder, as_json
     if context.invoked_subcommand:
         return
-    held = holdings(own := Cache(folder))
+    held = holdings(own := _reached(folder))
     if as_json:
         _print_json(own, held)
         return
@@ -65,10 +47,10 @@ def cache(context: click.Context, folder: str | None, as_json: bool) -> None:
 @_folder
 @json_option
 @click.option(
-    "--older-than", metavar="AGE", callback=_amount(SECONDS, "12h or 30d"), help="Spare what was opened since."
+    "--older-than", metavar="AGE", callback=amount(SECONDS, "12h or 30d"), help="Spare what was opened since."
 )
 @click.option(
-    "--max-size", metavar="SIZE", callback=_amount(BYTES, "500GB or 2TiB"), help="Spare the most recent data that fit."
+    "--max-size", metavar="SIZE", callback=amount(BYTES, "500GB or 2TiB"), help="Spare the most recent data that fit."
 )
 @click.option("--dry-run", is_flag=True, help="Say what would go, and remove nothing.")
 @click.pass_obj
@@ -76,7 +58,7 @@ def prune(
     outer: Any, folder: str | None, as_json: bool, older_than: int | None, max_size: int | None, dry_run: bool
 ) -> None:
     """Remove all that no live run uses. A job prepares its data again when it next opens."""
-    own = Cache(folder or outer[0])
+    own = _reached(folder or outer[0])
     waiting = functools.partial(click.echo, "Waiting for jobs that are being opened...", err=True)
     pruned = prune_cache(own, older_than, max_size, dry_run, waiting)
     if as_json or outer[1]:
@@ -88,6 +70,12 @@ def prune(
     click.echo(f"{verb} {removed} and {size(pruned.freed_bytes)}; {size(pruned.kept_bytes)} {stay}.")
     if max_size is not None and any(each.in_use for each in holdings(own).data_sets) and pruned.kept_bytes > max_size:
         click.echo("That is above --max-size, as live runs keep their data.", err=True)
+
+
+def _reached(folder: str | None) -> Cache:
+    if not (own := Cache(folder)).is_folder:  # a folder need not exist, and is not made by looking at it
+        own.check()
+    return own
 
 
 def _print_json(own: Cache, record: Any) -> None:

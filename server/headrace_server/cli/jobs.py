@@ -13,9 +13,19 @@ from headrace._transport.channels import DEFAULT_PORT
 from headrace.errors import UnavailableError
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.cli import queries
-from headrace_server.cli.printing import console, plain, print_json, table
+from headrace_server.cli.printing import console, finding_text, plain, print_json, table
+from headrace_server.core.findings import finding
 from headrace_server.core.formatting import duration, percent, short, size
-from headrace_server.monitoring.status import FeederStatus, JobStatus, RankStatus, ServerStatus
+from headrace_server.monitoring.status import (
+    FailedOpening,
+    FeederStatus,
+    JobStatus,
+    OpeningStatus,
+    PlacedFinding,
+    RankStatus,
+    ServerStatus,
+    placed,
+)
 
 WATCH_SECONDS = 2
 SHOWN_ENDED = 8
@@ -30,7 +40,7 @@ SERVER_HELP = f"The server. Default: HEADRACE_SERVER, or {NEARBY}."
 @click.option("--watch", is_flag=True, help="Update until Ctrl-C.")
 @queries.json_option
 def jobs(server: str, token_file: str | None, by_rank: bool, watch: bool, as_json: bool) -> None:
-    """Show what is running, and which rank is behind."""
+    """Show what is wrong, and what is running."""
     if watch and as_json:
         raise click.UsageError("--watch has no meaning with --json; leave one out")
 
@@ -58,24 +68,27 @@ def _screen(status: ServerStatus, by_rank: bool) -> Group:
 
 
 def _parts(status: ServerStatus, by_rank: bool) -> Iterator[RenderableType]:
+    if status.get("state") == "stopping":
+        yield plain("The server is shutting down. These are the jobs as they last ran.", "yellow")
+    findings = status.get("findings") or _findings_of_an_older_server(status)
+    yield Group(*(finding_text(own, _about(own, status["time"])) for own in findings)) if findings else "No findings."
     running = [job for job in status["jobs"] if job["state"] == "running"]
-    shown = status["jobs"][: len(running) + SHOWN_ENDED]
+    latest = len(running) + SHOWN_ENDED
+    shown = [job for number, job in enumerate(status["jobs"]) if number < latest or job["findings"]]
     if shown:
         headings = ["job", "state", ">step", ">epoch", ">ranks", ">tokens/s", ">waiting", ">padding", ">left"]
         yield table(headings, map(_job, shown))
     if not running and not status["opening"]:
         yield plain("No job is running.")
     for job in running:
-        lines: list[RenderableType] = [plain(f"{job['name']}: {each['text']}", "yellow") for each in job["findings"]]
-        if lines or by_rank:
+        if by_rank or any(own["rank"] is not None for own in job["findings"]):
             headings = [">rank", "host", "state", ">step", ">behind", ">waiting", ">tokens/s", ">reconnects"]
-            yield Group(*(lines or [plain(f"{job['name']}:")]), table(headings, map(_rank, job["ranks"])))
+            yield Group(plain(f"{_name(job)}:"), table(headings, map(_rank, job["ranks"])))
     for each in status["opening"]:
         done = f" ({each['done']:,} of {each['total']:,})" if each["total"] else ""
-        yield plain(f"{each['name']} has been opening for {duration(each['seconds'])}: {each['stage']}{done}")
-    for failure in status["failures"]:
-        ago = duration(status["time"] - failure["time"])
-        yield plain(f"{failure['name']} was refused {ago} ago: {failure['error']}", "red")
+        yield plain(f"{_name(each)} has been opening for {duration(each['seconds'])}: {each['stage']}{done}")
+    if not status["cache"]:  # the rest is for admins
+        return
     headings = ["feeder", "node", "address", ">process", ">reads", ">sending", ">sent"]
     yield table(headings, map(_feeder, status["feeders"]))
     cache = status["cache"]
@@ -84,10 +97,31 @@ def _parts(status: ServerStatus, by_rank: bool) -> Iterator[RenderableType]:
     yield plain(f"The cache at {cache['folder']}{held}{free}.")
 
 
+def _findings_of_an_older_server(status: ServerStatus) -> list[PlacedFinding]:
+    """It has no list of all, and its texts hold their remedies."""
+    if "findings" in status:
+        return []
+    told = [(job, own["kind"], own["text"], None) for job in status["jobs"] for own in job["findings"]]
+    refused = [(own, "refused", f"It was refused: {own['error']}", own["time"]) for own in status["failures"]]
+    found = [placed(finding(kind, text, ""), "", _name(job), time) for job, kind, text, time in (*told, *refused)]
+    problem = status.get("users_problem")
+    return found + [placed(finding("users_file", f"Not in force: {problem}.", ""))] * bool(problem)
+
+
+def _about(own: PlacedFinding, now: float) -> str:
+    name = f"{own['user']}/{own['job']}" if own["user"] else own["job"] or "the server"
+    times = f"{own['count']:,} times, last " * (own["count"] > 1)
+    return name if own["ended"] is None else f"{name} ({times}{duration(now - own['ended'])} ago)"
+
+
+def _name(job: JobStatus | OpeningStatus | FailedOpening) -> str:
+    return f"{job['user']}/{job['name']}" if job.get("user") else job["name"]  # an older server has no users
+
+
 def _job(job: JobStatus) -> tuple[str, ...]:
     running = job["state"] == "running"
     return (
-        job["name"],
+        _name(job),
         job["state"],
         f"{job['step']:,}" + ("" if job["steps"] is None else f"/{job['steps']:,}"),
         str(job["epoch"]),
@@ -100,9 +134,10 @@ def _job(job: JobStatus) -> tuple[str, ...]:
 
 
 def _rank(rank: RankStatus) -> tuple[str, ...]:
-    steps = f"{rank['step']:,}", f"{rank['lag_steps']:,}"
-    rates = percent(rank["wait_share"]), short(rank["tokens_per_second"])
-    return str(rank["rank"]), rank["host"], rank["state"], *steps, *rates, f"{rank['reconnects']:,}"
+    step = "-" if rank["state"] == "missing" else f"{rank['step']:,}"
+    rates = f"{rank['lag_steps']:,}", percent(rank["wait_share"]), short(rank["tokens_per_second"])
+    known = rates if rank["state"] == "ok" else "-" * len(rates)
+    return str(rank["rank"]), rank["host"] or "-", rank["state"], step, *known, f"{rank['reconnects']:,}"
 
 
 def _feeder(feeder: FeederStatus) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from headrace.errors import HeadraceError
 from headrace.version import VERSION
 
 # Each is a module here, with a command of its name. Only the one that is called gets imported.
-COMMANDS = ["serve", "plan", "rows", "jobs", "cache"]
+COMMANDS = ["serve", "plan", "rows", "jobs", "cache", "token"]
 
 
 class Commands(click.Group):

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,15 @@ from rich.text import Text
 from headrace._runtime.progress import printable
 from headrace.errors import UsageError
 from headrace_server.cli import queries
-from headrace_server.cli.printing import LEGEND, console, has_marks, lines_of, plain, print_json, table
+from headrace_server.cli.printing import LEGEND, console, finding_text, has_marks, lines_of, plain, print_json, table
+from headrace_server.core.findings import OF_PLANS, QUOTE, RunWarning, needs_a_look
 from headrace_server.core.formatting import counted, percent, short, size
 from headrace_server.inspection.options import DEFAULT_SAMPLES
 from headrace_server.pages import plan_report
-from headrace_server.runs.warnings import QUOTE
 
 SHOWN_EPOCH_GROUPS = 12
+# Beside 1 for a job that is refused, and 2 for a wrong flag.
+FOUND_STATUS = 3
 UNITS = "token", "target"
 
 Plan = dict[str, Any]
@@ -29,12 +32,21 @@ Plan = dict[str, Any]
 @click.command()
 @queries.job_argument
 @queries.ranks_option
+@queries.state_option
 @click.option("--steps", type=int, help="Describe only this many first steps. Default: all, or one endless epoch.")
 @click.option("--buckets", type=int, metavar="N", help="Propose the N bucket bounds that suit the data best.")
 @click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write a report, as one file.")
 @click.option("--rows", type=int, metavar="N", help=f"Show this many rows of each source. Default: {DEFAULT_SAMPLES}.")
 @click.option(
     "--html-rows", is_flag=True, help="Put those rows in the report too. Without this it holds no row's text."
+)
+@click.option("--strict", is_flag=True, help=f"Exit with status {FOUND_STATUS} if any finding is a warning.")
+@click.option(
+    "--allow",
+    type=click.Choice(list(OF_PLANS)),
+    multiple=True,
+    metavar="KIND",
+    help="With --strict, do not fail on findings of this kind; repeatable.",
 )
 @queries.json_option
 @queries.server_option
@@ -44,10 +56,12 @@ def plan(
     ranks: int | None,
     html: Path | None,
     html_rows: bool,
+    strict: bool,
+    allow: tuple[str, ...],
     as_json: bool,
     server: str | None,
     token_file: str | None,
-    **options: int | None,
+    **options: Any,
 ) -> None:
     """Show what a run would serve, without training.
 
@@ -55,21 +69,43 @@ def plan(
     """
     if html_rows and not html:
         raise UsageError("--html-rows has a meaning only with --html; name the report's file")
+    if allow and not strict:
+        raise UsageError("--allow has a meaning only with --strict; add that")
     if html:
         _check_report(html, job_file)
     answer = queries.ask_about_job("plan", job_file, server, token_file, ranks, options)
-    if as_json:
-        print_json(answer)
-    else:
-        out = console()
-        for number, part in enumerate(_parts(answer)):
-            out.print(*[""] * bool(number), part, sep="\n")
+    if "findings" not in answer:
+        if strict:
+            raise UsageError("this server is too old to look for findings, so --strict would pass any plan; upgrade it")
+        answer["findings"] = [RunWarning("data", own).as_finding() for own in answer["warnings"]]
+    # The report and the verdict come first, as a reader such as `head` may close the pipe.
     if html:
-        try:
-            html.write_text(plan_report(answer if html_rows else _without_rows(answer)).html, "utf-8")
-        except OSError as error:
-            raise UsageError(f"cannot write the report to {html} ({error.strerror}); check --html") from None
-        click.echo(f"headrace: the report is in {printable(str(html))}", err=True)
+        _write_report(html, answer if html_rows else _without_rows(answer))
+    failing = [own["kind"] for own in answer["findings"] if strict and needs_a_look(own) and own["kind"] not in allow]
+    try:
+        _print(answer, as_json)
+    finally:
+        if failing:
+            kinds = ", ".join(dict.fromkeys(failing))
+            click.echo(f"headrace: --strict fails on {printable(kinds)}; change the job, or --allow a kind", err=True)
+            sys.exit(FOUND_STATUS)
+
+
+def _print(plan: Plan, as_json: bool) -> None:
+    if as_json:
+        print_json(plan)
+        return
+    out = console()
+    for number, part in enumerate(_parts(plan)):
+        out.print(*[""] * bool(number), part, sep="\n")
+
+
+def _write_report(html: Path, plan: Plan) -> None:
+    try:
+        html.write_text(plan_report(plan).html, "utf-8")
+    except OSError as error:
+        raise UsageError(f"cannot write the report to {html} ({error.strerror}); check --html") from None
+    click.echo(f"headrace: the report is in {printable(str(html))}", err=True)
 
 
 def _check_report(html: Path, job_file: str) -> None:
@@ -81,18 +117,22 @@ def _check_report(html: Path, job_file: str) -> None:
 
 
 def _without_rows(plan: Plan) -> Plan:
-    return plan | {"samples": [], "warnings": [warning.partition(QUOTE)[0] for warning in plan["warnings"]]}
+    findings = [own | {"text": own["text"].partition(QUOTE)[0]} for own in plan["findings"]]
+    return plan | {"samples": [], "warnings": [], "findings": findings}
 
 
 def _parts(plan: Plan) -> Iterator[RenderableType]:
     length = "endless" if plan["steps"] is None else counted(plan["steps"], "step")
     partly = "" if plan["described_steps"] == plan["steps"] else f"; figures for the first {plan['described_steps']:,}"
     yield plain(f"{plan['name']}: {length} on {counted(plan['ranks'], 'rank')}{partly}", "bold")
+    yield Text("\n").join(map(finding_text, plan["findings"])) or plain("No findings.", "green")
     yield table(["", ""], _facts(plan))
     yield table(
         ["source", ">files", ">rows", ">tokens", ">median", ">longest", ">passes", f">% {plan['mix_unit']}", ">useful"],
         map(_source, plan["sources"]),
     )
+    if changes := plan.get("changes"):
+        yield table([">from step", "change", ">steps of the run", ">rows skipped"], map(_change, changes))
     if plan["eval"]:
         sets = [(each["name"], *_stored(each), f"{each['steps']:,}") for each in plan["eval"]]
         yield table(["evaluation set", ">files", ">rows", ">tokens", ">steps"], sets)
@@ -111,8 +151,6 @@ def _parts(plan: Plan) -> Iterator[RenderableType]:
             for bucket, share in zip(proposal["buckets"], proposal["shares"])
         ]
         yield "\n".join(["batch:", "  buckets:", *lines])
-    for warning in plan["warnings"]:
-        yield plain(f"warning: {warning}", "yellow")
 
 
 def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
@@ -123,6 +161,8 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "rows", f"{plan['rows']:,} ({short(plan['rows'] / steps)} a step)"
     if ramp := plan.get("ramp"):
         yield "ramp", f"{ramp['of']} from {ramp['first']:,} to {ramp['last']:,}"
+    if lr := plan.get("lr"):
+        yield "learning rate", lr["text"]
     yield "targets", f"{plan['targets']:,}"
     random = percent(plan["random_useful_compute"])
     yield "useful compute", f"{percent(plan['useful_compute'])} (random batches of as many rows: {random})"
@@ -148,11 +188,11 @@ def _variances(plan: Plan, figures: Plan) -> str:
 
 def _suggestion(plan: Plan, trial: Plan) -> RenderableType:
     settings = yaml.safe_dump(trial["settings"], default_flow_style=True, sort_keys=False, width=200).strip()[1:-1]
-    gain = f"For a compiled model, `{settings}` serves {counted(trial['shapes'], 'shape')}"
+    gain = f"For a compiled model, `{settings}` gives this job {counted(trial['shapes'], 'shape')}"
     if trial["key"] == "stratify":
         gain = f"For steps that are fair samples, `{settings}` leaves {_variances(plan, trial)} between steps"
     return plain(
-        f"{gain}. Useful compute would be about {percent(trial['useful_compute'])}, "
+        f"{gain}. Over an epoch, useful compute would be about {percent(trial['useful_compute'])}, "
         f"in {trial['steps_factor']:.2f} times the steps."
     )
 
@@ -172,6 +212,17 @@ def _source(source: Plan) -> tuple[str, ...]:
     lengths, useful = source["lengths"], source["useful_compute"]
     figures = f"{lengths['median']:,}", f"{lengths['longest']:,}", f"{source['passes']:,.2f}", percent(source["share"])
     return source["name"], *_stored(source), *figures, "" if useful is None else percent(useful)
+
+
+def _change(change: Plan) -> tuple[str, ...]:
+    before, after = ("endless" if own is None else f"{own:,}" for own in (change["steps_before"], change["steps"]))
+    skipped = change["skipped_rows"]
+    return (
+        f"{change['step']:,}",
+        change["text"],
+        f"{before} to {after}" * (before != after),
+        f"{skipped:,}" * bool(skipped),
+    )
 
 
 def _changed_rows(plan: Plan) -> Iterator[tuple[str, ...]]:

@@ -12,17 +12,29 @@ from rich.table import Table
 from rich.text import Text
 
 from headrace._runtime.progress import printable
+from headrace_server.core.findings import Finding
 
 OPEN, CLOSE = "⟦", "⟧"
 LEGEND = f"The tokens between {OPEN} and {CLOSE} are trained on."
 # The marks never stand for a row's own text.
 ESCAPES = {ord(mark): f"<U+{ord(mark):04X}>" for mark in (OPEN, CLOSE)}
 
+STYLES = {"critical": "red", "warning": "yellow", "info": ""}
+
 Row = dict[str, Any]
 
 
 def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
+
+
+def finding_text(own: Finding, about: str = "") -> Text:
+    lines = [
+        plain(f"{own['severity']} [{own['kind']}] {about}{': ' * bool(about)}{own['text']}", STYLES[own["severity"]])
+    ]
+    lines += [plain(f"  {own['remedy']}")] * bool(own["remedy"])
+    lines += [plain(f"    {own['setting']}", "bold")] * bool(own["setting"])
+    return Text("\n").join(lines)
 
 
 def print_json(answer: Any) -> None:

@@ -23,6 +23,7 @@ WHY_SKIPPED = {
     "not_held_out": "it is not among the rows that are held out for this set",
     "empty": "it has no token",
 }
+LEFT_OUT = {"excluded": "excluded", "removed": "left out with its file"}
 NO_LINE_NUMBER = "A row's number in its file is no line number: it counts from 0, without blank lines or a header."
 WITHOUT_LINES = (".bin", ".npy", *(f".{ending}" for ending, own in FORMATS.items() if not own.IS_TEXT))
 
@@ -57,6 +58,7 @@ def _source_and_id(_: click.Context, __: click.Parameter, given: str | None) -> 
     "--chars", type=int, help=f"Show about this much of each column, or 0 for none. Default: {DEFAULT_CHARS}."
 )
 @queries.ranks_option
+@queries.state_option
 @queries.json_option
 @queries.server_option
 @queries.token_option
@@ -102,11 +104,14 @@ def _of_step(answer: Answer) -> list[str]:
             row["file"],
             str(row["file_row"]),
             *[_documents(row)] * has_chunks,
-            "  ".join(lines_of(row)),
+            "  ".join([f"({_left_out(row)})"] * ("left_out" in row) + lines_of(row)),
         ]
         for row in found
     ]
     lines = [f"{title}: {sums}, lr factor {answer['lr_factor']:.4g}", ""]
+    for change in answer.get("changes", ()):
+        skipped = f", which passes over {counted(change['skipped_rows'], 'row')}" * bool(change["skipped_rows"])
+        lines.insert(-1, f"It begins with the change `{printable(change['text'])}`{skipped}.")
     headings = [
         ">batch",
         ">rank",
@@ -128,6 +133,12 @@ def _of_row(answer: Answer) -> list[str]:
     row, steps = answer["row"], answer["steps"]
     place = f", row {row['file_row']} of {row['file']}" if "file" in row else ""
     lines = [printable(f"{row['source']}:{row['id']}{place}" + f", length {row.get('length')}" * ("length" in row))]
+    lines += [f"It is {_left_out(row)}."] * ("left_out" in row)
+    lines += [
+        f"It is skipped by the change at step {step:,}, and counts as served." for step in row.get("skipped_at", ())
+    ]
+    if row["skipped"] in LEFT_OUT:
+        return lines
     if row["skipped"]:
         return [*lines, f"It is in no step: {WHY_SKIPPED.get(row['skipped'], row['skipped'])}."]
     lines += [f"documents {_documents(row)}"] * ("documents" in row)
@@ -136,12 +147,25 @@ def _of_row(answer: Answer) -> list[str]:
     keys += ["offset"] * (row["pieces"] > 1)
     first, stop = answer["searched"]
     if steps:
-        lines += ["", *_aligned([">" + key for key in keys], [[str(step[key]) for key in keys] for step in steps])]
+        lines += [
+            "",
+            *_aligned([">" + key for key in keys], [[str(step.get(key, "")) for key in keys] for step in steps]),
+        ]
     else:
         lines += ["", f"It is in none of the steps from {first:,} to {stop - 1:,}."]
-    if answer["next_step"] is not None:
+    if "renumbered_at" in answer:
+        lines += [
+            "",
+            f"At step {stop:,} `chunk` changes, and with it the ids; follow a row of the files with --document.",
+        ]
+    elif answer["next_step"] is not None:
         lines += ["", f"The run goes on: search further with --from-step {answer['next_step']}."]
     return lines
+
+
+def _left_out(row: Answer) -> str:
+    found = row.get("left_out")
+    return f"{LEFT_OUT[found['reason']]} from step {found['step']:,} on" if found else ""
 
 
 def _documents(row: Answer) -> str:

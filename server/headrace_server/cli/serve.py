@@ -13,10 +13,12 @@ from typing import Any, TypeVar
 import click
 
 from headrace.errors import UsageError
+from headrace_server.cli.amounts import BYTES, amount
 from headrace_server.core.settings import Settings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 PORT, FILE = click.IntRange(0, 65_535), click.Path(path_type=Path)
+MOST_FEEDERS = 4096
 SERVER_MODULES = "ray", "prometheus_client", "psutil", "grpc_health", "grpc_reflection", "uvicorn"
 
 
@@ -41,30 +43,74 @@ def _port_range(_: click.Context, __: click.Parameter, text: str | None) -> rang
     return range(int(found[1]), int(found[2]) + 1)
 
 
+def _feeder_count(_: click.Context, __: click.Parameter, text: str | None) -> int | range | None:
+    if text is None:
+        return None
+    if found := re.fullmatch(r"\s*\+?(\d{1,9})(?::(\d{1,9}))?\s*", text):
+        least, most = int(found[1]), int(found[2] or found[1])
+        if least <= most <= MOST_FEEDERS:
+            return range(least, most + 1) if least < most else least
+    raise click.BadParameter(f"write a number up to {MOST_FEEDERS:,}, or LEAST:MOST, as in 2:16")
+
+
 @click.command()
-@flag("host", "The address to listen on. Any but loopback needs --token-file, and TLS or --insecure.")
+@flag("host", "The address to listen on. Any but loopback needs --token-file or --users, and TLS or --insecure.")
 @flag("port", "The gRPC port, for trainers. 0 takes a free one, which the log names.", type=PORT)
 @flag("http-port", "The port of the status page, /metrics, /healthz and /readyz. 0 as above.", type=PORT)
-@flag("cache", "The folder of prepared data, which all nodes must share. Default: ~/.cache/headrace.", type=FILE)
-@flag("data-root", "A folder or URL that jobs may read under; repeatable. Default: here.", type=Root(), multiple=True)
+@flag(
+    "cache",
+    "Where prepared data is kept: a folder that all nodes share, or s3://bucket/prefix. Default: ~/.cache/headrace.",
+    metavar="PATH",
+)
+@flag("local-cache", "With a cache in S3, the folder where each machine keeps what it reads.", type=FILE)
+@flag(
+    "local-cache-size",
+    "The most that this folder holds on each machine, as in 500GB. Default: 20GB.",
+    callback=amount(BYTES, "20GB or 1TiB"),
+    metavar="SIZE",
+)
+@flag(
+    "data-root",
+    "A folder or URL that jobs may read under, but for those of --users; repeatable. Default: here.",
+    type=Root(),
+    multiple=True,
+)
 @flag("ray-address", "A Ray cluster to join from one of its nodes, or `auto`. Default: start a private Ray.")
-@flag("feeders", "Feeder processes. Default: one a node, and at least two.", type=click.IntRange(0, 4096))
+@flag(
+    "feeders",
+    "Feeder processes, or a range such as 2:16 to scale by how long trainers wait. Default: one a worker node, "
+    "and at least two.",
+    callback=_feeder_count,
+    metavar="COUNT",
+)
 @flag("feeder-ports", "Ports for feeders, as FIRST-LAST. Default: any.", callback=_port_range, metavar="RANGE")
 @flag(
     "feeder-memory",
     "MiB of cut windows that each feeder keeps; up to 8 times that if it would keep cutting them again.",
     type=click.IntRange(1),
 )
+@flag(
+    "row-workers",
+    "Processes in which a feeder decodes and processes each job's rows. Default: one a core, up to 16.",
+    type=click.IntRange(1, 1024),
+)
+@flag("row-timeout", "Seconds that decoding one row may take, and processing it.", type=click.FloatRange(0.1, 86_400))
 @flag("token-file", "A file with the token that every call must carry.", type=FILE)
+@flag("users", "A YAML file of users, each with a token and data roots. It is read again when it changes.", type=FILE)
 @flag("status-token-file", "A file with a second token, which opens only the HTTP port.", type=FILE)
 @flag("public-status", "Let anyone who reaches the HTTP port see job names and metrics.", is_flag=True)
 @flag("tls-cert", "The server's certificate chain, as PEM, for gRPC and HTTP.", type=FILE)
-@flag("tls-key", "Its private key.", type=FILE)
+@flag("tls-key", "Its private key. Every node must have the TLS files, at the same paths.", type=FILE)
 @flag("tls-client-ca", "Admit only gRPC clients whose certificate this authority signed.", type=FILE)
 @flag("insecure", "Allow a host other than loopback without TLS.", is_flag=True)
 @flag("max-jobs", "Jobs that may be open at once.", type=click.IntRange(1))
 @flag("max-streams", "Trainers that may be connected, and reads that each feeder takes.", type=click.IntRange(1, 2**20))
 @flag("drain-seconds", "How long reads under way may take to end at SIGTERM.", type=click.FloatRange(0, 3600))
+@flag(
+    "pause-seconds",
+    "How long a job may take no batch, as when it saves, before the status page calls it stalled.",
+    type=click.FloatRange(1, 86_400),
+)
 @flag("log-format", "How to write the log.", type=click.Choice(["text", "json"], False), default="text")
 @flag("log-level", "The least to log.", type=click.Choice(["debug", "info", "warning"], False), default="info")
 def serve(log_format: str, log_level: str, **settings: Any) -> None:

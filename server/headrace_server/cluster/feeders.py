@@ -3,79 +3,33 @@
 Ray takes up to a minute to notice a lost node and never notices a frozen actor, so the pool checks each heartbeat.
 """
 
-import asyncio
 import contextlib
 import itertools
 import logging
-import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import ray
+from ray.autoscaler.sdk import request_resources
 
 from headrace.errors import HeadraceError, UnavailableError
-from headrace_server.api.feeder import FeederService
-from headrace_server.api.ports import Port
-from headrace_server.cluster.nodes import Node, NodeCheck, live_nodes, own_node
-from headrace_server.core.counters import Counts, Snapshot
+from headrace_server.cluster.feeder_actor import FeederActor, FeederSettings
+from headrace_server.cluster.nodes import Node, live_nodes, own_node
+from headrace_server.cluster.scaling import Scaler
 from headrace_server.core.errors import logging_errors
-from headrace_server.core.settings import Listening, is_loopback, join_address
-from headrace_server.feeding.feeder import Feeder
-from headrace_server.ingest.files import Roots
+from headrace_server.core.row_workers import MOST_WORKERS
+from headrace_server.core.settings import is_loopback, join_address
+from headrace_server.core.tasks import in_background
 from headrace_server.monitoring.feeder_stats import FeederStats
-from headrace_server.runs.loaded import LoadedRuns
 
-Result = TypeVar("Result")
 log = logging.getLogger("headrace")
 
 MIN_FEEDERS = 2
-
-
-@dataclass(frozen=True)
-class FeederSettings:
-    node_check: NodeCheck
-    listening: Listening
-    ports: Sequence[int]
-    memory_bytes: int
-    roots: Roots
-
-
-class FeederActor:
-    def __init__(self) -> None:
-        self._counts = Counts()
-        self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, name="headrace-grpc", daemon=True).start()
-
-    def start(self, settings: FeederSettings, host: str) -> tuple[int, int]:
-        """Its port, and its process."""
-        settings.node_check.check()
-        feeder = Feeder(LoadedRuns(settings.node_check.cache, settings.roots, settings.memory_bytes))
-
-        async def listen() -> int:
-            self._service = FeederService(feeder, settings.listening.max_streams, self._counts)
-            self._port = Port(settings.listening, self._counts, self._service)
-            return await self._port.start(host, settings.ports)
-
-        return self._on_loop(listen()), os.getpid()
-
-    def heartbeat(self) -> Snapshot:
-        """It goes through the event loop, so an answer shows that calls are being taken."""
-
-        async def tidy() -> Snapshot:
-            self._service.tidy()
-            return self._counts.snapshot()
-
-        return self._on_loop(tidy())
-
-    def drain(self, seconds: float) -> None:
-        self._on_loop(self._port.drain(seconds))
-
-    def _on_loop(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+RETIRED = {"moved": "another took its place", "idle": "it is no longer needed"}
 
 
 class Timing(NamedTuple):
@@ -85,6 +39,7 @@ class Timing(NamedTuple):
     replace_seconds: float = 10
     start_seconds: float = 60
     avoid_node_seconds: float = 60  # after a feeder fell silent or could not start there
+    retire_seconds: float = 10  # for trainers to learn that a feeder is going, and for their reads to end
 
 
 @dataclass(eq=False)
@@ -95,10 +50,13 @@ class _FeederHandle:
     pending: Any  # the call whose answer is awaited
     asked: float
     address: str | None = None
+    retired: tuple[float, str] | None = None  # since when it is unlisted, and why it will end
 
 
 class FeederPool:
-    def __init__(self, own: FeederSettings, host: str, wanted: int | None, stats: FeederStats, timing: Timing) -> None:
+    def __init__(
+        self, own: FeederSettings, host: str, wanted: int | Scaler | None, stats: FeederStats, timing: Timing
+    ) -> None:
         self.addresses: list[str] = []
         self._settings, self._host, self._wanted, self._stats = own, host, wanted, stats
         self._timing, self._clock = timing, timing.clock
@@ -107,18 +65,20 @@ class FeederPool:
         self._feeders: list[_FeederHandle] = []
         self._names = (f"feeder-{number}" for number in itertools.count())
         self._avoided: dict[str, float] = {}  # since when, by node
+        self._requested: list[dict[str, float]] | None = None  # of Ray's autoscaler
+        self._is_moving = False
         self._failure: HeadraceError | None = None
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._supervise, name="headrace-supervisor", daemon=True)
 
-    def start(self, silent: Sequence[Node]) -> None:
+    def start(self, silent: Sequence[Node], waits: bool = True) -> None:
         """Waits a while for all feeders to listen. One that fails by itself now is an error; later, it is replaced."""
         for node in silent:
             log.warning("the node %s gave no answer, and gets no feeder for now", node)
             self._avoided[node.id] = self._clock()
         self._balance()
         end = self._clock() + self._timing.start_seconds / 2
-        while any(feeder.address is None for feeder in self._feeders) and self._clock() < end:
+        while waits and any(feeder.address is None for feeder in self._feeders) and self._clock() < end:
             if self._poll(0.05):
                 self._balance()
             if self._failure:
@@ -130,6 +90,8 @@ class FeederPool:
         if self._thread.is_alive():
             self._thread.join(2)
         self.addresses = []
+        if self._requested:
+            request_resources(bundles=[])
         if calls := [feeder.actor.drain.remote(seconds) for feeder in self._feeders if feeder.address]:
             ray.wait(calls, num_returns=len(calls), timeout=seconds + 1)
 
@@ -156,10 +118,13 @@ class FeederPool:
             elif feeder.pending and now - feeder.asked > limit:
                 self._avoided[feeder.node.id] = now
                 self._remove(feeder, "silent", f"it gave no answer for {now - feeder.asked:.0f} s")
+            elif feeder.retired and now - feeder.retired[0] > timing.retire_seconds:
+                self._remove(feeder, feeder.retired[1], RETIRED[feeder.retired[1]])
             elif not feeder.pending and now - feeder.asked > timing.heartbeat_seconds:
-                feeder.pending, feeder.asked = feeder.actor.heartbeat.remote(), now
+                accounts = self._settings.listening.users.accounts
+                feeder.pending, feeder.asked = feeder.actor.heartbeat.remote(accounts), now
         heard = [each for each in self._feeders if now - each.asked < timing.unlist_seconds]
-        self.addresses = [each.address for each in heard if each.address]
+        self.addresses = [each.address for each in heard if each.address and not each.retired]
         return len(self._feeders) < before
 
     def _take_answer(self, feeder: _FeederHandle) -> None:
@@ -189,7 +154,7 @@ class FeederPool:
         self._feeders.remove(feeder)
         with contextlib.suppress(ray.exceptions.RayError):
             ray.kill(feeder.actor)
-        level = logging.INFO if reason == "moved" else logging.WARNING
+        level = logging.INFO if reason in RETIRED else logging.WARNING
         log.log(level, "%s on %s ended: %s", feeder.name, feeder.node, cause)
         with logging_errors():
             self._stats.end(feeder.name, reason)
@@ -197,23 +162,49 @@ class FeederPool:
     def _balance(self) -> None:
         # Ray's own SPREAD can put every actor on one node just after another joins.
         nodes = [node for node in live_nodes() if not self._loopback_only or node.ip == self._own_node.ip]
-        wanted = max(MIN_FEEDERS, len(nodes)) if self._wanted is None else self._wanted
         cutoff = self._clock() - self._timing.avoid_node_seconds
         trusted = [node for node in nodes if self._avoided.get(node.id, cutoff) <= cutoff]
-        load = Counter(feeder.node for feeder in self._feeders)
-        all_listen = all(feeder.address for feeder in self._feeders)
-        uneven = bool(trusted and load) and max(load.values()) - min(load[node] for node in trusted) > 1
-        if all_listen and len(self._feeders) > wanted:
-            self._remove(max(self._feeders, key=lambda feeder: load[feeder.node]), "moved", "another took its place")
-        elif all_listen and uneven and len(self._feeders) == wanted:
-            wanted += 1  # the new one starts before an old one goes
-        while len(self._feeders) < wanted and nodes:
-            node = min(trusted or nodes, key=load.__getitem__)
+        # The head has the whole cluster to run, and a node without CPUs is not meant for work.
+        usable = [node for node in trusted if node.cpus and not node.is_head] or trusted
+        self._stats.wanted = wanted = self._count(nodes)
+        serving = [feeder for feeder in self._feeders if not feeder.retired]
+        load = Counter(feeder.node for feeder in serving)
+        misplaced = [feeder for feeder in serving if usable and feeder.node not in usable and feeder.node in trusted]
+        all_listen = all(feeder.address for feeder in serving)
+        uneven = bool(usable and load) and max(load.values()) - min(load[node] for node in usable) > 1
+        while all_listen and len(serving) > wanted:
+            serving.remove(going := max(serving, key=lambda feeder: (feeder in misplaced, load[feeder.node])))
+            going.retired = self._clock(), "moved" if self._is_moving else "idle"
+            load[going.node] -= 1
+            self._is_moving = uneven = False
+            misplaced = []
+        if all_listen and (uneven or misplaced) and len(serving) == wanted:
+            wanted, self._is_moving = wanted + 1, True  # the new one starts before an old one goes
+        for _ in range(wanted - len(serving) if nodes else 0):
+            node = min(usable or nodes, key=load.__getitem__)
             load[node] += 1
             self._add(node)
 
+    def _count(self, nodes: Sequence[Node]) -> int:
+        if self._wanted is None:
+            return max(MIN_FEEDERS, sum(bool(node.cpus) and not node.is_head for node in nodes))
+        if isinstance(self._wanted, int):
+            return self._wanted
+        scaler, rows = self._wanted, self._settings.rows
+        before = scaler.wanted
+        scaler.observe(self._clock(), len(self.addresses))
+        if scaler.wanted != before:
+            log.info("scaling from %d to %d feeders", before, scaler.wanted)
+        # Feeders reserve no CPU, or they would starve tasks, so Ray must be told that they need machines.
+        cpus = min(rows.workers if rows and rows.workers else MOST_WORKERS, max((n.cpus for n in nodes), default=0))
+        bundles = [{"CPU": max(1.0, cpus)}] * (scaler.wanted if scaler.wanted > scaler.least else 0)
+        if bundles != self._requested:
+            request_resources(bundles=bundles)
+            self._requested = bundles
+        return scaler.wanted
+
     def _add(self, node: Node) -> None:
-        self._settings.node_check.renew()
+        in_background(self._settings.node_check.renew)  # heartbeats must go on while the cache does not answer
         everywhere = self._host in ("0.0.0.0", "::")
         host = self._host if self._loopback_only or everywhere or is_loopback(node.ip) else node.ip
         actor = self._actor.options(scheduling_strategy=node.affinity).remote()

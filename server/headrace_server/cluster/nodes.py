@@ -1,17 +1,18 @@
-"""The cluster's nodes, the check that each can work for this server, and the tasks that run on them."""
+"""The cluster's nodes, and the check that each can work for this server."""
 
+import contextlib
 import socket
 import uuid
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from headrace.errors import CacheError, HeadraceError, UnavailableError, VersionError
 from headrace.version import VERSION
+from headrace_server.storage.backend import Lock
 from headrace_server.storage.cache import Cache
 
 CHECK_SECONDS = 20
@@ -21,10 +22,7 @@ LOST_NODE = (
     ray.exceptions.NodeDiedError,
     ray.exceptions.WorkerCrashedError,
 )
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-RETRIES = 5
+_held: dict[str, Lock] = {}  # in a server's process, by marker
 
 
 @dataclass(frozen=True)
@@ -32,6 +30,8 @@ class Node:
     id: str
     ip: str
     hostname: str
+    cpus: float = 0
+    is_head: bool = False
 
     def __str__(self) -> str:
         return f"{self.hostname} ({self.ip}, Ray node {self.id[:8]})"
@@ -43,7 +43,16 @@ class Node:
 
 def live_nodes() -> list[Node]:
     alive = [node for node in ray.nodes() if node["Alive"]]
-    return [Node(node["NodeID"], node["NodeManagerAddress"], node["NodeManagerHostname"]) for node in alive]
+    return [
+        Node(
+            node["NodeID"],
+            node["NodeManagerAddress"],
+            node["NodeManagerHostname"],
+            node["Resources"].get("CPU", 0),
+            "node:__internal_head__" in node["Resources"],
+        )
+        for node in alive
+    ]
 
 
 def own_node() -> Node:
@@ -52,7 +61,7 @@ def own_node() -> Node:
 
 @dataclass(frozen=True)
 class NodeCheck:
-    """Goes with every task and feeder, as nodes may join at any time. It proves that they share cache and code."""
+    """Goes with every task and feeder, as nodes may join at any time. It proves a shared cache, locks and code."""
 
     cache: Cache
     marker: str
@@ -68,21 +77,48 @@ class NodeCheck:
 
     def renew(self) -> None:
         """Someone may have emptied the cache."""
+        if self._proves_locks:  # before the marker, as whoever finds that expects the lock
+            with contextlib.suppress(BlockingIOError):
+                _held[self.marker] = self.cache.lock(self.marker, wait=False)
         if self.has_marker and self.cache.load_bytes("servers", self.marker) is None:
             self.cache.save_bytes("servers", self.marker, self.version.encode())
 
     def withdraw(self) -> None:
         if self.has_marker:
-            self.cache.remove("servers", self.marker)
+            with contextlib.suppress(CacheError):  # a marker that stays does no harm
+                self.cache.remove("servers", self.marker)
+        if lock := _held.pop(self.marker, None):
+            lock.close()
+
+    @property
+    def _proves_locks(self) -> bool:
+        """Locks in S3 are objects, which every node sees that sees the marker."""
+        return self.has_marker and self.cache.is_folder
 
     def check(self) -> None:
         if self.version != VERSION:
             raise VersionError(f"{own_node()} has Headrace {VERSION}, and the server {self.version}; install the same")
-        if not (self.cache.load_bytes("servers", self.marker) if self.has_marker else self.cache.folder.is_dir()):
-            raise CacheError(
-                f"the node {own_node()} does not see the cache at {self.cache.root}; mount the same folder there, "
-                "at the same path"
+        if not (self.cache.load_bytes("servers", self.marker) if self.has_marker else self.cache.backend.exists()):
+            remedy = (
+                "mount the same folder there, at the same path"
+                if self.cache.is_folder
+                else "give it the server's AWS_ENDPOINT_URL"
             )
+            raise CacheError(f"the node {own_node()} does not see the cache at {self.cache.root}; {remedy}")
+        if self._proves_locks and self._gets_lock():
+            raise CacheError(
+                f"the node {own_node()} does not see the server's locks in {self.cache.root}, so a prune could remove "
+                "what a live run needs; on NFS, mount it without `nolock` and `local_lock`, or keep the cache in S3"
+            )
+
+    def _gets_lock(self) -> bool:
+        try:
+            self.cache.lock(self.marker, shared=True, wait=False).close()
+        except BlockingIOError:
+            return False
+        except CacheError as error:
+            raise CacheError(f"on the node {own_node()}: {error}") from None
+        return not self.cache.is_read_only  # where a reader cannot open a lock's file, it goes on without
 
 
 def run_checked(node_check: NodeCheck, function: Callable[[Any], Any], item: Any) -> Any:
@@ -94,16 +130,9 @@ def run_checked(node_check: NodeCheck, function: Callable[[Any], Any], item: Any
         return error  # raised, it would come back wrapped in Ray's own class and traceback
 
 
-def _try_lock(node_check: NodeCheck) -> None:
-    try:
-        node_check.cache.lock(node_check.marker, shared=True).close()
-    except CacheError as error:
-        raise CacheError(f"on the node {own_node()}: {error}") from None
-
-
 def check_nodes(node_check: NodeCheck) -> list[Node]:
     """Returns the nodes that gave no answer. That is no fault, as Ray lists a dead one for up to a minute."""
-    task, arguments = ray.remote(num_cpus=0)(run_checked), (node_check, _try_lock, node_check)
+    task, arguments = ray.remote(num_cpus=0)(run_checked), (node_check, bool, None)
     checks = {task.options(scheduling_strategy=node.affinity).remote(*arguments): node for node in live_nodes()}
     answered, _ = ray.wait(list(checks), num_returns=len(checks), timeout=CHECK_SECONDS)
     for check in answered:
@@ -118,30 +147,3 @@ def check_nodes(node_check: NodeCheck) -> list[Node]:
             raise fault
         del checks[check]
     return list(checks.values())
-
-
-class RayWorkers:
-    def __init__(self, node_check: NodeCheck) -> None:
-        self._node_check = node_check
-        self._task: Any = ray.remote(num_cpus=1, max_retries=RETRIES, scheduling_strategy="SPREAD")(run_checked)
-
-    def width(self) -> int:
-        """One more than there are CPUs, so that none idles between tasks and an autoscaler sees demand."""
-        cpus = int(ray.cluster_resources().get("CPU", 0))
-        return cpus and cpus + 1
-
-    def submit(self, function: Callable[[Item], Result], item: Item) -> Future[Result]:
-        self._node_check.renew()
-        result: Future[Result] = Future()
-        reference: Any = self._task.remote(self._node_check, function, item)
-
-        def finish(done: Future[Any], _kept: Any = reference) -> None:
-            outcome = done.exception() or done.result()
-            if isinstance(outcome, ray.exceptions.RayTaskError) or not isinstance(outcome, ray.exceptions.RayError):
-                (result.set_exception if isinstance(outcome, BaseException) else result.set_result)(outcome)  # type: ignore[arg-type]
-                return
-            cause = str(outcome).strip().splitlines()[0]
-            result.set_exception(UnavailableError(f"a task was lost {RETRIES + 1} times ({cause}); check Ray's logs"))
-
-        reference.future().add_done_callback(finish)
-        return result

@@ -16,13 +16,17 @@ from typing import Any
 
 import psutil
 
-from headrace.errors import UsageError
+from headrace.errors import UnavailableError, UsageError
+from headrace_server.cluster.attached import BOUNDED_RETRIES
 
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "off",  # not a URL, so no connection is tried
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this means loopback only
     "RAY_worker_niceness": "0",  # or trainers on this machine would starve their own feeders
+    # Workers that Ray starts beforehand lack the real HOME, so it would wait for them and never use them.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
@@ -38,7 +42,7 @@ def private_ray(**options: Any) -> Iterator[None]:
     """`options` go to `ray.init`. Every process that it started is gone when this ends."""
     if "ray" in sys.modules and os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") != "0":
         raise UsageError("ray was imported before its settings were made; import it inside `with private_ray():`")
-    os.environ.update(QUIET_UNLESS_SET | dict(os.environ) | QUIET)
+    os.environ.update(QUIET_UNLESS_SET | dict(os.environ) | QUIET | BOUNDED_RETRIES)
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     import ray
 
@@ -56,7 +60,12 @@ def private_ray(**options: Any) -> Iterator[None]:
         }
         try:
             os.environ["HOME"] = folder
-            ray.init(address="local", _temp_dir=folder, **defaults | options)
+            try:
+                ray.init(address="local", _temp_dir=folder, **defaults | options)
+            except Exception as error:
+                raise UnavailableError(
+                    f"Ray did not start ({error}); if this machine is very busy, try again when it is less so"
+                ) from None
             os.environ["HOME"] = home
             started = set(psutil.Process().children()) - before
             yield

@@ -5,19 +5,22 @@ A run is live while any call holds its lease. Nothing here has to survive a rest
 
 import asyncio
 import contextlib
+import functools
 import logging
-import re
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from headrace.errors import LimitError, UsageError
+from headrace.errors import LimitError
 from headrace.job.values import MAX_STEPS
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.core.errors import logging_errors
+from headrace_server.core.quota import has_room
 from headrace_server.core.tasks import TaskRunner, Workers, in_background
+from headrace_server.core.users import OPERATOR, User, Users
 from headrace_server.planning.schedule import Schedule
 from headrace_server.runs.opening import OpenedRun, Opener
 from headrace_server.runs.requests import RunSpec
@@ -36,6 +39,7 @@ class Lease:
     runner: TaskRunner
     future: Future[OpenedRun]
     job_key: str = ""
+    user: User = OPERATOR
     began: float = field(default_factory=time.time)
     holders: int = 0
     latest: "Lease | None" = None  # a later opening of this live run, which may have repaired it
@@ -50,13 +54,18 @@ class Lease:
         return self.spec.job.name
 
     @property
+    def title(self) -> str:
+        """For the log."""
+        return f"{self.user.name}'s " * bool(self.user.name) + f"job {self.name!r}"
+
+    @property
     def fingerprint(self) -> str:
         return self.opened.run.record.fingerprint
 
 
 @dataclass(eq=False)
 class Trainer:
-    name: str  # its own random one, which it keeps over reconnects
+    name: str  # its user's, and its own random one, which it keeps over reconnects
     run: Lease
     rank_spec: pb.Seat
     peer: str
@@ -84,18 +93,27 @@ class RunHandle:
 
 
 class Registry:
-    def __init__(self, opener: Opener, workers: Workers, max_jobs: int, observer: Observer) -> None:
+    def __init__(
+        self,
+        opener_of: Callable[[User], Opener],
+        workers_of: Callable[[str], Workers],
+        max_jobs: int,
+        observer: Observer,
+        users: Users,
+    ) -> None:
         self.trainers: dict[str, RunHandle] = {}  # by name
-        self._opener, self._workers, self._max_jobs, self._observer = opener, workers, max_jobs, observer
+        self._opener_of, self._workers_of = functools.cache(opener_of), functools.cache(workers_of)
+        self._max_jobs, self._observer, self._users = max_jobs, observer, users
         self._live: dict[str, Lease] = {}  # by fingerprint
         self._leases: list[Lease] = []  # those too that are not live yet
 
     @contextlib.contextmanager
-    def hold(self, spec: RunSpec) -> Iterator[RunHandle]:
+    def hold(self, spec: RunSpec, user: User = OPERATOR) -> Iterator[RunHandle]:
         """Begins to open the job, unless another call is at it. Once the lease's future is done, call `enter`."""
-        job_key = self._opener.job_key(spec)
+        job_key = self._opener_of(user).job_key(spec)
         pending = (each for each in self._leases if each.job_key == job_key and not each.future.done())
-        lease = next((each for each in pending if each.spec == spec), None) or self._begin(spec, job_key)
+        lease = next((each for each in pending if (each.spec, each.user) == (spec, user)), None)
+        lease = lease or self._begin(spec, job_key, user)
         lease.holders += 1
         handle = RunHandle(lease)
         try:
@@ -108,7 +126,7 @@ class Registry:
         own = handle.lease
         assert own
         if own.fingerprint not in self._live:
-            log.info("job %r is live: run %s, %d ranks", own.name, own.fingerprint, own.spec.ranks)
+            log.info("%s is live: run %s, %d ranks", own.title, own.fingerprint, own.spec.ranks)
         live = self._live.setdefault(own.fingerprint, own)
         if own.began > (live.latest or live).began:
             own.holders += 1
@@ -121,8 +139,6 @@ class Registry:
 
     def add_trainer(self, handle: RunHandle, request: pb.OpenRequest, peer: str) -> None:
         assert handle.lease
-        if not re.fullmatch(r"[\w-]{1,64}", request.trainer, re.ASCII):
-            raise UsageError("`trainer` must be 1 to 64 letters, digits and dashes; choose it at random")
         if earlier := self.trainers.get(request.trainer):
             self._release(earlier)
         returning = bool(request.fingerprint)
@@ -148,19 +164,24 @@ class Registry:
         for handle in self.trainers.values():
             handle.released.set()
 
-    def _begin(self, spec: RunSpec, job_key: str) -> Lease:
-        jobs = {lease.job_key for lease in self._leases}
-        if job_key not in jobs and len(jobs) >= self._max_jobs:
-            raise LimitError(f"the server has its limit of {self._max_jobs} jobs open; close one, or raise --max-jobs")
+    def _begin(self, spec: RunSpec, job_key: str, user: User) -> Lease:
+        owners, users = {lease.job_key: lease.user.name for lease in self._leases}, len(self._users.names)
+        if job_key not in owners and not has_room(self._max_jobs, Counter(owners.values()), user.name, users):
+            kept = ", with those kept for other users" * (users > 1)
+            raise LimitError(
+                f"the server has its limit of {self._max_jobs} jobs open{kept}; close one, or raise --max-jobs"
+            )
         joins_any = not (spec.fingerprint or spec.alone)
         wanted = [
             lease
             for fingerprint, lease in self._live.items()
             if (lease.job_key, lease.spec.order) == (job_key, spec.order)
+            and (lease.latest or lease).user == user  # or its files were checked against other roots
             and (joins_any or fingerprint == spec.fingerprint)
         ]
-        live, runner = wanted[-1].opened if wanted else None, TaskRunner(self._workers)
-        lease = Lease(spec, runner, in_background(lambda: self._opener.open(spec, runner, live)), job_key)
+        live, runner = wanted[-1].opened if wanted else None, TaskRunner(self._workers_of(user.name))
+        opener = self._opener_of(user)
+        lease = Lease(spec, runner, in_background(lambda: opener.open(spec, runner, live)), job_key, user)
         self._leases.append(lease)
         if not live:
             loop = asyncio.get_running_loop()
@@ -171,7 +192,7 @@ class Registry:
 
     def _ended(self, lease: Lease) -> None:
         if error := lease.future.exception():
-            log.warning("job %r was not opened: %r", lease.name, str(error))
+            log.warning("%s was not opened: %r", lease.title, str(error))
         with logging_errors():
             self._observer.opening_ended(lease)
 
@@ -196,7 +217,7 @@ class Registry:
         self._leases.remove(lease)
         if lease in self._live.values():
             del self._live[lease.fingerprint]
-            log.info("job %r is released", lease.name)
+            log.info("%s is released", lease.title)
         lease.runner.cancelled = not lease.future.done()  # a run that is open may still plan with it
         lease.future.add_done_callback(lambda done: None if done.exception() else done.result().close())
 

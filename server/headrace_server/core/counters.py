@@ -4,6 +4,7 @@ import bisect
 import copy
 import threading
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 LATENCY_BOUNDS = (0.0005, 0.002, 0.008, 0.032, 0.128, 0.5, 2, 8, 32, 128)
@@ -23,14 +24,27 @@ class Snapshot:
     latencies: dict[str, Histogram] = field(default_factory=dict)
 
 
+def of_user(name: str, user: str) -> str:
+    return f"{name}/{user}"
+
+
 class Counts:
     def __init__(self) -> None:
         self._now = Snapshot()
         self._lock = threading.Lock()
 
-    def add(self, name: str, amount: int) -> None:
+    def add(self, name: str, amount: int, user: str | None = None) -> None:
         with self._lock:
             self._now.totals[name] += amount
+            if user is not None:
+                self._now.totals[of_user(name, user)] += amount
+
+    def set_by_user(self, name: str, values: Mapping[str, int]) -> None:
+        """Those who are left out have none."""
+        with self._lock:
+            for key in [key for key in self._now.gauges if key.startswith(of_user(name, ""))]:
+                del self._now.gauges[key]
+            self._now.gauges.update({of_user(name, user): value for user, value in values.items()})
 
     def set(self, name: str, value: int) -> None:
         with self._lock:

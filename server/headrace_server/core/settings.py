@@ -1,7 +1,5 @@
 """What an operator decides about a server, and the rules that keep it from being open by accident."""
 
-import hashlib
-import hmac
 import ipaddress
 import socket
 import ssl
@@ -10,34 +8,28 @@ from pathlib import Path
 
 from headrace._transport.channels import read_secret, read_token
 from headrace.errors import UnavailableError, UsageError
+from headrace_server.core.row_workers import RowLimits
+from headrace_server.core.users import OPERATOR, Users, digest_of
 
 
 @dataclass(frozen=True)
-class Token:
-    """Only a digest is kept, so the token itself never reaches Ray, a log or a core dump of a feeder."""
-
-    digest: bytes = field(repr=False)
-
-    @classmethod
-    def read(cls, path: Path) -> "Token":
-        return cls(hashlib.sha256(read_token(path).encode()).digest())
-
-    def matches(self, given: str) -> bool:
-        return hmac.compare_digest(hashlib.sha256(given.encode(errors="replace")).digest(), self.digest)
-
-
-@dataclass(frozen=True, repr=False)
 class Certificate:
-    chain: bytes
-    key: bytes
-    client_authority: bytes | None
+    """Each process reads the files on its own machine, as Ray would carry the key in the clear."""
+
+    chain: Path
+    key: Path
+    client_authority: Path | None
+
+    def read(self) -> tuple[bytes, bytes, bytes | None]:
+        authority = read_secret(self.client_authority, "clients' authority") if self.client_authority else None
+        return read_secret(self.chain, "certificate"), read_secret(self.key, "key"), authority
 
 
 @dataclass(frozen=True)
 class Listening:
     """What every gRPC port needs: the published one, and each feeder's."""
 
-    token: Token | None = None
+    users: Users = field(default_factory=Users)
     certificate: Certificate | None = None
     max_streams: int = 16_384
 
@@ -49,13 +41,18 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 7070
     http_port: int = 7071
-    cache: Path | None = None
+    cache: str | None = None  # a folder, or s3://bucket/prefix
+    local_cache: Path | None = None
+    local_cache_size: int | None = None  # bytes
     data_root: tuple[str, ...] = ()
     ray_address: str | None = None
-    feeders: int | None = None
+    feeders: int | range | None = None
     feeder_ports: range | None = None
     feeder_memory: int = 256
+    row_workers: int | None = None
+    row_timeout: float = RowLimits().row_seconds
     token_file: Path | None = None
+    users: Path | None = None
     status_token_file: Path | None = None
     public_status: bool = False
     tls_cert: Path | None = None
@@ -65,20 +62,24 @@ class Settings:
     max_jobs: int = 256
     max_streams: int = Listening.max_streams
     drain_seconds: float = 5
+    pause_seconds: float = 45
 
     def listening(self) -> Listening:
         if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
             raise UsageError("TLS needs both --tls-cert and --tls-key; give both, or no TLS flag")
         if not is_loopback(self.host):
-            if not self.token_file:
-                raise UsageError(f"other machines can reach --host {self.host}, so it needs --token-file")
+            if not (self.token_file or self.users):
+                raise UsageError(f"other machines can reach --host {self.host}, so it needs --token-file or --users")
             if not self.tls_cert and not self.insecure:
                 raise UsageError(
                     f"on --host {self.host} the token and the data would cross the network in the clear; "
                     "give --tls-cert and --tls-key, or accept that with --insecure"
                 )
-        token = Token.read(self.token_file) if self.token_file else None
-        return Listening(token, self._certificate(), self.max_streams)
+        if self.users and self.public_status:
+            raise UsageError(
+                "--public-status would show every user's jobs to all; with --users, give --status-token-file"
+            )
+        return Listening(holder_of(self.token_file), self._certificate(), self.max_streams)
 
     def https(self) -> ssl.SSLContext | None:
         if not self.tls_cert:
@@ -97,8 +98,14 @@ class Settings:
     def _certificate(self) -> Certificate | None:
         if not (self.tls_cert and self.tls_key):
             return None
-        authority = read_secret(self.tls_client_ca, "clients' authority") if self.tls_client_ca else None
-        return Certificate(read_secret(self.tls_cert, "certificate"), read_secret(self.tls_key, "key"), authority)
+        chain, key = (path.expanduser().absolute() for path in (self.tls_cert, self.tls_key))
+        certificate = Certificate(chain, key, self.tls_client_ca and self.tls_client_ca.expanduser().absolute())
+        certificate.read()
+        return certificate
+
+
+def holder_of(token_file: Path | None) -> Users:
+    return Users({digest_of(read_token(token_file)): OPERATOR} if token_file else None)
 
 
 def is_loopback(host: str) -> bool:

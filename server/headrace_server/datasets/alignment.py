@@ -159,7 +159,7 @@ class ColumnAligner:
         """Whether lining these two up changes how a row of these lengths is served."""
         joined = _joined(rules.groups, pair)
         both = max(longest[name] for name in pair)
-        row = {name: np.array([both if joined[name] == joined[pair[0]] else longest[name]]) for name in joined}
+        row = {name: np.array([both if joined[name] == joined[pair[0]] else longest.get(name, 1)]) for name in joined}
 
         def served(own: RowRules) -> list[Any]:
             cuts = [int(taken[0]) for _, taken in own.kept(row, np.zeros(1, np.int64)).values()]

@@ -8,7 +8,7 @@ import functools
 import itertools
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,9 @@ from headrace_server.core.hashing import Seeds, derived
 from headrace_server.core.tasks import TaskRunner
 from headrace_server.datasets.comparison import Types, without_rows
 from headrace_server.ingest.contents import contents_key, prepare_contents
+from headrace_server.ingest.media.references import HIDDEN
 from headrace_server.ingest.raw_batch import Findings
+from headrace_server.ingest.recipe import Recipe
 from headrace_server.ingest.records import Contents, Listing
 from headrace_server.ingest.tokens.table import table_of
 from headrace_server.planning.cutting import cut_by_total
@@ -41,24 +43,72 @@ CUT_ROWS = (
 Holdout = Mapping[str, int | float]  # a number of rows or a share, by evaluation set
 
 
+class Division(NamedTuple):
+    """What decided the values that were hashed when a source began."""
+
+    recipe: Recipe
+    only_lists: bool
+
+
+def divided_as_before(
+    cache: Cache, name: str, listing: Listing, holdout: Holdout, first: Division, runner: TaskRunner
+) -> Contents:
+    """The training rows after a change. It may serve other values, whose hashes would put held-out rows in training."""
+    as_first = replace(listing, recipe=first.recipe)
+    divided = held_out_contents(cache, name, as_first, holdout, None, first.only_lists, runner, fills_sets=False)
+    if listing == as_first or not divided.blocks:
+        return divided
+    found = cache.load("contents", key := key_of(contents_key(listing), divided.blocks), Contents)
+    if found and all_present(cache, found.blocks):
+        cache.touch("contents", key)
+        return found
+    whole = prepare_contents(cache, name, listing, runner)
+    is_held = np.concatenate([absences_in(cache, block) == ABSENCES["held_out"] for block in divided.blocks])
+    parts = list(zip(whole.blocks, np.split(is_held, offsets_of([block.rows for block in whole.blocks])[1:-1])))
+    blocks = runner.map(f"holding out rows of {name}", functools.partial(_without_held, cache, whole.types), parts)
+    cache.save("contents", key, made := replace(whole, blocks=list(blocks)))
+    return made
+
+
+def _without_held(cache: Cache, types: Types, part: tuple[Block, Array]) -> Block:
+    block, is_held = part
+    absences = absences_in(cache, block)
+    absences[is_held] = ABSENCES["held_out"]
+    return without_rows(cache, types, block, absences)
+
+
 def held_out_contents(
-    cache: Cache, name: str, listing: Listing, holdout: Holdout, side: str | None, only_lists: bool, runner: TaskRunner
+    cache: Cache,
+    name: str,
+    listing: Listing,
+    holdout: Holdout,
+    side: str | None,
+    only_lists: bool,
+    runner: TaskRunner,
+    fills_sets: bool = True,
 ) -> Contents:
     """The rows of one evaluation set, or with no `side` those that are left for training."""
     holdout = dict(sorted(holdout.items(), key=lambda own: (isinstance(own[1], float), own[0]), reverse=True))
     keys = {own: key_of(contents_key(listing), holdout, only_lists, own) for own in (*holdout, None)}
-    if (found := cache.load("contents", keys[side], Contents)) and all_present(cache, found.blocks):
+    found = cache.load("contents", keys[side], Contents)
+    if found and found.named_files and found.named_files != prepare_contents(cache, name, listing, runner).named_files:
+        found = None
+    if found and all_present(cache, found.blocks):
         cache.touch("contents", keys[side])
         return found
     whole = prepare_contents(cache, name, listing, runner)
     if not whole.blocks:
         return whole
-    if listing.recipe.tokens and listing.recipe.tokens.eos is None and not all(own.beside for own in listing.files):
+    if listing.lacks_eos:
         raise JobError(
             "`holdout` divides rows, and without an `eos` a flat file is one row; "
             "give `flat` its `eos`, or name files to evaluate on under `eval`"
         )
-    served = {column: own for column, own in whole.types.items() if own.kind == "list" or not only_lists}
+    served = {
+        column: own
+        for column, own in whole.types.items()
+        if (own.kind == "list" or not only_lists) and not column.startswith(HIDDEN)
+    }
     bounds = [0]
     for size in holdout.values():
         if isinstance(size, float):
@@ -69,6 +119,7 @@ def held_out_contents(
     divide = functools.partial(_divide, cache, whole.types, served, bounds)
     sides = dict(zip(keys, map(list, zip(*runner.map(f"holding out rows of {name}", divide, whole.blocks)))))
     rows = sum(block.rows - block.broken for block in whole.blocks)
+    sides = sides if fills_sets else {None: sides[None]}  # files that join a run add nothing to its sets
     for own, blocks in reversed(sides.items()):
         if all(block.broken == block.rows for block in blocks):
             what = f"gives {own!r} none" if own else "leaves training none"
@@ -106,7 +157,7 @@ def _float_words(values: Array) -> Array:
         return np.where(is_whole, values.astype(np.int64), values.astype(np.float32).astype(np.float64).view(np.int64))
 
 
-def _hashes_in(cache: Cache, types: Types, block: Block) -> tuple[Array, Seeds]:
+def hashes_in(cache: Cache, types: Types, block: Block) -> tuple[Array, Seeds]:
     """The rows that a block holds, and their hashes."""
     table, rows = table_of(cache, [block]), np.flatnonzero(absences_in(cache, block) == 0)
     sizes = np.ones(len(rows), np.int64)
@@ -122,7 +173,7 @@ def _hashes_in(cache: Cache, types: Types, block: Block) -> tuple[Array, Seeds]:
 
 
 def _least_hashes(cache: Cache, types: Types, first: int, count: int, block: Block) -> Seeds:
-    hashes = _hashes_in(cache, types, block)[1]
+    hashes = hashes_in(cache, types, block)[1]
     return np.sort(hashes[hashes >= np.uint64(first)])[:count].copy()
 
 
@@ -133,7 +184,7 @@ def _end_of_least(by_block: list[Seeds], count: int) -> int:
 
 def _divide(cache: Cache, types: Types, served: Types, bounds: list[int], block: Block) -> list[Block]:
     """A copy of the block for each evaluation set and then for training, in which the other rows hold nothing."""
-    rows, hashes = _hashes_in(cache, served, block)
+    rows, hashes = hashes_in(cache, served, block)
     sides = np.array(bounds[1:], np.uint64).searchsorted(hashes, "right")
     copies = []
     for side in range(len(bounds)):

@@ -13,11 +13,12 @@ from headrace_server.core.columns import ABSENCES, BROKEN, Column, ColumnType
 from headrace_server.core.digests import key_of
 from headrace_server.datasets.prepared import Amount
 from headrace_server.datasets.rules import RowRules
+from headrace_server.ingest.media.references import STATED_LENGTH
 from headrace_server.ingest.tokens.table import table_of
 from headrace_server.planning.cutting import cut_by_total
 from headrace_server.storage.blocks import Block, all_present, write_block
 from headrace_server.storage.cache import Cache
-from headrace_server.storage.tables import Table, absences_in
+from headrace_server.storage.tables import Located, Table, absences_in
 
 INDEX_FIELDS = ("row", "offset", "length", "targets")
 # Raise this when the same block and rules would give another record than before.
@@ -83,15 +84,27 @@ class _Screened(NamedTuple):
     refused: TooLong | None
 
 
+def extents_of(table: Table, rules: RowRules, name: str, located: Located) -> tuple[Ints, Ints]:
+    if name not in rules.lengths_from:
+        return table.extents(name, located)
+    numbers = np.nan_to_num(np.ceil(table.scalars(rules.lengths_from[name], located).astype(np.float64)))
+    return np.zeros(len(numbers), np.int64), numbers.clip(0, 2**40).astype(np.int64)
+
+
 def _screen(table: Table, rules: RowRules, rows: Ints) -> _Screened:
     located, long, refused = table.locate(rows), np.zeros(len(rows), bool), None
-    extents = {name: table.extents(name, located) for name in rules.groups}
+    extents = {name: extents_of(table, rules, name, located) for name in rules.groups}
     lengths = {name: own for name, (_, own) in extents.items()}
     whole = rules.length_of(lengths, len(rows))
     absences = table.scalars(BROKEN, located) if table.blocks[0].broken else np.zeros(len(rows), np.uint8)
     for name, own, limit in [(None, whole, rules.max_length), *((n, lengths[n], m) for n, m in rules.limits.items())]:
         if limit and (over := (own > limit) & (absences == 0)).any():
-            if rules.too_long == "error" or (rules.too_long == "split" and name and not rules.lines_up(name)):
+            is_whole = (
+                rules.too_long == "split" and not rules.lines_up(name)
+                if name
+                else rules.too_long == "truncate" and STATED_LENGTH in rules.measured
+            )
+            if rules.too_long == "error" or is_whole:
                 refused = refused or TooLong(int(over.argmax()), name, int(own[over][0]), limit)
             long |= over
     skipped = {reason: absences == number for reason, number in ABSENCES.items()}
@@ -118,7 +131,7 @@ def _index_rows(task: IndexTask) -> BlockIndex:
         rows, offsets = np.repeat(rows, pieces), expand_ranges(np.zeros_like(pieces), pieces) * size
     kept = rules.kept({name: own[rows] for name, (_, own) in extents.items()}, offsets)
     ranges = {name: (extents[name][0][rows] + passed, taken) for name, (passed, taken) in kept.items()}
-    length = rules.length_of({name: taken for name, (_, taken) in kept.items()}, len(rows))
+    length = rules.planned(rules.length_of({name: taken for name, (_, taken) in kept.items()}, len(rows)))
     tokens, targets = _tokens(rules, ranges, len(rows)), _targets(table, rules, ranges, len(rows), counts)
     before = _amount(table, rules, {name: (at[long], own[long]) for name, (at, own) in extents.items()}, counts[reason])
     lost = Amount(

@@ -1,5 +1,6 @@
 """Prepares a source for one job: its contents, and the index that the job's rules give them."""
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator
@@ -10,16 +11,23 @@ from headrace.job import Source
 from headrace_server.core.arrays import offsets_of
 from headrace_server.core.columns import ColumnType
 from headrace_server.core.digests import Digest, key_of
+from headrace_server.core.row_workers import RowLimits
 from headrace_server.core.tasks import TaskRunner
 from headrace_server.datasets.alignment import ColumnAligner
 from headrace_server.datasets.comparison import BLOCKS_PER_TASK
-from headrace_server.datasets.holdout import held_out_contents
+from headrace_server.datasets.holdout import Division, divided_as_before, held_out_contents
 from headrace_server.datasets.indexing import BlockIndex, IndexTask, TooLong, index_blocks
 from headrace_server.datasets.masking import masking_of
+from headrace_server.datasets.measuring import Sampled, measured_contents
+from headrace_server.datasets.mistakes import check_cuts, check_unmeasured, check_work
 from headrace_server.datasets.prepared import SKIP_REASONS, Amount, PreparedSource
 from headrace_server.datasets.rules import RowRules, SourceUsage, check_alignment, row_rules, usage_of_prompts
+from headrace_server.datasets.work import headroom_of, with_work
 from headrace_server.ingest.contents import prepare_contents
+from headrace_server.ingest.files import Roots
+from headrace_server.ingest.media.references import HIDDEN
 from headrace_server.ingest.records import Contents, Listing, place_of
+from headrace_server.ingest.tokenizing import within_whisper_limits
 from headrace_server.ingest.tokens.scanning import FEW_ROWS
 from headrace_server.planning.passes import Shard
 from headrace_server.storage.blocks import Block
@@ -29,9 +37,29 @@ LONGEST_ENTRY = 2**31 - 1  # the planner holds lengths in 32 bits
 
 
 def prepare_source(
-    cache: Cache, name: str, source: Source, usage: SourceUsage, listing: Listing, runner: TaskRunner
+    cache: Cache,
+    name: str,
+    source: Source,
+    usage: SourceUsage,
+    listing: Listing,
+    runner: TaskRunner,
+    roots: Roots | None = None,
+    limits: RowLimits | None = None,
+    division: Division | None = None,
 ) -> PreparedSource:
-    if source.holdout:
+    """`roots` are those under which the files that rows name must lie, and `limits` are for trying `process`.
+
+    `division` is given after a change of the source.
+    """
+    as_stated, source = source, within_whisper_limits(source, listing.recipe)
+    usage, headroom, roots = (
+        replace(usage, loss=usage.loss or source.implied_loss),
+        headroom_of(source),
+        roots or Roots(),
+    )
+    if source.holdout and division:
+        contents = divided_as_before(cache, name, listing, source.holdout, division, runner)
+    elif source.holdout:
         side = None if usage.training else name
         contents = held_out_contents(cache, name, listing, source.holdout, side, bool(source.chunk), runner)
     else:
@@ -42,27 +70,35 @@ def prepare_source(
             others = f" or in the {len(files) - 1} other files" if len(files) > 1 else ""
             raise DataError(f"it is empty: there are no rows in {files[0].name}{others}; check the path")
     types = _served_types(source, contents)
+    check_work(source, usage, types)
+    sampled = Sampled([], [])
+    if listing.recipe.media:
+        contents, sampled = measured_contents(cache, name, listing, contents, roots, runner)
     usage = usage_of_prompts(source, usage, types)
     aligned, contents, notes = ColumnAligner(cache, name, source, usage, listing, runner).align(contents)
     vocabulary = listing.recipe.vocabulary
     rules = row_rules(source, usage, types, aligned, vocabulary.eos_id if vocabulary else None)
     check_alignment(rules, usage.batch)
+    check_unmeasured(cache, usage, rules, contents)
     if usage.mask_share:
         ids = {column: types[column] for column in rules.targets_from}
         rules = replace(rules, masking=masking_of(cache, vocabulary, ids, usage.mask_share))
-    digests = {column: _digests(contents.blocks, column) for column in types}
+    digests = {column: _digests(contents.blocks, column) for column in types if not column.startswith(HIDDEN)}
+    stated_rules, rules = rules, rules.with_headroom(headroom)
 
     shard_blocks = [contents.blocks[start:stop] for start, stop in itertools.pairwise(bounds)]
     tasks = [task for blocks in shard_blocks for task in _index_tasks(cache, rules, blocks)]
     # The chunks of token files need no index, unless their targets depend on the tokens, or some are skipped.
-    is_stored = not (listing.recipe.tokens and rules.chunk) or bool(rules.masking)
+    is_stored = not (listing.recipe.tokens and rules.chunk) or bool(rules.masking) or rules.is_costly
     indexes = _index(name, [replace(task, is_stored=is_stored) for task in tasks], runner)
     if not is_stored and _has_gaps(tasks, indexes, bounds):
         is_stored, indexes = True, _index(name, tasks, runner)
     first_ids = offsets_of([_ids_in(task) for task in tasks]).tolist()
     for index, first in zip(indexes, first_ids):
         if index.refused:
-            raise _too_long(index.refused, first, listing, contents, source)
+            raise _too_long(index.refused, first, listing, contents, as_stated, headroom)
+    if not source.rate and _counts(indexes).keys() & {"truncated", "split"}:
+        check_cuts(cache, name, source, rules, contents, runner)
     if (longest := max(index.longest for index in indexes)) > LONGEST_ENTRY:
         raise DataError(
             f"a row has {longest:,} tokens, and {LONGEST_ENTRY:,} is the limit; set `chunk`, or check `eos`"
@@ -79,12 +115,11 @@ def prepare_source(
             "its index has documents of several sequences, and `boundaries` and `holdout` take each sequence for a "
             "document; to keep documents whole, write the files without `--split-sentences`"
         )
-    tokens = listing.recipe.tokens
-    if source.boundaries and tokens and tokens.eos is None and not all(own.beside for own in listing.files):
+    if source.boundaries and listing.lacks_eos:
         notes.append(
             "without an `eos` a flat file is one document, so `boundaries` finds none within it; give `flat` one"
         )
-    return PreparedSource(
+    prepared = PreparedSource(
         listing,
         contents,
         types,
@@ -101,8 +136,13 @@ def prepare_source(
         index_digest=key_of(index_digests, shards, *filter(None, [rules.masking])),
         served=sum((index.served for index in indexes if index.served), Amount()),
         lost=_lost(indexes, contents),
-        notes=notes,
+        notes=notes + sampled.notes,
+        sampled_files=sampled.present,
     )
+    if not rules.is_costly:
+        return prepared
+    trying = functools.partial(runner.announce, f"trying the processor of {name}")
+    return with_work(cache, prepared, source, usage, stated_rules, roots, limits or RowLimits(), trying)
 
 
 def _index(name: str, tasks: list[IndexTask], runner: TaskRunner) -> list[BlockIndex]:
@@ -180,12 +220,20 @@ def _shards(by_shard: list[list[BlockIndex]], rules: RowRules) -> list[Shard]:
     return shards
 
 
-def _too_long(found: TooLong, first: int, listing: Listing, contents: Contents, source: Source) -> DataError:
+def _too_long(
+    found: TooLong, first: int, listing: Listing, contents: Contents, source: Source, headroom: float
+) -> DataError:
     file, row = place_of(listing, contents, first + found.row)
     what = f"column {found.column!r}" if found.column else "it"
     limit = "its `max_length`" if found.column or source.max_length else "what fits the smallest batch"
-    others = [choice for choice in ("skip", "truncate", "split") if choice != source.too_long]
+    column = (source.columns or {}).get(found.column or "")
+    limit = "Whisper's limit" if column and not column.max_length else limit
+    rate = source.rate if column is None else column.audio and column.rate
+    limit += f" with `headroom: {headroom:g}`" * (headroom > 1 and (column is None or bool(rate)))
+    length, most = (f"{own} ({own / rate:.2f} s)" if rate else own for own in (found.length, found.limit))
+    choices = ["skip"] if listing.recipe.media else ["skip", "truncate", "split"]
+    *others, last = [choice for choice in choices if choice != source.too_long]
     return DataError(
-        f"{file.name}, row {row}: {what} has length {found.length}, above {limit}, {found.limit}; "
-        f"raise the limit, or set `too_long` to {', '.join(others[:-1])} or {others[-1]}"
+        f"{file.name}, row {row}: {what} has length {length}, above {limit}, {most}; "
+        f"raise the limit, or set `too_long` to {' or '.join(filter(None, [', '.join(others), last]))}"
     )

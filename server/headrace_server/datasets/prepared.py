@@ -4,12 +4,14 @@ from dataclasses import dataclass, field
 
 from headrace_server.core.columns import ColumnType
 from headrace_server.datasets.rules import RowRules
+from headrace_server.ingest.recipe import Transform
 from headrace_server.ingest.records import Contents, Listing
 from headrace_server.planning.passes import Shard
 from headrace_server.storage.blocks import Block
 
 # Reasons for which a row is not served. The other counts are of rows that are served in another form.
-SKIP_REASONS = ("too_long", "no_target", "broken", "repeated_header", "filtered", "held_out")
+SKIP_REASONS = ("too_long", "no_target", "broken", "repeated_header", "filtered", "held_out", "excluded", "removed")
+AUDIO = ColumnType("list", "float32")
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,24 @@ class Amount:
 
     def __add__(self, other: "Amount") -> "Amount":
         return Amount(self.tokens + other.tokens, self.targets + other.targets)
+
+
+@dataclass(frozen=True)
+class Work:
+    """What lies between a source's blocks and what it serves, if it has `audio`, `file` or `process`."""
+
+    rules: RowRules  # those of the index, whose limits leave the headroom free
+    stored: dict[str, ColumnType]
+    given: dict[str, ColumnType]  # to `process`
+    media: dict[str, int]  # each column's rate, or 0 for a `file`
+    process: Transform | None
+    skips_broken: bool
+    training: bool
+    labels: list[str] = field(default_factory=list)  # which in a broken row hold the value that a loss ignores
+    usual_lengths: dict[str, int] = field(default_factory=dict)  # of the lists that `process` makes, in one row
+    shapes: dict[str, list[int]] = field(default_factory=dict)  # of the features that have several axes
+    bytes_per_row: float = 0  # of what no block holds
+    bytes_per_token: float = 0
 
 
 @dataclass(frozen=True)
@@ -39,6 +59,15 @@ class PreparedSource:
     served: Amount | None = field(default=None, compare=False)  # in a pass
     lost: dict[str, Amount] = field(default_factory=dict, compare=False)  # by the reasons of `counts`
     notes: list[str] = field(default_factory=list, compare=False)
+    work: Work | None = None
+    # For each column of paths, a few files that were there at the start. If all are gone, so is their disk.
+    sampled_files: list[list[str]] = field(default_factory=list, compare=False)
+
+    @property
+    def kept_types(self) -> dict[str, ColumnType]:
+        """Of the served columns whose values the blocks hold."""
+        stored = self.work.stored if self.work else self.types
+        return {name: own for name, own in self.types.items() if stored.get(name) == own}
 
     @property
     def whole(self) -> Amount:

@@ -13,6 +13,10 @@ from headrace.job.sources import LengthSum
 from headrace_server.core.arrays import Ints
 from headrace_server.core.columns import ColumnType
 from headrace_server.datasets.masking import Masking
+from headrace_server.ingest.media.references import STATED_LENGTH, samples_of
+
+# Headroom is a whole number of such parts of a length, so that its arithmetic is exact.
+HEADROOM_PARTS = 10_000
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,23 @@ class RowRules:
     stop_id: int | None = None
     masking: Masking | None = None  # then the targets are some of the ids
     boundaries: bool = False  # the rows that a chunk joins stay apart
+    # Lists that no block holds, such as audio, each with the stored number that is its length.
+    lengths_from: dict[str, str] = field(default_factory=dict)
+    headroom: int = 0  # what the plan adds to a row's length, in HEADROOM_PARTS
+    is_costly: bool = False  # each row is decoded or processed as it is served
+
+    def with_headroom(self, factor: float) -> "RowRules":
+        """Rules whose limits are on rows as they are stored."""
+        parts = round(factor * HEADROOM_PARTS)
+        limits = {
+            name: max(1, own * HEADROOM_PARTS // parts) if self.lines_up(name) else own
+            for name, own in self.limits.items()
+        }
+        most = self.max_length and max(1, self.max_length * HEADROOM_PARTS // parts)
+        return replace(self, max_length=most, limits=limits, headroom=parts - HEADROOM_PARTS)
+
+    def planned(self, lengths: Ints) -> Ints:
+        return lengths - (-lengths * self.headroom // HEADROOM_PARTS) if self.headroom and self.measured else lengths
 
     def lines_up(self, name: str) -> bool:
         """Whether a column has the lengths of one that is measured."""
@@ -132,12 +153,16 @@ def row_rules(
     groups: dict[str, int],
     stop_id: int | None = None,
 ) -> RowRules:
-    stated = source.length.sum if isinstance(source.length, LengthSum) else [source.length] if source.length else []
+    stated = source.measured_by
+    lengths_from = {name: samples_of(name) for name, column in (source.columns or {}).items() if column.audio}
+    if number := _stated_length(source, types):
+        stated, lengths_from[STATED_LENGTH] = [STATED_LENGTH], number
+    every_group = groups | {name: at for at, name in enumerate(lengths_from, len(groups))}
     limits = {name: column.max_length for name, column in (source.columns or {}).items() if column.max_length}
     for key, names in ("length", stated), ("max_length", [name for name in limits if name in types]):
         for name in names:
-            if name not in groups:
-                raise JobError(f"`{key}` needs a list column, and {name!r} is none; the lists are {list(groups)}")
+            if name not in every_group:
+                raise JobError(f"`{key}` needs a list column, and {name!r} is none; the lists are {list(every_group)}")
     for task, name in source.tasks.items():
         if name not in types:
             raise JobError(f"task {task!r} names the column {name!r}, and the columns are {list(types)}")
@@ -153,11 +178,11 @@ def row_rules(
     labelled = dict.fromkeys(targets_from + sides if usage.loss != "masked" else ())
     answers = [name for name in labelled if _has_stops(name, source, groups, usage.loss == "causal" or name in sides)]
     return RowRules(
-        groups,
+        every_group,
         measured=stated or list(groups),
         summed=isinstance(source.length, LengthSum),
         max_length=source.max_length or usage.batch.widest_row,
-        limits={name: limit for name, limit in limits.items() if name in groups},
+        limits={name: limit for name, limit in limits.items() if name in every_group},
         too_long=source.too_long,
         chunk=source.chunk,
         targets_from=targets_from,
@@ -168,7 +193,21 @@ def row_rules(
         answers=answers,
         stop_id=stop_id if answers else None,
         boundaries=bool(source.boundaries),
+        lengths_from=lengths_from,
+        is_costly=bool(source.process or lengths_from),
     )
+
+
+def _stated_length(source: Source, types: Mapping[str, ColumnType]) -> str | None:
+    """The stored number that says how long `process` makes a row."""
+    name = STATED_LENGTH if STATED_LENGTH in types else source.length
+    if not source.process or not isinstance(name, str) or name not in types or types[name].kind != "scalar":
+        if name == STATED_LENGTH:
+            raise JobError(f"`length` names {source.length!r}, which is no number; list it in `columns`")
+        return None
+    if source.chunk:
+        raise JobError("`chunk` sets every row's length; remove `length`")
+    return name
 
 
 def _sides(source: Source, trained: list[str]) -> list[str]:
@@ -233,12 +272,6 @@ def check_alignment(rules: RowRules, batch: Batching) -> None:
         raise JobError("`layout: packed` makes `position_ids` itself and cuts all columns alike; remove yours")
     if rules.boundaries and "position_ids" in rules.groups:
         raise JobError("`boundaries` makes `position_ids` itself; leave yours out of `columns`")
-    for name in rules.groups if batch.has_fixed_shapes else ():
-        if not rules.lines_up(name) and name not in rules.limits:
-            raise JobError(
-                f"`{'shapes' if batch.shapes else 'buckets'}` fixes every shape, but {name!r} has no bound; "
-                "give that column a `max_length`, or line it up with `aligned_with`"
-            )
 
 
 class Role(NamedTuple):

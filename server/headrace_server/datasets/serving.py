@@ -21,6 +21,10 @@ class ServingTransform(Protocol):
     def bytes_per_token(self) -> float:
         """About what it adds to a frame."""
 
+    @property
+    def is_costly(self) -> bool:
+        """Whether it works row by row, so that a rank should draw on many feeders."""
+
     def apply(self, columns: dict[str, Column], seeds: Seeds) -> dict[str, Column]:
         """A row's result depends only on that row and its seed. The given arrays are left as they are."""
 
@@ -29,10 +33,18 @@ def transforms_of(rules: RowRules) -> list[ServingTransform]:
     return [rules.masking] if rules.masking else []
 
 
+def is_costly(rules: RowRules) -> bool:
+    return rules.is_costly or any(transform.is_costly for transform in transforms_of(rules))
+
+
+def row_seeds(purpose: str, seed: int, source: str, passes: Ints, ids: Ints, offsets: Ints) -> Seeds:
+    return derived(derived(derived(seed_of(purpose, seed, source), passes), ids), offsets)
+
+
 def transformed(rules: RowRules, taken: Taken, seed: int, source: str, passes: Ints) -> dict[str, Column]:
     """`passes` has each row's count of earlier passes. A row keeps its id, and so its draws, if others are skipped."""
     ids, offsets, columns = taken
-    seeds = derived(derived(derived(seed_of("serving", seed, source), passes), ids), offsets)
+    seeds = row_seeds("serving", seed, source, passes, ids, offsets)
     for number, transform in enumerate(transforms_of(rules)):
         columns = transform.apply(columns, derived(seeds, number))
     return columns

@@ -1,11 +1,14 @@
 """Serves any step of any run in the cache to any rank. It keeps no cursor, so any feeder can answer any request."""
 
+import weakref
 from collections.abc import Iterator
 
 from headrace._wire.frames import WireFrame
 from headrace.errors import UsageError
 from headrace.job.values import MAX_STEPS
 from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.core.row_workers import RowLimits, RowWorkers
+from headrace_server.core.users import OPERATOR, User
 from headrace_server.feeding.ahead import AheadLimits, ReadAhead
 from headrace_server.feeding.frames import build_frame, frame_size, frame_stop
 from headrace_server.runs.loaded import LoadedRuns
@@ -15,12 +18,14 @@ MAX_READ_BYTES = 64 * 2**20
 
 
 class Feeder:
-    def __init__(self, runs: LoadedRuns, limits: AheadLimits | None = None) -> None:
-        self.runs, self._ahead = runs, ReadAhead(limits)
+    def __init__(self, runs: LoadedRuns, limits: AheadLimits | None = None, rows: RowLimits | None = None) -> None:
+        self.runs, self._ahead, self._row_limits = runs, ReadAhead(limits), rows
+        # An entry lasts while its threads or a read refer to it.
+        self._workers: weakref.WeakValueDictionary[str, RowWorkers] = weakref.WeakValueDictionary()
 
-    def read(self, request: pb.ReadRequest) -> Iterator[WireFrame]:
+    def read(self, request: pb.ReadRequest, user: User = OPERATOR) -> Iterator[WireFrame]:
         rank_spec = rank_spec_of(request.seat)
-        with self.runs.using(request.fingerprint) as run:
+        with self.runs.of(user).using(request.fingerprint) as run:
             split = run.split(request.eval)
             for reader in split.datasets:
                 reader.refresh()
@@ -29,21 +34,27 @@ class Feeder:
             stop = min(end, request.stop_step) if request.HasField("stop_step") else end
             room = min(max(request.max_bytes, 1), MAX_READ_BYTES)
             size = frame_size(room)
+            workers = self._workers.setdefault(request.fingerprint, RowWorkers(self._row_limits))
             while first < stop and room > size // 2:
                 until = frame_stop(split, first, stop, rank_spec, min(size, room))
                 until, fetched = self._ahead.take(split, rank_spec, range(first, until), stop)
-                wire_frame = build_frame(split, first, until, rank_spec, fetched)
+                wire_frame = build_frame(split, first, until, rank_spec, fetched, workers, self.runs.of(user).roots)
                 first += len(wire_frame.frame.steps.batches)
                 room -= wire_frame.size
                 yield wire_frame
 
-    def locate(self, request: pb.LocateRequest) -> pb.Location:
-        with self.runs.using(request.fingerprint) as run:
+    def locate(self, request: pb.LocateRequest, user: User = OPERATOR) -> pb.Location:
+        with self.runs.of(user).using(request.fingerprint) as run:
             schedule = run.train.schedule
             _check_step(request.step, schedule.length or MAX_STEPS - 1)
             epoch, stop = schedule.epoch_at(request.step)
             factor = float(schedule.lr_factors(request.step, request.step + 1)[0])
             return pb.Location(epoch=epoch, epoch_stop=stop, lr_factor=factor)
+
+    def close(self) -> None:
+        for workers in list(self._workers.values()):
+            workers.close()
+        self.runs.release_idle(0)
 
 
 def _check_step(step: int, length: int) -> None:

@@ -1,17 +1,25 @@
 """Decides how many steps go in a frame, and builds it."""
 
+import json
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from headrace._wire.frames import WireFrame
+from headrace._wire.frames import BROKEN_KEY, SHAPES_KEY, WireFrame
 from headrace._wire.protocol import USUAL_READ_BYTES
 from headrace_proto.v1 import headrace_pb2 as pb
-from headrace_server.core.arrays import int32_if_fits, offsets_of
+from headrace_server.core.arrays import int32_if_fits, offsets_of, reduce_pieces
 from headrace_server.core.columns import NULL_STRING, Column, ColumnType
-from headrace_server.datasets.serving import Taken, transformed, transforms_of
+from headrace_server.core.errors import about
+from headrace_server.core.row_workers import RowWorkers
+from headrace_server.datasets.processing import Processed, processed
+from headrace_server.datasets.serving import Taken, row_seeds, transformed, transforms_of
+from headrace_server.ingest.files import Roots
 from headrace_server.planning.dealing import RankBatches, RankSpec
+from headrace_server.planning.limits import Limits
 from headrace_server.runs.run import Split, max_step_bytes, too_large
 
 # A frame costs about 2 ms whatever its size, so larger is faster. gRPC's default limit on a message is 4 MiB.
@@ -28,6 +36,7 @@ def frame_size(read_bytes: int) -> int:
 
 def frame_stop(split: Split, first: int, stop: int, rank_spec: RankSpec, max_bytes: int) -> int:
     """The step at which the frame that starts at `first` ends."""
+    _, _, stop = next(split.schedule.in_phases(first, stop))  # a change may pad rows in a new way
     # An endless run is not planned further just to fill a frame.
     steps = split.schedule.through(first + 2).steps[first : min(stop, first + FRAME_STEPS)]
     # Only a read that skipped `check_steps` comes to this, as that allows half as much.
@@ -39,10 +48,28 @@ def frame_stop(split: Split, first: int, stop: int, rank_spec: RankSpec, max_byt
 
 
 def build_frame(
-    split: Split, first: int, stop: int, rank_spec: RankSpec, fetched: Mapping[int, Taken] | None = None
+    split: Split,
+    first: int,
+    stop: int,
+    rank_spec: RankSpec,
+    fetched: Mapping[int, Taken] | None = None,
+    workers: RowWorkers | None = None,
+    roots: Roots | None = None,
 ) -> WireFrame:
-    """`fetched` has these steps' rows of some sources."""
-    dealt_batches = split.plan.deal(first, stop, rank_spec)
+    """`fetched` has these steps' rows of some sources. `workers` and `roots` are for costly rows."""
+    split = split.at(first)
+    dealt_batches, rows = split.plan.deal(first, stop, rank_spec), []
+    for source, entries in dealt_batches.rows.items():
+        dataset, broken = split.datasets[source], {}
+        ids, offsets, columns = taken = (fetched or {}).get(source) or dataset.take(entries)
+        if dataset.source.work:
+            name, own = split.plan.catalog.names[source], dealt_batches.sources == source
+            seeds = row_seeds("process", split.job.seed, name, dealt_batches.passes(source), ids, offsets)
+            batches = dealt_batches.sizes[own], dealt_batches.dummies[own]
+            with about("source", name):
+                made = processed(dataset, entries, taken, seeds, *batches, workers or RowWorkers(), roots or Roots())
+            columns, broken, dealt_batches = made.columns, made.broken, _as_served(split, dealt_batches, source, made)
+        rows.append(_rows_of(split, source, dealt_batches, (ids, offsets, columns), broken))
     steps = split.plan.steps(first, stop)
     frame = pb.Frame(
         first_step=first,
@@ -55,7 +82,7 @@ def build_frame(
             lr_factors=split.schedule.lr_factors(first, stop + 1).tolist(),
         ),
         batches=pb.Batches(
-            sources=dealt_batches.sources.tolist(),
+            sources=(split.first_layout + dealt_batches.sources).tolist(),
             rows=dealt_batches.sizes.tolist(),
             tokens=dealt_batches.tokens.tolist(),
             targets=dealt_batches.targets.tolist(),
@@ -66,20 +93,42 @@ def build_frame(
             slots=dealt_batches.slots.tolist(),
         ),
     )
-    rows = [_rows_of(split, source, dealt_batches, (fetched or {}).get(source)) for source in dealt_batches.rows]
     return WireFrame(frame, rows)
 
 
-def _rows_of(split: Split, source: int, dealt_batches: RankBatches, fetched: Taken | None) -> pa.RecordBatch:
+def _as_served(split: Split, batches: RankBatches, source: int, made: Processed) -> RankBatches:
+    """A step's totals stay as planned, as the other ranks know nothing else. So each target keeps its weight."""
+    own = batches.sources == source
+    tokens, targets, slots = batches.tokens.copy(), batches.targets.copy(), batches.slots.copy()
+    limits = Limits.of(split.job.smallest_batch_of(split.job.sources[split.plan.catalog.names[source]]))
+    if not limits.buckets:
+        slots[own] = limits.slots(made.lengths, batches.sizes[own])
+    tokens[own], targets[own] = reduce_pieces(np.add, made.lengths * made.is_whole, batches.sizes[own]), made.targets
+    dummies = batches.dummies | ((targets == 0) & (batches.targets > 0))
+    tokens[dummies] = targets[dummies] = 0
+    weights = batches.weights * np.where(targets == batches.targets, 1, targets / np.maximum(batches.targets, 1))
+    return replace(batches, tokens=tokens, targets=targets, slots=slots, dummies=dummies, weights=weights)
+
+
+def _rows_of(
+    split: Split, source: int, dealt_batches: RankBatches, taken: Taken, broken: dict[int, str]
+) -> pa.RecordBatch:
     dataset, name = split.datasets[source], split.plan.catalog.names[source]
-    ids, offsets, columns = taken = fetched or dataset.take(dealt_batches.rows[source])
+    ids, offsets, columns = taken
     if transforms_of(rules := dataset.source.rules):
         columns = transformed(rules, taken, split.job.seed, name, dealt_batches.passes(source))
     if rules.boundaries:
         parts = dataset.documents(dealt_batches.rows[source])
         columns = columns | {"headrace:documents": Column(INTEGERS, parts.lengths.astype(np.int32), parts.counts)}
     head = {"headrace:id": Column(INTEGER, ids), "headrace:offset": Column(INTEGER, int32_if_fits(offsets))}
-    return pa.RecordBatch.from_arrays(list(map(_for_wire, (head | columns).values())), [*head, *columns])
+    notes: dict[bytes, Mapping[Any, Any]] = {
+        BROKEN_KEY: broken,
+        SHAPES_KEY: work.shapes if (work := dataset.source.work) else {},
+    }
+    marks = {key: json.dumps(list(own.items())) for key, own in notes.items() if own} or None
+    return pa.RecordBatch.from_arrays(
+        list(map(_for_wire, (head | columns).values())), [*head, *columns], metadata=marks
+    )
 
 
 def _for_wire(column: Column) -> pa.Array:

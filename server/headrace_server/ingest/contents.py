@@ -11,12 +11,16 @@ from headrace_server.ingest.files import SIZES, File
 from headrace_server.ingest.formats.base import in_groups
 from headrace_server.ingest.pieces import PieceTask, prepare_piece, split_file
 from headrace_server.ingest.raw_batch import Findings, listed, merge
+from headrace_server.ingest.recipe import Recipe
 from headrace_server.ingest.records import Contents, Listing
 from headrace_server.ingest.schema_unification import Prepared, common_types, dtypes_to_unify
 from headrace_server.ingest.tokens.scanning import scan_files, served_types
 from headrace_server.storage.blocks import Block, all_present, empty_block
 from headrace_server.storage.cache import Cache
 from headrace_server.storage.tables import absences_in
+
+SMALL_PIECES, MOST_SMALL_PIECES = (2**18, 2**21), 4096
+FEWEST_PIECES = 16
 
 
 def contents_key(listing: Listing) -> str:
@@ -25,7 +29,8 @@ def contents_key(listing: Listing) -> str:
 
 def prepare_contents(cache: Cache, name: str, listing: Listing, runner: TaskRunner) -> Contents:
     key = contents_key(listing)
-    if (found := cache.load("contents", key, Contents)) and all_present(cache, found.blocks):
+    # Only the pieces can tell whether the files that their rows name are still the same.
+    if (found := cache.load("contents", key, Contents)) and not found.named_files and all_present(cache, found.blocks):
         cache.touch("contents", key)
         return found
     files = listing.files
@@ -56,13 +61,16 @@ def _convert(
     cache: Cache, name: str, listing: Listing, runner: TaskRunner
 ) -> tuple[Prepared, dict[str, ColumnType], Findings]:
     files, recipe = listing.files, listing.recipe.for_blocks()
-    prepared = _prepare([PieceTask(cache, file, recipe) for file in dict.fromkeys(files)], name, runner)
+    recipes = _by_file(recipe, files)
+    split_bytes = _split_bytes(recipe, sum(file.size for file in files))
+    tasks = [PieceTask(cache, file, own, split_bytes=split_bytes) for file, own in recipes.items()]
+    prepared = _prepare(tasks, name, runner)
     left_out = sorted({field for pieces in prepared.values() for piece in pieces for field in piece.left_out})
     dtypes: dict[File, dict[str, str]] = {}
     for _ in "text or numbers", "which numbers":
         again = dtypes_to_unify(prepared, recipe, left_out)
         dtypes |= {file: dtypes.get(file, {}) | own for file, own in again.items()}
-        tasks = [PieceTask(cache, file, replace(recipe, settled=dtypes[file])) for file in again]
+        tasks = [PieceTask(cache, file, replace(recipes[file], settled=dtypes[file])) for file in again]
         prepared |= _prepare(tasks, name, runner)
     types = common_types(prepared, left_out)
     findings = replace(merge([piece for file in files for piece in prepared[file]]), left_out=left_out)
@@ -76,6 +84,20 @@ def _convert(
     if findings.first_fault and not types:
         raise DataError(f"every row is broken. The first is {findings.first_fault}")
     return prepared, types, findings
+
+
+def _by_file(recipe: Recipe, files: list[File]) -> dict[File, Recipe]:
+    """A transform may open a file for each row, so it gets smaller pieces, unless that would make too many."""
+    total = sum(file.size for file in files)
+    size = next((own for own in SMALL_PIECES if recipe.transform and total <= MOST_SMALL_PIECES * own), 0)
+    small = replace(recipe, reading=replace(recipe.reading, small_pieces=size))
+    return {file: small if 0 < size < 4 * file.size else recipe for file in files}
+
+
+def _split_bytes(recipe: Recipe, total: int) -> int:
+    """One core tokenizes a piece, so a small source gets smaller pieces, to keep several at work."""
+    is_small = recipe.tokenizes and not (recipe.transform or recipe.media) and total < FEWEST_PIECES * SIZES.piece_bytes
+    return max(total // FEWEST_PIECES, 2 * SIZES.batch_bytes) if is_small else 0
 
 
 def _typed(cache: Cache, types: dict[str, ColumnType], block: Block) -> Block:
@@ -94,7 +116,8 @@ def _prepare(file_tasks: list[PieceTask], name: str, runner: TaskRunner) -> Prep
         for each, pieces in zip(unknown, runner.map(f"scanning {label}", split_file, unknown)):
             parts[each.file] = [replace(each, piece=piece) for piece in pieces]
         tasks = [task for each in group for task in parts[each.file]]
-        done = {task.key: found for task in tasks if (found := task.cached())}
+        # A piece whose rows name files looks at each of them, which is work for `prepare_piece`.
+        done = {task.key: found for task in tasks if (found := task.stored()) and not found.versions}
         missing = [task for task in tasks if task.key not in done]
         done |= dict(zip((task.key for task in missing), runner.map(f"preparing {label}", prepare_piece, missing)))
         prepared |= {file: [done[task.key] for task in own] for file, own in parts.items()}

@@ -9,6 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from headrace.errors import AccessError, DataError, LimitError, UsageError
+from headrace_server.ingest.failures import is_transient
 from headrace_server.ingest.hub import HUB, without_revision
 from headrace_server.ingest.stores import DirEntry, is_url, normalized_url, store_of
 
@@ -83,6 +84,10 @@ class Roots:
     def check(self, location: str) -> None:
         self._admitted(location, location)
 
+    def admitted(self, location: str) -> str:
+        """What to open for a location."""
+        return self._admitted(location, location) if self.is_restricted else location
+
     def look_up(self, path: str) -> File | None:
         """The file of just this name, if there is one."""
         entry = self.entry(name := self.absolute(path))
@@ -106,6 +111,10 @@ class Roots:
         """`real` is the location with its links resolved."""
         if not self._holds(real):
             raise AccessError(f"{name} lies outside the server's data roots; move the data, or add a --data-root")
+
+    def screened(self, folder: str, entries: dict[str, DirEntry]) -> dict[str, DirEntry]:
+        """A folder's entries, as far as a job may know them."""
+        return entries
 
     def _admitted(self, name: str, location: str) -> str:
         """The location with its links resolved."""
@@ -136,5 +145,7 @@ def explained(name: str) -> Iterator[None]:
     except (OSError, pa.ArrowException) as error:
         remedy = "the bucket, and the server's credentials and endpoint" if is_url(name) else "the path"
         remedy = "the name and the revision, and HF_TOKEN where the data is read" if name.startswith(HUB) else remedy
+        if is_url(name) and is_transient(error):
+            remedy = "the endpoint and any proxy, or try again later if the store is down or throttling"
         reason = error.strerror if isinstance(error, OSError) and error.strerror else error
         raise DataError(f"cannot read {name} ({reason}); check {remedy}") from None

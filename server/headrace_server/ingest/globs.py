@@ -15,13 +15,12 @@ from dataclasses import replace
 
 from headrace.errors import DataError, LimitError
 from headrace_server.ingest.files import SIZES, File, Roots, describe_file, explained
-from headrace_server.ingest.ignore_rules import is_hidden, is_ignored
+from headrace_server.ingest.ignore_rules import is_hidden, is_ignored, is_megatron_cache
 from headrace_server.ingest.stores import DirEntry, is_url, store_of
 
 MAX_STATE_BYTES = 64 * 2**20
 PARALLEL_REQUESTS = 32
-# Megatron keeps the order of its samples beside a pair, or in a folder that is named like the pair.
-_MEGATRON_CACHE = re.compile(r"/(\w*Dataset_indices|index-cache)/[^/]+\.(npy|txt|dsc)$|_indexmap_[^/]*\.npy$")
+_NUMBERS = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 
 
 def find_files(
@@ -35,7 +34,7 @@ def find_files(
     found: dict[str, str] = {}
     for path in paths:
         absolute, files = roots.absolute(path), []
-        for name, location in _matches_or_pairs(roots, absolute, ignored):
+        for name, location in _matches_or_numbered(roots, absolute, ignored):
             files.append(name if is_url(name) else os.path.normpath(name))
             found[files[-1]] = location
             if len(found) > (most := SIZES.max_files):
@@ -54,13 +53,29 @@ def find_files(
         return list(pool.map(describe_file, names, map(found.__getitem__, names)))
 
 
+def _matches_or_numbered(roots: Roots, path: str, ignored: set[str]) -> Iterator[tuple[str, str]]:
+    """WebDataset names its shards as in `train-{000..127}.tar`. Each of them must exist."""
+    is_found = False
+    for match in _matches_or_pairs(roots, path, ignored):
+        is_found = True
+        yield match
+    if is_found or not (found := _NUMBERS.search(path)):
+        return
+    width = len(found[1]) if found[1].startswith("0") else 0
+    for number in range(int(found[1]), int(found[2]) + 1):
+        own = f"{path[: found.start()]}{number:0{width}}{path[found.end() :]}"
+        if not (matches := list(_matches_or_numbered(roots, own, ignored))):
+            raise DataError(f"no data file was found at {own}; restore it, or narrow the range {found[0]}")
+        yield from matches
+
+
 def _matches_or_pairs(roots: Roots, path: str, ignored: set[str]) -> Iterator[tuple[str, str]]:
     """Megatron and fairseq name a pair of token files by their prefix."""
     is_prefix = functools.cache(lambda: not glob.has_magic(path) and roots.has(f"{path}.idx"))
     for ending in "", ".idx", ".bin":
         is_found = False
         for name, location in _matches(roots, path + ending, ignored):
-            if name != path and _MEGATRON_CACHE.search(name):
+            if name != path and is_megatron_cache(name):
                 continue
             if name.startswith(f"{path}/") and name.endswith((".bin", ".idx", ".npy")) and is_prefix():
                 raise DataError(f"{path} is a folder of token files and the prefix of a pair; add .bin, or /*")
@@ -105,7 +120,7 @@ def _children(
             yield part, entry, rest
         return
     with explained(name):
-        entries = store_of(folder).entries(folder)
+        entries = roots.screened(folder, store_of(folder).entries(folder))
     if part in entries:  # a name may itself hold brackets
         yield part, entries[part], rest
     elif part == "**":

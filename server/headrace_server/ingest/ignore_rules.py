@@ -9,6 +9,12 @@ _README = re.compile(r"readme(\.(txt|rst|html|md))?", _FLAGS)
 _SELDOM_DATA = re.compile(r".*(~|\.crc|\.md|\.lock)|(licen[sc]e|notice|changelog)(\.(txt|rst|html))?", _FLAGS)
 _PROJECT_DOCS = re.compile(r"(readme|licen[sc]e|notice|changelog)\.md", _FLAGS)
 _NAMED_ENDING = re.compile(r".*\.\w+", _FLAGS)
+# Megatron keeps the order of its samples beside a pair, or in a folder that is named like the pair.
+_MEGATRON_CACHE = re.compile(r"/(\w*Dataset_indices|index-cache)/[^/]+\.(npy|txt|dsc)$|_indexmap_[^/]*\.npy$")
+
+
+def is_megatron_cache(path: str) -> bool:
+    return bool(_MEGATRON_CACHE.search(path))
 
 
 def is_hidden(name: str) -> bool:

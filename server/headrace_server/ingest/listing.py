@@ -12,9 +12,9 @@ from headrace_server.ingest.recipe_builder import build_recipe
 from headrace_server.ingest.records import Listing
 from headrace_server.ingest.revisions import Revisions
 from headrace_server.ingest.splits import notes_on_splits
-from headrace_server.ingest.tokenizing import find_vocabulary
+from headrace_server.ingest.tokenizing import find_vocabulary, with_transcripts
 from headrace_server.ingest.tokens.finding import token_files, token_recipe
-from headrace_server.ingest.transforms import find_transform
+from headrace_server.ingest.transforms import TRANSFORMS, find_function
 from headrace_server.storage.cache import Cache
 
 
@@ -45,11 +45,12 @@ def list_source(
         shards = [grouped(files, source.aligned, roots) for files in shards]
     pinned = {key: revisions.pinned(own) for key in ("tokenizer", "chat_template") if (own := getattr(source, key))}
     vocabulary, tokenizer_files = find_vocabulary(source.model_copy(update=pinned), roots, cache)
-    transform = find_transform(source.transform) if source.transform else None
+    transform = find_function(source.transform, TRANSFORMS) if source.transform else None
     recipe = replace(build_recipe(source, vocabulary, transform, widest, loss), tokens=tokens)
+    recipe, transcript_notes = with_transcripts(recipe, source, cache)
     locations = {file.name: file.location for files in shards for file in files}
     notes = notes_on_ignored(ignored - locations.keys(), FORMATS, COMPRESSED) + notes_on_splits(matches, training)
-    notes += notes_on_duplicates(locations.items(), COMPRESSED) + revisions.notes + passed_over
+    notes += notes_on_duplicates(locations.items(), COMPRESSED) + revisions.notes + passed_over + transcript_notes
     listing = Listing(shards, recipe, tokenizer_files, notes, revisions.commits)
     for file in () if tokens else listing.files:
         format_of(file, recipe.reading)

@@ -9,17 +9,20 @@ from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from headrace.errors import DataError, StaleRunError
+from headrace.job.memory import MEMORY
 from headrace_server.core.arrays import Array
 from headrace_server.core.columns import ABSENCES
 from headrace_server.core.digests import key_of
 from headrace_server.ingest.conversion import Converted, convert
-from headrace_server.ingest.files import SIZES, File
+from headrace_server.ingest.files import File
 from headrace_server.ingest.filters import matching
 from headrace_server.ingest.formats import format_of
 from headrace_server.ingest.formats.base import Piece
 from headrace_server.ingest.formats.streams import NOT_UTF8, READ_ERRORS
+from headrace_server.ingest.named_files import Versions, are_unchanged, versions_of_named
 from headrace_server.ingest.raw_batch import ColumnError, Findings, RawBatch, RowError, merge
 from headrace_server.ingest.recipe import Recipe
 from headrace_server.ingest.tokenizing import Encoder
@@ -34,6 +37,7 @@ Result = TypeVar("Result")
 class PreparedPiece(Findings):
     blocks: list[Block]  # none of them empty
     leanings: dict[str, int] = field(default_factory=dict)  # by how many a column's numbers outnumber its strings
+    versions: Versions = field(default_factory=dict)  # of the named files
 
 
 @dataclass(frozen=True)
@@ -47,18 +51,23 @@ class PieceTask:
     file: File
     recipe: Recipe
     piece: Piece = field(default_factory=Piece)
+    split_bytes: int = 0  # for smaller pieces than the recipe's. It is no part of the key, as any cut of a file will do
 
     @functools.cached_property
     def key(self) -> str:
         return key_of(self.file, self.recipe.key, self.piece)
 
-    def cached(self) -> PreparedPiece | None:
+    def stored(self) -> PreparedPiece | None:
         found = self.cache.load("pieces", self.key, PreparedPiece)
         return found if found and all_present(self.cache, found.blocks) else None
 
+    def cached(self) -> PreparedPiece | None:
+        """What is stored, unless a file that its rows name has changed."""
+        return found if (found := self.stored()) and are_unchanged(found.versions) else None
+
     def known_parts(self) -> list["PieceTask"] | None:
         """The tasks of a whole file, unless it must be scanned first."""
-        if self.file.size <= SIZES.piece_bytes // 4:
+        if self.file.size <= self.recipe.reading.piece_bytes // 4:
             return [self]
         if not (found := self.cache.load("splits", self.key, _Pieces)):
             return None
@@ -71,13 +80,18 @@ class PieceTask:
 def split_file(file_task: PieceTask) -> list[Piece]:
     """Scans a file for its pieces, and copies into the cache those that cannot be reached in it."""
     cache, file, recipe, pieces = file_task.cache, file_task.file, file_task.recipe, []
+    if file_task.split_bytes:
+        recipe = replace(recipe, reading=replace(recipe.reading, small_pieces=file_task.split_bytes))
     with cache.lock(key_of("split", file_task.key)):
         if (known := file_task.known_parts()) is not None:
             return [task.piece for task in known]
         with _explained(file):
             for piece, copy in format_of(file, recipe.reading).split(file, recipe):
-                pieces.append(piece)
-                if copy is not None and not (task := replace(file_task, piece=piece)).cached():
+                if copy is not None and file_task.split_bytes:
+                    pieces.append(replace(piece, copy_digest=xxhash.xxh3_128_hexdigest(copy)))
+                else:
+                    pieces.append(piece)
+                if copy is not None and not (task := replace(file_task, piece=pieces[-1])).cached():
                     packed = pa.compress(copy, "zstd", asbytes=True)
                     cache.save_bytes("spools", task.key, len(copy).to_bytes(8, "little") + packed)
         file.check_unchanged()
@@ -103,16 +117,18 @@ def convert_piece(task: PieceTask) -> PreparedPiece:
     vocabulary = task.recipe.vocabulary
     encoder = Encoder(task.cache, vocabulary) if vocabulary and task.recipe.tokenizes else None
     writer, findings, number_margins = BlockWriter(task.cache), list[Findings](), Counter[str]()
+    versions: Versions = {}
     with _explained(task.file):
-        for rows in filter(len, _read(task, findings)):
+        for rows in filter(len, _read(task, findings, versions)):
             converted, absences = _convert_valid_rows(task, rows, encoder, findings)
             writer.add(converted.columns, absences)
             findings.append(converted.findings)
             number_margins.update(converted.number_margins)
-    return PreparedPiece(writer.finish(), dict(number_margins), **vars(merge(findings)))
+    findings.append(Findings(named_files=key_of(versions) if versions else ""))
+    return PreparedPiece(writer.finish(), dict(number_margins), versions, **vars(merge(findings)))
 
 
-def _read(task: PieceTask, findings: list[Findings]) -> Iterator[RawBatch]:
+def _read(task: PieceTask, findings: list[Findings], versions: Versions) -> Iterator[RawBatch]:
     file, recipe, copy = task.file, task.recipe, None
     if not any(each.size for each in (file, *file.beside)):
         return
@@ -124,7 +140,14 @@ def _read(task: PieceTask, findings: list[Findings]) -> Iterator[RawBatch]:
         del packed
     for rows in format_of(file, recipe.reading).read(file, task.piece, recipe, copy):
         findings.append(rows.findings)
-        yield from transformed(rows, recipe.transform, file.name) if recipe.transform and len(rows) else [rows]
+        if recipe.transform and len(rows):
+            is_reused = not recipe.transform.target.startswith(MEMORY)
+            named, remarks = versions_of_named(rows, file) if is_reused else ({}, {})
+            versions |= {location: own for location, own in named.items() if location not in versions}
+            findings.append(Findings(remarks={} if recipe.media else remarks))
+            yield from transformed(rows, recipe.transform, file.name, recipe.skip_broken)
+        else:
+            yield rows
 
 
 def _convert_valid_rows(

@@ -5,7 +5,7 @@ import functools
 import json
 import reprlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +14,8 @@ import pyarrow as pa
 
 from headrace.job.memory import FEATURES
 from headrace_server.core.arrays import Array
+from headrace_server.core.digests import key_of
+from headrace_server.ingest.media.references import Place
 
 # One field's values: an Arrow array, or a list of what JSON holds.
 Values = Any
@@ -36,6 +38,7 @@ class Findings:
     repeated_headers: int = 0  # lines of tables that were passed over as they equal their header
     first_repeat: str = ""  # where, and the remedy
     is_corrected: bool = False  # the first release may have tokenized or masked these rows otherwise
+    named_files: str = ""  # a digest of the versions of the files that a transform may have opened
 
 
 def merge(parts: Sequence[Findings]) -> Findings:
@@ -50,6 +53,7 @@ def merge(parts: Sequence[Findings]) -> Findings:
         repeated_headers=sum(part.repeated_headers for part in parts),
         first_repeat=next((part.first_repeat for part in parts if part.first_repeat), ""),
         is_corrected=any(part.is_corrected for part in parts),
+        named_files=key_of(named) if (named := [part.named_files for part in parts if part.named_files]) else "",
     )
 
 
@@ -78,6 +82,9 @@ class RawBatch:
     incomplete: dict[int, str] = field(default_factory=dict)  # rows that lack a field, and are broken unless filtered
     is_filtered: bool = False  # the file's statistics show that no row meets `where`, so none was read
     class_names: dict[str, list[str]] = field(default_factory=dict)  # of the fields that are a `ClassLabel`
+    # Where in the file the bytes with this digest lie, for a format that can tell; and else what to say of a copy.
+    place_of: Callable[[str], Place | None] = dict[str, Place]().get
+    why_copied: str = ""
 
     def __len__(self) -> int:
         return len(self.places)
@@ -102,17 +109,25 @@ class RawBatch:
         return replace(self, fields=fields, places=self.places[positions], unread={})
 
     def get(self, name: str) -> Values | None:
-        """A field. `a.b` reaches into a struct, unless a field has just that name."""
+        """A field. `a.b` reaches into a struct and `a.0` into a list, unless a field has just that name."""
         if name in self.fields:
             return self.fields[name]
         outer, _, inner = name.rpartition(".")
         values = self.get(outer) if outer else None
         if isinstance(values, list):
-            return [value.get(inner) if isinstance(value, dict) else None for value in values]
+            return [_reach(value, inner) for value in values]
         values = values.storage if isinstance(values, pa.ExtensionArray) else values
         if isinstance(values, pa.StructArray) and (number := values.type.get_field_index(inner)) >= 0:
             return values.flatten()[number]
+        if inner.isdecimal() and isinstance(values, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+            return [_reach(value, inner) for value in values.to_pylist()]
         return None
+
+
+def _reach(value: Any, key: str) -> Any:
+    if isinstance(value, list):
+        return value[int(key)] if key.isdecimal() and len(key) < 10 and int(key) < len(value) else None
+    return value.get(key) if isinstance(value, dict) else None
 
 
 @functools.lru_cache(8)

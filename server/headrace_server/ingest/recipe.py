@@ -12,6 +12,9 @@ from headrace.job.columns import is_system_field
 from headrace.job.roles import IDS, LABELS, attention_mask_of, beside, is_ids
 from headrace.job.templates import fields_in
 from headrace_server.core.digests import key_of
+from headrace_server.ingest.files import SIZES
+from headrace_server.ingest.media import cuts
+from headrace_server.ingest.usual_fields import left_out_of_template, usually_needed
 
 # Raise this when the same file and settings would give other blocks than before.
 READER_VERSION = 2
@@ -44,6 +47,13 @@ class Transform:
 
 
 @dataclass(frozen=True)
+class WhisperRecipe:
+    fixed: dict[str, str]  # of `language` and `task`, those that all rows share
+    fields: dict[str, str]  # and those that each row has, with the fields that hold them
+    keeps_start: bool = False
+
+
+@dataclass(frozen=True)
 class TextRecipe:
     prefix: str = ""
     special_tokens: bool = True
@@ -53,6 +63,8 @@ class TextRecipe:
     accept: list[str] = field(default_factory=list)
     may_stay_open: bool = False  # the job itself says `eos: false`
     is_split: bool = False  # into words
+    whisper: WhisperRecipe | None = None
+    normalize: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,6 +93,16 @@ def stored_field(name: str) -> str:
 
 
 @dataclass(frozen=True)
+class MediaRecipe:
+    rate: int  # 0 for a `file`
+    duration: str | None = None
+    offset: str | None = None
+    prefix: str = ""  # of relative paths
+    is_cut: bool = False  # the rows may be Lhotse's cuts
+    is_divided: bool = False  # a long row is served in parts, so only those must fit in memory
+
+
+@dataclass(frozen=True)
 class ColumnRecipe:
     fields: list[str]
     dtype: str | None = None
@@ -89,6 +111,7 @@ class ColumnRecipe:
     chat: ChatRecipe | None = None
     template: TemplateRecipe | None = None  # makes the text or the chat
     words: str | None = None  # the column for each of whose words this one has a label
+    media: MediaRecipe | None = None
 
     @property
     def is_tokenized(self) -> bool:
@@ -97,6 +120,8 @@ class ColumnRecipe:
     @property
     def optional(self) -> list[str]:
         """The named fields that a row may lack: a system's prompt, the input to an instruction, and tools."""
+        if self.media:
+            return [name for name in (self.media.duration, self.media.offset) if name]
         tools = [self.chat.tools] if self.chat and self.chat.tools else []
         if self.template:
             needed = {stored_field(name) for name in self.template.fields if name not in self.template.optional}
@@ -127,6 +152,11 @@ class Reading:
     aligned: list[str] | None = None
     dot_is_stated: bool = False  # the job itself says that `decimal` is a dot
     header: int | None = None
+    small_pieces: int = 0  # their bytes, if rows are so slow to make that a usual piece would take too long
+
+    @property
+    def piece_bytes(self) -> int:
+        return min(self.small_pieces or SIZES.piece_bytes, SIZES.piece_bytes)
 
 
 @dataclass(frozen=True)
@@ -183,6 +213,15 @@ class Recipe:
         return any(column.is_tokenized for column in (self.columns or {}).values())
 
     @property
+    def media(self) -> dict[str, MediaRecipe]:
+        return {name: own.media for name, own in (self.columns or {}).items() if own.media}
+
+    @property
+    def named_fields(self) -> list[str]:
+        """As the job has them, so also those that reach into a list."""
+        return [name for own in (self.columns or {}).values() for name in (own.template or own).fields]
+
+    @property
     def is_costly(self) -> bool:
         """Whether converting rows takes much longer than reading them."""
         return self.tokenizes or self.transform is not None
@@ -193,13 +232,20 @@ class Recipe:
         if self.columns is None:
             return None
         columns = self.columns.values()
-        named = (name for own in columns for name in own.fields if name not in own.optional)
+        named = (
+            stored_field(name) if self.media else name
+            for own in columns
+            for name in own.fields
+            if name not in own.optional
+        )
         return list(dict.fromkeys([*named, *self.where]))
 
     @property
     def masks(self) -> list[str]:
         """Fields that, if the files have them, tell whether the named columns were padded before they were stored."""
-        plain = {name: own.fields[0] for name, own in (self.columns or {}).items() if not own.is_tokenized}
+        plain = {
+            name: own.fields[0] for name, own in (self.columns or {}).items() if not (own.is_tokenized or own.media)
+        }
         return [
             mask for name, stored in plain.items() if (mask := attention_mask_of(stored) or attention_mask_of(name))
         ]
@@ -222,14 +268,18 @@ class Recipe:
                 found |= dict.fromkeys(("loss_mask", "labels_mask"), remedy)
                 if self.columns and (labels := beside(name, LABELS)) not in self.columns:
                     found[labels] = "add it to `columns`, or give the ids `train_on: all`"
+            if own.media and own.media.rate and not (own.media.offset or own.media.is_cut):
+                found["offset"] = f"each file is served from its start, unless {name!r} has `offset: offset`"
+            if own.media and own.media.rate:
+                found["channel_selector"] = "a file's channels are averaged, so write the wanted one to its own file"
             if own.template:
-                found |= _left_out_of(own.template, bool(own.chat or (own.text and own.text.label_last)))
+                found |= left_out_of_template(own.template.turns, bool(own.chat or (own.text and own.text.label_last)))
             elif own.chat and own.chat.is_prompt:
                 found |= dict.fromkeys(
-                    _usually_needed(own.fields, True), "write `chat: {system: ..., user: ...}` with it"
+                    usually_needed(own.fields, True), "write `chat: {system: ..., user: ...}` with it"
                 )
             elif own.chat or (own.text and own.text.label_last):
-                found |= _usually_needed(own.fields, bool(own.chat))
+                found |= usually_needed(own.fields, bool(own.chat))
         named = {name for own in (self.columns or {}).values() for name in own.fields}
         return {name: remedy for name, remedy in found.items() if name not in named}
 
@@ -239,6 +289,8 @@ class Recipe:
         names = [*self.masks, *self.unused, *self.where]
         for name, own in (self.columns or {}).items():
             names += own.optional + self.loss_masks(name) + [*TOOLS, TEMPLATE_VARIABLES] * bool(own.chat)
+            names += own.text.whisper.fields.values() if own.text and own.text.whisper else []
+            names += cuts.FIELDS if own.media and own.media.is_cut else ()
             # A table may have a column called `a.1`, as pandas names the second `a`.
             names += own.template.fields if own.template else []
         return [name for name in dict.fromkeys(names) if name not in (self.needed or ())]
@@ -260,24 +312,3 @@ class Recipe:
     def for_blocks(self) -> "Recipe":
         """Without a tokenizer that only pads and decodes, which would keep equal blocks from being shared."""
         return self if self.tokenizes else replace(self, vocabulary=None)
-
-
-def _left_out_of(template: TemplateRecipe, is_dialogue: bool) -> dict[str, str]:
-    """Also a part that is one bare word, in case a field has that name."""
-    usual = _usually_needed(template.fields, is_chat=False) if is_dialogue else {}
-    bare = [part for parts in template.turns.values() for part in parts if re.fullmatch(r"\w+", part)]
-    return {name: f"write {{{name}}} in the template" for name in (*usual, *bare)}
-
-
-def _usually_needed(fields: list[str], is_chat: bool) -> dict[str, str]:
-    found = {"history": len(fields)} if len(fields) > 1 else {}
-    if not is_system_field(fields[0]):
-        found |= dict.fromkeys(("system", "system_prompt", "system_message"), 0)
-    if "instruction" in fields:
-        found |= dict.fromkeys(("input", "context"), len(fields) - 1)
-    return {
-        name: f"write `chat: [{', '.join([*fields[:at], name, *fields[at:]])}]`"
-        if is_chat and at < len(fields) < 3 and not is_system_field(fields[0])
-        else "join it to another field, as with a `template`"
-        for name, at in found.items()
-    }

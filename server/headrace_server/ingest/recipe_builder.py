@@ -8,10 +8,14 @@ from headrace.job import Column, Source
 from headrace.job.columns import ORIGINS, is_system_field
 from headrace.job.roles import ATTENTION_MASK, LABELS, TOKEN_TYPES, beside, is_ids
 from headrace.job.sources import LengthSum
+from headrace_server.ingest.media import audio
+from headrace_server.ingest.media.cuts import reads_cuts
+from headrace_server.ingest.media.references import STATED_LENGTH
 from headrace_server.ingest.recipe import (
     ChatRecipe,
     ColumnRecipe,
     Condition,
+    MediaRecipe,
     Reading,
     Recipe,
     TemplateRecipe,
@@ -29,6 +33,9 @@ def build_recipe(
     stated = source.columns or {}
     made = {each for name, column in stated.items() for each in _made_beside(name, column, stated, vocabulary)}
     columns = {name: _column(name, source, own, vocabulary, widest) for name, own in stated.items() if name not in made}
+    made_anyway = {beside(name, LABELS) for name, column in stated.items() if column.makes_labels}
+    if source.process and columns and isinstance(source.length, str) and source.length not in {*stated, *made_anyway}:
+        columns[STATED_LENGTH] = ColumnRecipe([source.length], "int64")
     reading = Reading(
         source.format,
         _encoding(source.encoding or "utf-8"),
@@ -40,7 +47,9 @@ def build_recipe(
         dot_is_stated=source.decimal == "." and "decimal" in source.model_fields_set,
         header=source.header,
     )
-    has_stored_ids = not columns or any(is_ids(name) and not own.is_tokenized for name, own in columns.items())
+    has_stored_ids = not columns or any(
+        is_ids(name) and not (own.is_tokenized or own.media) for name, own in columns.items()
+    )
     obeys = has_stored_ids and (source.loss or loss) == "causal" and not any(own.train_on for own in stated.values())
     where = {name: Condition(own.in_, own.not_ or [], own.min, own.max) for name, own in (source.where or {}).items()}
     skips = source.on_error == "skip"
@@ -61,6 +70,14 @@ def _made_beside(name: str, column: Column, stated: Mapping[str, Column], vocabu
 def _column(
     name: str, source: Source, column: Column, vocabulary: Vocabulary | None, widest: int | None
 ) -> ColumnRecipe:
+    if column.audio:
+        audio.check_libraries()
+        how = reads_cuts(column.audio), source.too_long in ("truncate", "split")
+        return ColumnRecipe(
+            [column.audio], media=MediaRecipe(column.rate, column.duration, column.offset, column.prefix, *how)
+        )
+    if column.file:
+        return ColumnRecipe([column.file], media=MediaRecipe(0, prefix=column.prefix))
     if not column.is_tokenized or vocabulary is None:
         return ColumnRecipe(
             [column.from_ or name], column.dtype, column.classes, words=column.per and source.words_of(name)

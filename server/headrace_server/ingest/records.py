@@ -25,6 +25,12 @@ class Listing:
     def files(self) -> list[File]:
         return [file for shard in self.shards for file in shard]
 
+    @property
+    def lacks_eos(self) -> bool:
+        """Whether it has flat token files in which nothing marks where a document ends."""
+        tokens = self.recipe.tokens
+        return tokens is not None and tokens.eos is None and not all(own.beside for own in self.files)
+
 
 @dataclass(frozen=True)
 class Contents(Findings):

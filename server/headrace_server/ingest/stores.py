@@ -7,6 +7,7 @@ import functools
 import os
 import re
 import stat
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
@@ -14,9 +15,12 @@ import pyarrow as pa
 from headrace.errors import AccessError, DataError, JobError
 from headrace.job import memory
 from headrace_server.ingest import hub
+from headrace_server.storage.s3 import access
 
 # Each read of an object is one request.
 READ_AHEAD_BYTES = 8 * 2**20
+# Their pauses double, and come to 13 seconds in all.
+S3_RETRIES = 9
 
 _URL = re.compile(r"([\w+.-]+)://([\w.-]+)(?:/(.*))?", re.DOTALL)
 
@@ -60,6 +64,11 @@ def store_of(location: str) -> Store:
     return STORES[location.partition("://")[0]] if is_url(location) else _Disk()
 
 
+def has_become_link(location: str) -> bool:
+    """Of a location that was resolved. Its end was never checked against the roots, so no error may tell of it."""
+    return not is_url(location) and os.path.realpath(location) != location
+
+
 def normalized_url(url: str) -> str:
     found = _URL.fullmatch(url)
     scheme = url.partition("://")[0].lower()
@@ -77,6 +86,14 @@ def normalized_url(url: str) -> str:
 
 class _Disk:
     def resolve(self, location: str) -> str:
+        # The kernel resolves a path that exists in a tenth of the time, which counts for each row of audio.
+        with contextlib.suppress(OSError, AttributeError):
+            descriptor = os.open(location, os.O_PATH)
+            try:
+                if (real := os.readlink(f"/proc/self/fd/{descriptor}")).startswith("/"):  # noqa: PTH115
+                    return real
+            finally:
+                os.close(descriptor)
         # At a loop of links `realpath` gives up, and leaves the links after it as they are.
         if (real := os.path.realpath(location)) != location and os.path.realpath(real) != real:
             raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
@@ -91,7 +108,7 @@ class _Disk:
     def entries(self, folder: str) -> dict[str, DirEntry]:
         with os.scandir(folder) as found:
             paths = ((each, self.resolve(each.path) if each.is_symlink() else each.path) for each in found)
-            return {each.name: DirEntry(path, each.is_dir()) for each, path in paths}
+            return {each.name: DirEntry(path, _may_be_folder(each)) for each, path in paths}
 
     def describe(self, location: str) -> tuple[int, str]:
         status = os.stat(location)  # noqa: PTH116
@@ -105,6 +122,14 @@ class _Disk:
         return pa.OSFile(location)
 
 
+def _may_be_folder(entry: os.DirEntry[str]) -> bool:
+    """Why a link cannot be followed is told only once its end is known to lie under the data roots."""
+    try:
+        return entry.is_dir()
+    except OSError:
+        return True
+
+
 class _ArrowStore(abc.ABC):
     @abc.abstractmethod
     def connect(self, bucket: str) -> Any:
@@ -114,15 +139,15 @@ class _ArrowStore(abc.ABC):
         return location
 
     def look_up(self, location: str) -> DirEntry | None:
-        system, path = self._reach(location)
-        kind = system.get_file_info(path).type.name
+        with self._reached(location) as (system, path):
+            kind = system.get_file_info(path).type.name
         return None if kind == "NotFound" else DirEntry(location, kind == "Directory")
 
     def entries(self, folder: str) -> dict[str, DirEntry]:
         from pyarrow.fs import FileSelector
 
-        system, path = self._reach(folder)
-        found = system.get_file_info(FileSelector(path))
+        with self._reached(folder) as (system, path):
+            found = system.get_file_info(FileSelector(path))
         return {each.base_name: DirEntry(f"{folder}/{each.base_name}", not each.is_file) for each in found}
 
     def describe(self, location: str) -> tuple[int, str]:
@@ -130,17 +155,22 @@ class _ArrowStore(abc.ABC):
         with self.open(location) as file:
             metadata = {key.lower(): value for key, value in file.metadata().items()}
             size, etag = file.size(), metadata.get("etag", b"").decode()
-        system, path = self._reach(location)
-        return size, etag or str(system.get_file_info(path).mtime_ns)
+        with self._reached(location) as (system, path):
+            return size, etag or str(system.get_file_info(path).mtime_ns)
 
     def open(self, location: str) -> pa.NativeFile:
-        system, path = self._reach(location)
-        return system.open_input_file(path)
+        with self._reached(location) as (system, path):
+            return system.open_input_file(path)
 
-    def _reach(self, url: str) -> tuple[Any, str]:
+    @contextlib.contextmanager
+    def _reached(self, url: str) -> Iterator[tuple[Any, str]]:
         path = url.partition("://")[2]
-        settings = tuple(sorted(item for item in os.environ.items() if item[0].startswith(("AWS_", "GOOGLE_"))))
-        return _connection(self, path.partition("/")[0], settings, os.getpid()), path
+        try:
+            yield _connection(self, path.partition("/")[0], access.settings(), os.getpid()), path
+        except OSError as error:
+            if not isinstance(error, FileNotFoundError):  # the region may be a guess, made during an outage
+                _connection.cache_clear()
+            raise
 
 
 @functools.lru_cache(64)
@@ -155,20 +185,31 @@ class _Gcs(_ArrowStore):
 
         return fs.GcsFileSystem()
 
+    def entries(self, folder: str) -> dict[str, DirEntry]:
+        """Arrow lists only the folders that have a marker object, which most lack. So all below is listed."""
+        from pyarrow.fs import FileSelector
+
+        with self._reached(folder) as (system, path):
+            found, is_folder = system.get_file_info(FileSelector(path, recursive=True)), dict[str, bool]()
+        for each in found:
+            name, below, _ = each.path.removeprefix(path).removeprefix("/").partition("/")
+            is_folder[name] = is_folder.get(name) or bool(below) or not each.is_file
+        return {name: DirEntry(f"{folder}/{name}", own) for name, own in is_folder.items() if name}
+
 
 class _S3(_ArrowStore):
     def connect(self, bucket: str) -> Any:
         from pyarrow import fs
 
-        endpoint = os.getenv("AWS_ENDPOINT_URL_S3") or os.getenv("AWS_ENDPOINT_URL")
-        # Only Amazon's own service is asked where a bucket is, and only if nobody said.
-        region = os.getenv("AWS_REGION") or os.getenv("AWS_DEFAULT_REGION")
+        endpoint, region = access.endpoint(), access.region_of(bucket)
         return fs.S3FileSystem(
             endpoint_override=endpoint,
-            region=region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket)),
+            region=region,
+            proxy_options=access.proxy_for(endpoint or f"https://{bucket}.s3.{region}.amazonaws.com"),
             connect_timeout=10,
             request_timeout=60,
-            retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=4),
+            # The standard strategy has a quota of retries, which Arrow never refills.
+            retry_strategy=fs.AwsDefaultS3RetryStrategy(max_attempts=S3_RETRIES),
         )
 
 

@@ -7,6 +7,8 @@ import numpy as np
 
 from headrace_server.core.arrays import Array, Floats, Ints
 from headrace_server.datasets.prepared import Amount, PreparedSource
+from headrace_server.inspection.changes import describe_changes
+from headrace_server.inspection.findings import plan_findings
 from headrace_server.inspection.lengths import (
     length_edges,
     random_useful_compute,
@@ -15,6 +17,7 @@ from headrace_server.inspection.lengths import (
 from headrace_server.inspection.likeness import describe_steps, suggest
 from headrace_server.inspection.options import DEFAULT_BUDGET, Budget, PlanOptions
 from headrace_server.inspection.sampling import amounts_of
+from headrace_server.inspection.schedules import describe_schedules
 from headrace_server.planning.limits import UNLIMITED, cost_of
 from headrace_server.planning.samples import sample_lengths
 from headrace_server.planning.schedule import Schedule
@@ -30,7 +33,7 @@ SIZE_POINTS, LR_POINTS, MIXTURE_POINTS = 150, 400, 60
 MIXTURE_ROUNDS = 16
 # Of any one source, however many there are.
 FEWEST_SAMPLED = 2**12
-SUMMED = "rows", "tokens", "targets", "slots", "largest", "useful", "paid"
+SUMMED = "rows", "tokens", "targets", "slots", "useful", "paid"
 
 Figures = dict[str, Any]
 
@@ -43,14 +46,20 @@ class _Sums:
         count = len(catalog.names)
         self.edges = _edges(stop, min(MIXTURE_POINTS, int(timeline.bounds[stop]) // catalog.parts // MIXTURE_ROUNDS))
         self.mixture = np.zeros((count, len(self.edges) - 1))
-        self.rounds = np.zeros(count, np.int64)
+        self.batches = np.zeros(count, np.int64)
+        self.room = 0  # the slots, if all batches were as large as their round's largest
+        self.first_steps, self.last_steps = np.full(count, stop), np.full(count, -1)
         self.by_source = {name: np.zeros(count, float if name in ("useful", "paid") else np.int64) for name in SUMMED}
         self.largest: tuple[int, int, int, Array] = -1, 0, 0, timeline.references[0]  # slots, step, part and round
         for references, steps in timeline.in_parts(0, stop, part_rounds):
+            catalog = schedule.phase_at(int(steps[0])).catalog  # a change of `ranks` changes what a round is
             records, sources = catalog.records(references), catalog.sources(references)
-            self.rounds += np.bincount(sources, minlength=count)
+            self.batches += np.bincount(sources, minlength=count) * catalog.width
+            np.minimum.at(self.first_steps, sources, steps)
+            np.maximum.at(self.last_steps, sources, steps)
+            self.room += int(catalog.round_maxima(records, "largest").sum(dtype=np.int64)) * catalog.width
             for name, sums in self.by_source.items():
-                values = catalog.round_maxima(records, name) if name in ("largest", "paid") else records[name]
+                values = catalog.round_maxima(records, name) if name == "paid" else records[name]
                 np.add.at(sums, sources, values.astype(sums.dtype))
             cells = sources * (len(self.edges) - 1) + self.edges.searchsorted(steps, "right") - 1
             self.mixture += np.bincount(cells, amounts_of(records, unit), self.mixture.size).reshape(count, -1)
@@ -77,8 +86,8 @@ def describe_run(run: Run, options: PlanOptions, budget: Budget = DEFAULT_BUDGET
     useful = sums.by_source["useful"].tolist()
     random_paid = sum(cost / (source["random_useful_compute"] or 1) for cost, source in zip(useful, sources) if cost)
     largest, ramped = _largest_batch(split, *sums.largest), timeline.steps["ramp"]
-    likeness = describe_steps(split.plan, stop, budget.sampled_rows)
-    return {
+    likeness, schedules = describe_steps(split.plan, stop, budget.sampled_rows), describe_schedules(schedule, stop)
+    plan = {
         "name": job.name,
         "fingerprint": run.record.fingerprint,
         "ranks": ranks,
@@ -87,13 +96,15 @@ def describe_run(run: Run, options: PlanOptions, budget: Budget = DEFAULT_BUDGET
         "described_steps": stop,
         "ramp": job.ramp and {"of": job.ramp.of, "first": int(ramped[0]), "last": int(ramped[stop - 1])},
         **{name: sums.total(name) for name in ("rows", "tokens", "targets", "slots")},
-        "batches": int(sums.rounds.sum()) * schedule.catalog.width,
+        "batches": int(sums.batches.sum()),
         "padding_share": 1 - _ratio(sums.total("tokens"), sums.total("slots")),
         "useful_compute": _ratio(sums.total("useful"), sums.total("paid")),
         "random_useful_compute": _ratio(sums.total("useful"), random_paid),
-        "balance": _ratio(sums.total("slots"), schedule.catalog.width * sums.total("largest")),
+        "balance": _ratio(sums.total("slots"), sums.room),
         **likeness,
-        "suggestions": list(suggest(job, split.plan, stop, samples, likeness)),
+        "suggestions": [] if run.written.changes else list(suggest(job, split.plan, stop, samples, likeness)),
+        "changes": describe_changes(schedule),
+        **schedules,
         "largest_batch": _with_all_sequences(split, largest, stop),
         "mix": job.mix.mode,
         "mix_unit": job.mix.unit,
@@ -101,19 +112,21 @@ def describe_run(run: Run, options: PlanOptions, budget: Budget = DEFAULT_BUDGET
         "eval": [_stored(name, own, 0) | {"steps": own.plan.length} for name, own in run.eval.items()],
         "cache_bytes": bytes_of(run.record.all_blocks),
         "length_edges": edges.tolist(),
-        "curves": _curves(schedule, stop, sums),
+        "curves": _curves(schedule, stop, sums, [own["step"] for own in schedules["marks"] if own["kind"] == "rate"]),
         "proposal": options.buckets and _propose(split, sums, samples, options.buckets, largest["slots"]),
     }
+    return plan | {"findings": plan_findings(run, plan, samples)}
 
 
 def _describe_source(split: Split, number: int, sums: _Sums, lengths: Ints, edges: Ints) -> Figures:
     source, catalog = split.datasets[number].source, split.schedule.catalog
     own = {name: sums.by_source[name][number].item() for name in SUMMED}
-    batches = int(sums.rounds[number]) * catalog.width
+    batches = int(sums.batches[number])
     rows_per_batch = max(1, round(own["rows"] / max(1, batches)))
     return _stored(catalog.names[number], split, number) | {
         "served_rows": own["rows"],
         "served_tokens": own["tokens"],
+        "served_steps": [int(sums.first_steps[number]), int(sums.last_steps[number])] if batches else None,
         "passes": own["rows"] / source.entry_count,
         "share": _ratio(sums.mixture[number].sum(), sums.mixture.sum()),
         "useful_compute": _ratio(own["useful"], own["paid"]) if batches else None,
@@ -165,14 +178,16 @@ def _largest_batch(split: Split, slots: int, step: int, part: int, reference: Ar
     return {"slots": slots, "rows": rows, "shape": shape, "source": source, "step": step, "rank": part + rank}
 
 
-def _curves(schedule: Schedule, stop: int, sums: _Sums) -> Figures:
+def _curves(schedule: Schedule, stop: int, sums: _Sums, turns: Sequence[int]) -> Figures:
     steps, edges = schedule.through(stop).steps[:stop], _edges(stop, SIZE_POINTS)
     firsts = edges[:-1]
     curves: Figures = {"steps": firsts.tolist()}
     for name in "rows", "tokens":
         curves[name] = (np.add.reduceat(steps[name], firsts) / np.diff(edges)).round(2).tolist()
-    # The last step is a point too, so that the curve ends where the run does.
-    lr_steps = np.unique(_edges(stop, LR_POINTS).clip(max=stop - 1)).tolist()
+        curves[f"fewest_{name}"] = np.minimum.reduceat(steps[name], firsts).tolist()
+        curves[f"most_{name}"] = np.maximum.reduceat(steps[name], firsts).tolist()
+    # The last step and those where the curve turns are points too, or a short warm-up would not show.
+    lr_steps = np.union1d(_edges(stop, LR_POINTS).clip(max=stop - 1), np.array(turns, int)).tolist()
     shares = sums.mixture / sums.mixture.sum(axis=0).clip(1)
     return curves | {
         "lr_steps": lr_steps,

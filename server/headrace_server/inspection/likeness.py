@@ -13,7 +13,7 @@ from headrace_server.planning.catalog import IndexedSource
 from headrace_server.planning.passes import Shard
 from headrace_server.planning.plan import Plan
 from headrace_server.planning.rounds import Rounds
-from headrace_server.runs.plan_warnings import settings_for_fair_steps
+from headrace_server.runs.plan_warnings import nested, settings_for_fair_steps
 
 Figures = dict[str, Any]
 
@@ -76,17 +76,16 @@ def suggest(job: Job, plan: Plan, stop: int, samples: Sequence[Ints], now: Figur
     variances = [name for name in now if name.endswith("_between_steps") and now[name] > FAIR_SHARE]
     if variances and not job.stratify:
         settings = {"stratify": True} | ({} if job.ramp else settings_for_fair_steps(job, plan.catalog))
-        trial = _trial(job, settings, plan, stop, samples)
+        trial = trial_of(job, nested(settings), plan, stop, samples)
         if trial and any(trial[name] < now[name] / 2 for name in variances):
-            yield trial
+            yield trial | {"key": "stratify"}
     if now["shapes"] > SUGGESTED_SHAPES and not job.batch.has_fixed_shapes:
-        yield from filter(None, [_trial(job, {"shapes": SUGGESTED_SHAPES}, plan, stop, samples)])
+        trial = trial_of(job, {"batch": {"shapes": SUGGESTED_SHAPES}}, plan, stop, samples)
+        yield from [trial | {"key": "shapes"}] if trial else []
 
 
-def _trial(job: Job, settings: dict[str, Any], plan: Plan, stop: int, samples: Sequence[Ints]) -> Figures | None:
+def trial_of(job: Job, settings: dict[str, Any], plan: Plan, stop: int, samples: Sequence[Ints]) -> Figures | None:
     """None if the job cannot take these settings. It plans one epoch, or as much of a weighted run."""
-    batch = {key: value for key, value in settings.items() if key not in Job.model_fields}
-    changes = {key: value for key, value in settings.items() if key not in batch} | ({"batch": batch} if batch else {})
     sources, stated = _sampled_sources(plan, samples), json.loads(job.to_json())
     tokens = plan.steps(0, stop)["tokens"]
     length: dict[str, Any] = {"epochs": 1, "steps": None, "tokens": None}
@@ -95,7 +94,7 @@ def _trial(job: Job, settings: dict[str, Any], plan: Plan, stop: int, samples: S
         steps = int(tokens.cumsum().searchsorted(wanted)) + 1
         length |= {"epochs": None} | ({"tokens": wanted} if job.tokens else {"steps": min(steps, stop)})
     try:
-        changed = Job.load(stated | changes | length | {"batch": stated.get("batch", {}) | batch})
+        changed = Job.load(with_settings(stated, settings) | length)
         trial = Plan(changed, plan.catalog.ranks, sources)
     except (JobError, DataError, LimitError):
         return None
@@ -105,11 +104,19 @@ def _trial(job: Job, settings: dict[str, Any], plan: Plan, stop: int, samples: S
     # Only as far as the trial goes, since a ramp may change the steps later.
     step_tokens = tokens[: min(len(timeline.steps), plan.schedule.epoch_at(0)[1] or stop)].mean()
     return describe_steps(trial, len(timeline.steps), sum(map(len, samples))) | {
-        "key": next(iter(settings)),
-        "settings": changes,
+        "settings": settings,
         "useful_compute": min(1.0, float(useful / paid)) if paid else 1.0,
         "steps_factor": float(max(1, step_tokens) / max(1, timeline.steps["tokens"].mean())),
     }
+
+
+def with_settings(keys: Figures, settings: Figures) -> Figures:
+    """A setting of None removes its key."""
+    changed = {
+        key: with_settings(keys[key], own) if isinstance(own, dict) and isinstance(keys.get(key), dict) else own
+        for key, own in settings.items()
+    }
+    return {key: own for key, own in (keys | changed).items() if own is not None or key not in settings}
 
 
 class _Lengths:

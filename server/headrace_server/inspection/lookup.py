@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import UsageError
+from headrace.job.values import MAX_STEPS
 from headrace_server.core.arrays import Ints, expand_ranges
+from headrace_server.inspection.changes import describe_changes
+from headrace_server.inspection.history import excluded_after, history_of
 from headrace_server.inspection.options import DEFAULT_BUDGET, SAMPLE_CHARS, Budget, RowsOptions
 from headrace_server.inspection.origins import RowDescriber, TextCounter
 from headrace_server.planning.passes import Entries
@@ -28,8 +31,19 @@ def look_up(run: Run, cache: Cache, options: RowsOptions, budget: Budget = DEFAU
         )
     head = {"name": run.job.name, "ranks": run.record.ranks, "eval": options.eval or None}
     if options.row is None:
-        return head | _rows_of_step(split, cache, first, options, budget)
-    return head | _steps_of_row(split, cache, options.source_in(run.job), options.row, options, budget)
+        answer = _rows_of_step(split.at(first), cache, first, options, budget)
+        return head | (answer if options.eval else _with_changes(answer, run))
+    return head | _steps_of_row(split, cache, options.source_in(run.job), options, budget)
+
+
+def _with_changes(answer: Answer, run: Run) -> Answer:
+    step, rows = answer["step"], answer["rows"]
+    excluded = {name: excluded_after(run.written, step, name) for name in {row["source"] for row in rows}}
+    for row in rows:
+        if start := excluded[row["source"]].get(row["id"]):
+            row["left_out"] = {"reason": "excluded", "step": start}
+    changes = [own for own in describe_changes(run.train.schedule) if own["step"] == step]
+    return answer | ({"changes": changes} if changes else {})
 
 
 def sample_rows(run: Run, cache: Cache, count: int) -> list[Answer]:
@@ -59,7 +73,7 @@ def _rows_of_step(split: Split, cache: Cache, step: int, options: RowsOptions, b
     for source, parts in by_source.items():
         entries = Entries.joined([own for _, _, own in parts])
         places = [{"batch": batch, "rank": rank} for batch, own, _ in parts for rank in own.tolist()]
-        per_round = split.plan.catalog.parts
+        per_round = split.schedule.phase_at(step).catalog.parts
         passes = earlier[[place["batch"] * per_round + place["rank"] % per_round for place in places]]
         described = RowDescriber(split, source, cache, budget, text).describe(entries, options.chars, passes)
         rows += [place | row for place, row in zip(places, described)]
@@ -74,25 +88,25 @@ def _rows_of_step(split: Split, cache: Cache, step: int, options: RowsOptions, b
     }
 
 
-def _steps_of_row(split: Split, cache: Cache, source: int, row: int, options: RowsOptions, budget: Budget) -> Answer:
-    describer = RowDescriber(split, source, cache, budget, TextCounter(budget.characters))
-    dataset = split.datasets[source]
-    is_joined = options.document and bool(dataset.source.rules.chunk)
-    described, entries, offsets = describer.document(row) if is_joined else describer.row(row, options.chars)
-    if entries is None:
-        return {"row": described, "steps": [], "searched": None, "next_step": None}
-    schedule, first = split.schedule, options.from_step
-    wanted = range(first, options.stop_after(first, schedule))
+def _steps_of_row(split: Split, cache: Cache, source: int, options: RowsOptions, budget: Budget) -> Answer:
+    text, schedule, first = TextCounter(budget.characters), split.schedule, options.from_step
+    history = history_of(split, source, options, lambda view: RowDescriber(view, source, cache, budget, text))
+    if (entries := history.entries) is None:
+        return {"row": history.described, "steps": [], "searched": None, "next_step": None}
+    wanted = range(first, min(options.stop_after(first, schedule), history.stop or MAX_STEPS))
     epochs = schedule.through(wanted.stop).steps["epoch"]
     deadline = time.monotonic() + budget.search_seconds
     search = Search(source, entries, wanted, options.limit, lambda: time.monotonic() > deadline, budget.part_rounds)
     found, stop = split.plan.find(search)
+    dataset = split.datasets[source]
+    is_joined = options.document and bool(dataset.source.rules.chunk)
     ids = dict(zip(entries.entries.tolist(), dataset.identify(entries.entries)[0].tolist()))
     steps = [
-        {"step": step, "epoch": int(epochs[step]), "batch": batch, "rank": rank, "offset": offsets[entry]}
+        {"step": step, "epoch": int(epochs[step]), "batch": batch, "rank": rank, "offset": history.offsets[entry]}
         | ({"chunk": ids[entry]} if is_joined else {})
         for step, batch, rank, entry in found
     ]
-    described |= {"pieces": len(entries.entries), "skipped": None}
+    described = history.described | ({"skipped_at": at} if (at := split.plan.find_skipped(search)) else {})
     following = None if stop == schedule.length else stop
-    return {"row": described, "steps": steps, "searched": [first, stop], "next_step": following}
+    answer = {"row": described, "steps": steps, "searched": [first, stop], "next_step": following}
+    return answer | ({"renumbered_at": stop} if stop == history.stop else {})

@@ -32,9 +32,16 @@ class Budget(NamedTuple):
 DEFAULT_BUDGET = Budget()
 
 
+class SavedState(BaseModel):
+    version: int = Field(ge=0, lt=2**32)
+    step: int = Field(ge=0, lt=2**63)
+    identity: str
+
+
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
+    state: SavedState | None = None  # of the run that is meant
     steps: int | None = Field(None, ge=1, le=MAX_STEPS)
 
     @classmethod
@@ -78,7 +85,7 @@ class RowsOptions(Options):
         mode, others = ("row", ("rank", "offset")) if self.step is None else ("step", ("from_step", "steps"))
         for name in self.model_fields_set.intersection(others):
             raise UsageError(f"--{name.replace('_', '-')} has no meaning with --{mode}; leave it out")
-        if self.rank is not None and self.rank >= ranks:
+        if self.rank is not None and self.rank >= (ranks := job.at(self.step).ranks or ranks):
             raise UsageError(f"rank {self.rank:,} is outside a world of {ranks:,}; ranks count from 0, and see --ranks")
         if self.eval and self.eval not in job.eval:
             raise UsageError(f"the job has no evaluation set {self.eval!r}; it has {list(job.eval)}")
@@ -87,7 +94,7 @@ class RowsOptions(Options):
 
     def source_in(self, job: Job) -> int:
         """The position of the row's source among those of its split."""
-        names = [self.eval] if self.eval else list(job.sources)
+        names = [self.eval] if self.eval else list(job.at().sources)
         if self.source in names or (self.source is None and len(names) == 1):
             return names.index(self.source or names[0])
         if self.source is None:

@@ -10,7 +10,9 @@ from headrace._wire.objects import TAGGED
 from headrace.errors import LimitError, UsageError
 from headrace_server.core.arrays import Array, Ints, offsets_of
 from headrace_server.core.columns import NULL_STRING, Column
+from headrace_server.datasets.revised import RevisedDataset
 from headrace_server.datasets.serving import transformed
+from headrace_server.ingest.media.references import HIDDEN
 from headrace_server.ingest.tokenizing import decoder_of
 from headrace_server.inspection.options import Budget
 from headrace_server.inspection.spans import ELLIPSIS, Decoder, label_columns, spans_of, trained_tokens
@@ -46,7 +48,7 @@ class RowDescriber:
         self._files, self._first_rows = self._source.listing.files, offsets_of(self._source.contents.file_rows)
         self._token_columns = [
             name
-            for name, own in self._source.types.items()
+            for name, own in self._source.kept_types.items()
             if own.kind == "list" and "int" in own.dtype and not own.features and self._roles[name].has_tokens
         ]
         self._labels = label_columns(self._source.rules, self._token_columns)
@@ -69,7 +71,10 @@ class RowDescriber:
     def samples(self, count: int, chars: int) -> list[dict[str, Any]]:
         """Entries from all over the source, as its files may differ."""
         entries = np.unique(np.linspace(0, self._source.entry_count - 1, count).astype(np.int64))
-        return self.describe(Entries(entries, *self._dataset.index.read(entries, np.ones_like(entries))), chars)
+        return self.describe(self._entries_at(entries), chars)
+
+    def has(self, row: int, is_document: bool) -> bool:
+        return bool(row < (self._first_rows[-1] if is_document else self._dataset.id_count))
 
     def row(self, row: int, chars: int) -> Found:
         if row >= (count := self._dataset.id_count):
@@ -79,7 +84,7 @@ class RowDescriber:
             reason, length = self._dataset.why_skipped(row)
             place = {} if length is None else self._places(np.array([row]))[0] | {"length": length}
             return {"source": self._name, "id": row, **place, "skipped": reason}, None, {}
-        found = Entries(entries, *self._dataset.index.read(entries[:1], np.array([len(entries)])))
+        found = self._entries_at(entries)
         whole = {"length": int(found.lengths.sum()), "targets": int(found.targets.sum())}
         offsets = dict(zip(entries.tolist(), self._dataset.identify(entries)[1].tolist()))
         return self.describe(found.at(slice(1)), chars)[0] | whole, found, offsets
@@ -90,13 +95,27 @@ class RowDescriber:
             raise UsageError(f"source {self._name!r} has no document {row:,}; it has {count:,}, counted from 0")
         ids, start, length = self._dataset.chunks_of(row)
         described = {"source": self._name, "id": row, **self._places(np.array([row]))[0], "length": length}
+        if ids and isinstance(self._dataset, RevisedDataset):
+            return self._changed_document(self._dataset, described)
         if not ids or not len(entries := self._dataset.entries_of(ids.start, len(ids))):
             return described | {"skipped": "no_target" if ids else self._dataset.why_empty(row)}, None, {}
         offsets = np.maximum(
             (self._dataset.identify(entries)[0] - ids.start) * (self._source.rules.chunk or 1) - start, 0
         )
-        found = Entries(entries, *self._dataset.index.read(entries[:1], np.array([len(entries)])))
-        return described, found, dict(zip(entries.tolist(), offsets.tolist()))
+        return described, self._entries_at(entries), dict(zip(entries.tolist(), offsets.tolist()))
+
+    def _changed_document(self, dataset: RevisedDataset, described: dict[str, Any]) -> Found:
+        """A change joins a pass's last tokens into chunks of its own, in which a document may lie anywhere."""
+        entries, reason = dataset.entries_holding(described["id"])
+        if not len(entries):
+            return described | {"skipped": reason or "no_target"}, None, {}
+        parts = dataset.documents(found := self._entries_at(entries))
+        own = np.flatnonzero(parts.rows == described["id"])[::-1]
+        offsets = dict(zip(np.repeat(entries, parts.counts)[own].tolist(), parts.offsets[own].tolist()))
+        return described | {"skipped": reason}, found, offsets
+
+    def _entries_at(self, entries: Ints) -> Entries:
+        return Entries(entries, *self._dataset.index.read(entries, np.ones_like(entries)))
 
     def _add_documents(self, into: list[dict[str, Any]], rows: Entries) -> None:
         size = max(1, self._budget.read_bytes // (self._source.rules.chunk or 1))
@@ -115,7 +134,7 @@ class RowDescriber:
 
     def _add_contents(self, into: list[dict[str, Any]], rows: Entries, passes: Ints, chars: int) -> None:
         decode = decoder_of(self._cache, self._source.listing.recipe) if self._labels else None
-        strings = [name for name, own in self._source.types.items() if own.kind == "string"]
+        strings = [name for name, own in self._source.kept_types.items() if own.kind == "string"]
         main = next(iter((decode and self._token_columns) or strings), None)
         size = self._dataset.row_size
         totals = offsets_of((size.per_row + size.per_token * rows.lengths).astype(np.int64))
@@ -125,6 +144,7 @@ class RowDescriber:
             shown = {
                 name: _previews(column, chars, decode if name in self._token_columns else None, self._text)
                 for name, column in columns.items()
+                if not name.startswith(HIDDEN)
             }
             # The text is shown as it is stored, with the targets that the feeder makes of it.
             served = transformed(self._source.rules, taken, self._seed, self._name, passes[start:stop]) | columns

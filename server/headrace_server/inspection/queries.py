@@ -5,11 +5,15 @@ from typing import Any
 
 from headrace.errors import UsageError
 from headrace.job import Job
+from headrace.version import PROTOCOL
 from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.core.findings import RunWarning, gravest_first
 from headrace_server.inspection.dry_run import describe_run
 from headrace_server.inspection.lookup import look_up, sample_rows
 from headrace_server.inspection.options import PlanOptions, RowsOptions
-from headrace_server.runs.requests import RunSpec, rank_spec_of
+from headrace_server.runs.identity import identity_of
+from headrace_server.runs.requests import RunSpec, rank_spec_of, run_spec_of
+from headrace_server.runs.resuming import check_state
 from headrace_server.runs.run import Run, check_steps
 from headrace_server.runs.warnings import warnings_for
 from headrace_server.storage.cache import Cache
@@ -35,14 +39,32 @@ class Query:
             )
         ranks = job.ranks or rank_spec_of(pb.Seat(world_size=request.ranks or 1)).devices
         options = (PlanOptions if request.question == "plan" else RowsOptions).read(request.options)
+        spec = RunSpec(job, ranks, alone=True)
+        if options.state:
+            state, seat = pb.State(**options.state.model_dump()), pb.Seat(world_size=1)
+            spec = run_spec_of(pb.OpenRequest(protocol=PROTOCOL, job=request.job, seat=seat, state=state, alone=True))
+            if request.ranks not in (0, spec.ranks):
+                raise UsageError(
+                    f"--ranks is {request.ranks:,}, but the state's run began with {spec.ranks:,}; leave it out"
+                )
         if isinstance(options, RowsOptions):
-            options.check(job, ranks)
-        return cls(RunSpec(job, ranks, alone=True), options)
+            options.check(job, spec.ranks)
+        return cls(spec, options)
 
     def answer(self, run: Run, cache: Cache) -> dict[str, Any]:
         assert self.options
+        warnings = []
+        if saved := self.options.state:
+            warnings = check_state(cache, run, identity_of(run), pb.State(**saved.model_dump()))
         if isinstance(self.options, RowsOptions):
             return look_up(run, cache, self.options)
         check_steps(run, run.record.ranks)
-        told = {"samples": sample_rows(run, cache, self.options.rows), "warnings": warnings_for(run)}
-        return describe_run(run, self.options) | told
+        warned, plan = (
+            [*(RunWarning("resume", own) for own in warnings), *warnings_for(run)],
+            describe_run(run, self.options),
+        )
+        return plan | {
+            "findings": gravest_first([*plan["findings"], *(own.as_finding() for own in warned)]),
+            "samples": sample_rows(run, cache, self.options.rows),
+            "warnings": [own.message for own in warned],
+        }

@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from headrace_server.core.counters import Counts, Histogram, Snapshot
-from headrace_server.monitoring.status import FeederStatus
+from headrace_server.monitoring.status import FeederStatus, LocalCacheStatus
 
 READ_STAGES = "queue", "frame", "send"
-ENDINGS = "died", "silent", "moved"
+ENDINGS = "died", "silent", "moved", "idle"
 RECENT_SAMPLES = 6
 # Trainers read in bursts, so a feeder's speed is taken over longer.
 RECENT_REPORTS = 30
+# Faults stay in the findings for so long.
+RECENT_SECONDS = 900
 OWN = "server"
 
 
@@ -46,11 +48,15 @@ class FeederStats:
 
     def __init__(self, own: Counts, clock: Callable[[], float]) -> None:
         self._own, self._clock = own, clock
+        self.wanted = 0  # the pool sets it
+        self.most: int | None = None  # the upper bound, if they scale
         self._lock = threading.Lock()
         self._feeders = {OWN: _Feeder("", "", os.getpid())}
         self._of_ended = Snapshot()
         self._endings = Counter(dict.fromkeys(ENDINGS, 0))
         self._samples: deque[dict[str, Histogram]] = deque([{}], maxlen=RECENT_SAMPLES)
+        self._earlier_totals: deque[tuple[float, Counter[str]]] = deque([(clock(), Counter())])
+        self._served_at = clock()  # when there last was a feeder, or none was wanted
 
     def start(self, name: str, node: str, address: str, pid: int) -> None:
         with self._lock:
@@ -72,11 +78,40 @@ class FeederStats:
         """To be called now and then. What is recent is measured between these calls."""
         self.report(OWN, self._own.snapshot())
         self._samples.append(self.total().latencies)
+        now, earlier = self._clock(), self._earlier_totals
+        if now - earlier[-1][0] >= RECENT_SECONDS / RECENT_REPORTS:
+            earlier.append((now, self._totals()))
+        while len(earlier) > 1 and now - earlier[0][0] > RECENT_SECONDS:
+            earlier.popleft()
+        if len(self) or not self.wanted:
+            self._served_at = now
+
+    def seconds_without(self) -> float:
+        return 0 if len(self) or not self.wanted else self._clock() - self._served_at
+
+    def recent_totals(self) -> Counter[str]:
+        return self._totals() - self._earlier_totals[0][1]
+
+    def local_cache(self) -> LocalCacheStatus:
+        if not (limit := self.highest("local_cache_limit_bytes")):
+            return {}
+        recent, held = self.recent_totals(), self.highest("local_cache_bytes")
+        hit, missed = recent["local_cache_hit_bytes"], recent["local_cache_miss_bytes"]
+        return {"bytes": held, "limit_bytes": limit, "hit_bytes": hit, "miss_bytes": missed}
+
+    def _totals(self) -> Counter[str]:
+        endings = self.endings()
+        return self.total().totals + Counter(restarts=endings["died"] + endings["silent"])
 
     def total(self) -> Snapshot:
         with self._lock:
             others = [self._of_ended, *(feeder.counts for name, feeder in self._feeders.items() if name != OWN)]
         return _sum([self._own.snapshot(), *others])
+
+    def highest(self, gauge: str) -> int:
+        """For what the feeders of one machine have in common, and so cannot be summed."""
+        with self._lock:
+            return max(feeder.counts.gauges[gauge] for feeder in self._feeders.values())
 
     def endings(self) -> dict[str, int]:
         with self._lock:

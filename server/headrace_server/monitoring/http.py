@@ -1,4 +1,4 @@
-"""The HTTP port. The two probes are open; all else names jobs and files, and needs the token if there is one."""
+"""The HTTP port. The two probes are open; all else names jobs and files, and needs a token if there are any."""
 
 import asyncio
 import base64
@@ -15,8 +15,9 @@ from urllib.parse import urlsplit
 import uvicorn
 
 from headrace_server.core.errors import logging_errors
-from headrace_server.core.settings import Token, bound, join_address
+from headrace_server.core.settings import bound, join_address
 from headrace_server.core.tasks import in_background
+from headrace_server.core.users import OPERATOR, User, Users
 from headrace_server.monitoring.metrics import exposition
 from headrace_server.monitoring.monitor import Monitor
 from headrace_server.pages import status_page
@@ -31,16 +32,24 @@ class Response(NamedTuple):
     headers: tuple[tuple[str, str], ...] = ()
 
 
-def _status_page(monitor: Monitor) -> Response:
-    html, policy = status_page(monitor.jobs(history=True))
+def _status_page(monitor: Monitor, viewer: User) -> Response:
+    html, policy = status_page(monitor.jobs(history=True, viewer=viewer))
     header = "Content-Security-Policy", f"{policy}; frame-ancestors 'none'"
     return Response(200, html, "text/html; charset=utf-8", (header,))
 
 
-ROUTES: dict[str, Callable[[Monitor], Response]] = {
+def _status(monitor: Monitor, viewer: User) -> Response:
+    return Response(200, json.dumps(monitor.jobs(history=True, viewer=viewer)), "application/json")
+
+
+def _metrics(monitor: Monitor, viewer: User) -> Response:
+    return Response(200, exposition(monitor, viewer), "text/plain; version=0.0.4; charset=utf-8")
+
+
+ROUTES: dict[str, Callable[[Monitor, User], Response]] = {
     "/": _status_page,
-    "/status.json": lambda monitor: Response(200, json.dumps(monitor.jobs(history=True)), "application/json"),
-    "/metrics": lambda monitor: Response(200, exposition(monitor), "text/plain; version=0.0.4; charset=utf-8"),
+    "/status.json": _status,
+    "/metrics": _metrics,
 }
 
 
@@ -82,7 +91,7 @@ class HttpServer(contextlib.AbstractContextManager["HttpServer"]):
     """
 
     def __init__(
-        self, listener: Listener, monitor: Monitor, tokens: Sequence[Token] | None, tls: ssl.SSLContext | None
+        self, listener: Listener, monitor: Monitor, tokens: Sequence[Users] | None, tls: ssl.SSLContext | None
     ) -> None:
         self._host, self._monitor, self._tokens, self.ready = listener.host, monitor, tokens, False
         self.url = f"{'https' if tls else 'http'}://{join_address(listener.host, listener.getsockname()[1])}"
@@ -122,15 +131,17 @@ class HttpServer(contextlib.AbstractContextManager["HttpServer"]):
             return Response(501, "use GET\n")
         if path in ("/healthz", "/readyz"):
             return Response(200, "ok\n") if path == "/healthz" or self.ready else Response(503, "not ready\n")
-        if self._tokens and not any(token.matches(_token_in(headers)) for token in self._tokens):
-            challenge = "WWW-Authenticate", 'Basic realm="Headrace"'
-            return Response(401, "give the token as a bearer token, or as any user's password\n", headers=(challenge,))
+        found = (users.find(_token_in(headers)) for users in self._tokens or ())
+        if not (viewer := next(filter(None, found), None) if self._tokens else OPERATOR):
+            # The page's own requests get no challenge, or the browser would hold each of them behind a dialog.
+            challenge = () if "x-requested-with" in headers else (("WWW-Authenticate", 'Basic realm="Headrace"'),)
+            return Response(401, "give the token as a bearer token, or as any user's password\n", headers=challenge)
         if self._tokens is not None and not self._tokens and not _is_named_locally(headers, self._host):
             return Response(403, "use localhost or an IP address, or start with --public-status\n")
         if path not in ROUTES:
             return Response(404, "no such page\n")
         with logging_errors(), contextlib.suppress(asyncio.CancelledError):  # a slow page holds up no other
-            return await asyncio.wrap_future(in_background(lambda: ROUTES[path](self._monitor)))
+            return await asyncio.wrap_future(in_background(lambda: ROUTES[path](self._monitor, viewer)))
         return Response(500, "monitoring failed; see the server's log\n")
 
 

@@ -4,8 +4,7 @@ Trainers report at different moments, so their last steps cannot be compared: at
 lockstep would seem ten steps apart. A trainer is instead compared, as it reports, with the furthest step that was
 reported before. Unless its report is held up on the way, it may truly be further behind than that, but never less.
 
-Ranks in lockstep are never more than a step apart. One that holds the others up between two steps is one step behind
-for a long time, or in many of its reports. One that is slow within a step cannot be seen from here.
+Ranks in lockstep are never more than a step apart, so `lateness.py` tells which of them is slow.
 """
 
 import bisect
@@ -14,19 +13,26 @@ from collections.abc import Container
 from typing import Any, NamedTuple
 
 from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.monitoring.lateness import NO_COLLECTIVES, Collectives
 
 BY_SOURCE = "tokens", "rows", "batches", "dummies", "slots"
 SECONDS = "wait_seconds", "active_seconds", "pad_seconds"
-TOTALS = *BY_SOURCE, *SECONDS, "received_bytes", "reconnects"
+COUNTS = "received_bytes", "reconnects", "broken_rows"
+TOTALS = *BY_SOURCE, *SECONDS, *COUNTS
 Totals = dict[str, float]
 MAX_SECONDS = 1e9
 # Recent figures are moving averages, in which the past decays by a factor of e in this time.
 DECAY_SECONDS = 10
+# The time that is left goes by a longer average, which takes in the pauses.
+LONG_DECAY_SECONDS = 600
+# A trainer that waits for this share of its time is starved.
+STARVED_SHARE = 0.05
 # With less recent time in a loop than this, the share of waiting decays to zero and does not stay where it was.
 MIN_ACTIVE_SECONDS = 0.25
 # A report counts for at most this long, so that one rare report does not make a rank habitually late.
 MAX_REPORT_SECONDS = 2
 MAX_STEP_TIMES = 1024
+MAX_ERROR_CHARACTERS = 100
 
 
 def seconds_or_zero(value: float) -> float:
@@ -46,7 +52,7 @@ class ReportedTotals:
         totals, by_source = zero_totals(), dict[str, dict[str, int]]()
         for name in SECONDS:
             totals[name] = self._increase(name, seconds_or_zero(getattr(report, name)))
-        for name in "received_bytes", "reconnects":
+        for name in COUNTS:
             totals[name] = self._increase(name, getattr(report, name))
         for received in report.received:
             if (key := (received.eval, received.source)) in known:
@@ -107,6 +113,12 @@ class TrainerRates(NamedTuple):
     lag: StepLag = StepLag()
     blocked: float = 0
     reconnects: int = 0
+    error: str = ""
+    steps_taken: int = 0
+    in_loop: bool = False
+    idle: float = 0  # since it last took a batch or began a collective
+    starved: float = 0  # for how long it has been
+    collectives: Collectives = NO_COLLECTIVES
     # Decaying sums
     seconds: float = 0
     active: float = 0
@@ -114,26 +126,47 @@ class TrainerRates(NamedTuple):
     behind: float = 0
     steps: float = 0
     tokens: float = 0
+    long_seconds: float = 0
+    long_steps: float = 0
 
-    def updated(self, increase: Totals, step: int, lag: StepLag, blocked: float, now: float) -> "TrainerRates":
+    def updated(
+        self, report: pb.ReportRequest, increase: Totals, step: int, lag: StepLag, now: float
+    ) -> "TrainerRates":
         elapsed = now - self.reported_at
-        kept = math.exp(-elapsed / DECAY_SECONDS)
-        return TrainerRates(
+        kept, long_kept = math.exp(-elapsed / DECAY_SECONDS), math.exp(-elapsed / LONG_DECAY_SECONDS)
+        # A step has at least one batch, so a seek is not taken for speed.
+        steps = int(min(max(0, step - self.step), increase["batches"]))
+        collectives = self.collectives.updated(report.collectives, now, elapsed)
+        has_moved = increase["batches"] or step != self.step or collectives.begun != self.collectives.begun
+        # Loading the model comes before the first batch, and would pass for a slow start.
+        has_begun = self.seconds or increase["batches"]
+        rates = TrainerRates(
             self.rank,
             self.host,
             step,
             now,
             lag,
-            blocked,
+            blocked=seconds_or_zero(report.waiting_for),
             reconnects=self.reconnects + int(increase["reconnects"]),
-            seconds=self.seconds * kept + elapsed,
+            error=report.error[:MAX_ERROR_CHARACTERS] if report.leaving else "",
+            steps_taken=self.steps_taken + steps,
+            in_loop=increase["active_seconds"] > 0,
+            idle=0 if has_moved else self.idle + elapsed,
+            collectives=collectives,
+            seconds=self.seconds * kept + elapsed if has_begun else 0,
             active=self.active * kept + increase["active_seconds"],
             waited=self.waited * kept + increase["wait_seconds"],
             behind=self.behind * kept + min(elapsed, MAX_REPORT_SECONDS) * (lag.steps > 0),
-            # A step has at least one batch, so a seek is not taken for speed.
-            steps=self.steps * kept + min(max(0, step - self.step), increase["batches"]),
+            steps=self.steps * kept + steps,
             tokens=self.tokens * kept + increase["tokens"],
+            long_seconds=self.long_seconds * long_kept + elapsed * bool(self.steps_taken or steps),
+            long_steps=self.long_steps * long_kept + steps,
         )
+        if rates.wait_share < STARVED_SHARE:
+            return rates
+        # One long wait keeps the share high for a while, so only reports that waited again add to the time.
+        waited_again = increase["wait_seconds"] >= STARVED_SHARE * increase["active_seconds"] > 0
+        return rates._replace(starved=self.starved + min(elapsed, MAX_REPORT_SECONDS) * waited_again)
 
     @property
     def wait_share(self) -> float:
@@ -143,6 +176,10 @@ class TrainerRates(NamedTuple):
     def behind_share(self) -> float:
         """Of its recent reports, those that found it behind. A few reports are not yet a habit."""
         return self.behind / max(self.seconds, DECAY_SECONDS)
+
+    @property
+    def usual_steps_per_second(self) -> float:
+        return self.long_steps / max(self.long_seconds, MIN_ACTIVE_SECONDS)
 
     def per_second(self, amount: float) -> float:
         return amount / max(self.seconds, MIN_ACTIVE_SECONDS)

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import NamedTuple
 
+COMMON_SCRIPTS = "parts.js", "update.js", "charts.js"
 DOCUMENT = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -42,11 +43,12 @@ def plan_report(plan: Mapping[str, object]) -> Document:
 
 
 def _document(own_script: str, data: Mapping[str, object], more_policy: str) -> Document:
-    style, *scripts = (
-        (resources.files(__name__) / name).read_text("utf-8")
-        for name in ("style.css", "parts.js", "charts.js", own_script)
-    )
-    script = "\n".join(scripts)
+    def read(*names: str) -> str:
+        return "\n".join(resources.files(__name__).joinpath(name).read_text("utf-8") for name in names)
+
+    style = read("uplot/uPlot.min.css", "style.css")
+    licence = f"/* uPlot, which draws the charts:\n\n{read('uplot/LICENSE')}\n*/"
+    script = f'"use strict";\n{licence}\n' + read("uplot/uPlot.iife.min.js", *COMMON_SCRIPTS, own_script)
     policy = f"default-src 'none'; img-src data:; style-src {_hash(style)}; script-src {_hash(script)}{more_policy}"
     embedded = json.dumps(data).replace("<", "\\u003c")  # or a name could end the element
     return Document(DOCUMENT.format(policy=policy, style=style, data=embedded, script=script), policy)

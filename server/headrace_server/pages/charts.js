@@ -1,102 +1,195 @@
-// Line and stacked charts in SVG, drawn at the size they are shown.
+// Charts, drawn by uPlot. The values at one place stand below each chart, where a mouse, a finger or the arrow keys
+// choose the place, and where no name can run off the screen.
 
-const MARGIN = { left: 46, right: 8, top: 8, bottom: 20 };
-const COLOURS = 8;
+const [HEIGHT, COLOURS, LISTED_SERIES] = [176, 12, 24];
+const FONT = "11px system-ui, sans-serif";
+const ROUND_STEPS = Array.from({ length: 22 }, (_, at) => [1, 2, 5].map((own) => Number(`${own}e${at - 6}`))).flat();
+const WHOLE_STEPS = ROUND_STEPS.filter((step) => step >= 1);
+const darkTheme = matchMedia("(prefers-color-scheme: dark)");
 
-function shape(tag, attributes, text = "") {
-  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  made.textContent = text;
-  return made;
-}
-
-function coloured(node, number) {
-  node.style.color = `var(--c${number % COLOURS})`;
-  return node;
-}
-
-const swatch = (number) => coloured(el("span.swatch"), number);
-
-function roundStep(span, count) {
-  const power = 10 ** Math.floor(Math.log10(span / count));
-  return power * [1, 2, 5, 10].find((factor) => factor * power * count >= span * 0.999);
-}
-
-function multiples(step, low, high) {
-  const first = Math.ceil(low / step - 1e-9);
-  return Array.from({ length: Math.floor(high / step + 1e-9) - first + 1 }, (_, number) => (first + number) * step);
-}
-
-function linearTicks(low, high, count) {
-  return multiples(Math.max(1, roundStep(high - low || 1, count)), low, high);
-}
-
-function logTicks(low, high, count) {
-  const powers = multiples(1, Math.log2(low), Math.log2(high));
-  return powers.filter((power) => power % Math.ceil(powers.length / count) === 0).map((power) => 2 ** power);
-}
-
-// `series` are {name, values}. With `held`, a value lasts from its x to the next, and `xs` has one more than it.
-function chart(title, xs, series, options) {
-  const plot = el("div.chart");
-  new ResizeObserver(() => plot.clientWidth && draw(plot, title, xs, series, options)).observe(plot);
-  const keys = series.length > 1 ? series.map(({ name }, number) => el("span.key", swatch(number), name)) : [];
-  return el("div.stack", el("div.head", el("h3", title), el("span.key", options.detail), keys), plot);
-}
-
-function draw(plot, title, xs, series, options) {
-  const { formatX = whole, formatY = short, ticksX = linearTicks, log, held, stacked, least = 0 } = options;
-  const [width, height] = [plot.clientWidth, plot.clientHeight];
-  const [left, right, floor] = [MARGIN.left, width - MARGIN.right, height - MARGIN.bottom];
-  const [low, high] = options.range ?? [xs[0], xs.at(-1)];
-  const highest = stacked ? 1 : Math.max(least, ...series.map(({ values }) => Math.max(...values))) || 1;
-  const stepY = stacked ? 0.25 : roundStep(highest, 4);
-  const top = Math.ceil(highest / stepY - 1e-9) * stepY;
-  const warp = log ? Math.log : Number;
-  const atX = (x) => left + ((warp(x) - warp(low)) / (warp(high) - warp(low) || 1)) * (right - left);
-  const atY = (y) => floor - (y / top) * (floor - MARGIN.top);
-  const points = (values) =>
-    values.flatMap((value, at) => (held ? [xs[at], xs[at + 1]] : [xs[at]]).map((x) => `${atX(x)},${atY(value)}`));
-
-  const svg = shape("svg", { width, height, role: "img", "aria-label": title });
-  for (const y of multiples(stepY, 0, top)) {
-    svg.append(shape("line", { class: "grid", x1: left, x2: right, y1: atY(y), y2: atY(y) }));
-    svg.append(shape("text", { x: left - 6, y: atY(y) + 4, "text-anchor": "end" }, formatY(y)));
-  }
-  for (const x of (log ? logTicks : ticksX)(low, high, Math.max(2, width / 80))) {
-    const anchor = atX(x) > right - 15 ? "end" : "middle";
-    svg.append(shape("text", { x: atX(x), y: height - 4, "text-anchor": anchor }, formatX(x)));
-  }
-  let below = series[0].values.map(() => 0);
-  series.forEach(({ values }, number) => {
-    const above = values.map((value, at) => value + below[at]);
-    const outline = [...points(above), ...points(below).reverse()].join(" ");
-    const layer = coloured(shape("g", {}), number);
-    layer.append(shape("polygon", { class: stacked ? "band" : "fill", points: outline }));
-    if (stacked) below = above;
-    else layer.append(shape("polyline", { class: "line", points: points(values).join(" ") }));
-    svg.append(layer);
-  });
-
-  const [cursor, tip] = [shape("line", { class: "cursor", y1: MARGIN.top, y2: floor }), el("div.tip")];
-  const middles = series[0].values.map((_, at) => (atX(xs[at]) + atX(xs[held ? at + 1 : at])) / 2);
-  const label = options.label ?? ((at) => formatX(xs[at]));
-  plot.onpointermove = ({ clientX }) => {
-    const distances = middles.map((x) => Math.abs(clientX - plot.getBoundingClientRect().left - x));
-    const at = distances.indexOf(Math.min(...distances));
-    if (at < 0) return;
-    for (const end of ["x1", "x2"]) cursor.setAttribute(end, middles[at]);
-    svg.append(cursor);
-    const lines = series.map(({ name, values }, number) =>
-      el("div", swatch(number), `${name}: ${formatY(values[at])}`),
-    );
-    tip.replaceChildren(el("b", label(at)), ...lines);
-    const onLeft = middles[at] > width / 2;
-    tip.style.left = onLeft ? "" : `${middles[at] + 10}px`;
-    tip.style.right = onLeft ? `${width - middles[at] + 10}px` : "";
-  };
-  plot.onpointerleave = () => (cursor.remove(), tip.replaceChildren());
-  plot.replaceChildren(svg, tip);
-}
-
+const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+const colour = (number) => (number < COLOURS ? themed(`c${number}`) : `hsl(${(number * 137.5 + 270) % 360} 50% 55%)`);
+const faded = (solid) => (solid.startsWith("#") ? `${solid}26` : solid.replace(")", " / 15%)"));
 const shareTick = (share) => `${precise(100 * share)}%`;
+
+// A chart's `spec` has:
+//   xs, series    Each series is {name, values}. With `held`, a value lasts to the next x, and `xs` has one more.
+//   stacked       The series are shares that add up to 1.
+//   spread        [lows, highs], drawn as a band around the only series.
+//   marks         Each is {step, text}, and is drawn as a dashed line.
+//   label, formatX, formatY, formatValue, stepsX, range, least, first
+class Chart extends HTMLElement {
+  connectedCallback() {
+    if (this.area) return;
+    this.cursor = el("div.cursor");
+    this.area = el("div.plot", { role: "slider", tabindex: 0, "aria-label": this.spec.title }, this.cursor);
+    this.append(this.area, (this.readout = el("div.readout")));
+    this.area.onpointerdown = this.area.onpointermove = ({ clientX, pointerType }) => {
+      this.hovered = pointerType === "mouse" ? clientX : null;
+      this.choose(this.xAt(clientX));
+    };
+    this.area.onpointerleave = ({ pointerType }) => {
+      this.hovered = null;
+      if (pointerType === "mouse" && document.activeElement !== this.area) this.choose(null);
+    };
+    this.area.onblur = () => this.choose(null);
+    this.area.onkeydown = (event) => this.press(event);
+    new ResizeObserver(() => this.draw()).observe(this.area);
+    this.draw();
+  }
+
+  connectedMoveCallback() {}
+
+  disconnectedCallback() {
+    queueMicrotask(() => this.isConnected || this.plot?.destroy()); // unless it was only moved
+  }
+
+  show(spec) {
+    this.spec = spec;
+    this.plot?.batch(() => this.plot.setData(plotData(spec)));
+    this.choose(this.hovered ? this.xAt(this.hovered) : this.chosen);
+  }
+
+  draw() {
+    const look = `${this.area.clientWidth} ${darkTheme.matches}`;
+    if (!this.area.clientWidth || look === this.look) return;
+    this.plot?.destroy();
+    this.look = look;
+    this.plot = new uPlot(plotOptions(this), plotData(this.spec), this.area);
+    queueMicrotask(() => this.choose(this.chosen)); // once uPlot has its scales
+  }
+
+  xAt(clientX) {
+    return this.plot.posToVal(clientX - this.plot.over.getBoundingClientRect().left, "x");
+  }
+
+  middle(at) {
+    const { xs, held } = this.spec;
+    return held ? (xs[at] + xs[at + 1]) / 2 : xs[at];
+  }
+
+  press(event) {
+    const count = this.spec.series[0].values.length;
+    const moves = { ArrowLeft: -1, ArrowDown: -1, ArrowRight: 1, ArrowUp: 1, Home: -count, End: count };
+    const move = { ...moves, PageDown: -10, PageUp: 10 }[event.key];
+    if (!move || !count || event.altKey || event.metaKey) return;
+    event.preventDefault();
+    this.hovered = null;
+    this.choose(this.middle(Math.max(0, Math.min(count - 1, this.at + move))));
+  }
+
+  choose(x = null) {
+    const { xs, held, series, first = 0, label } = this.spec;
+    const count = series[0].values.length;
+    if (!count || !this.plot) return updateChildren(this.readout, [el("b", "Nothing is measured yet.")]);
+    const passed = series[0].values.filter((_, at) => at && x >= (held ? xs[at] : (xs[at - 1] + xs[at]) / 2)).length;
+    [this.chosen, this.at] = [x, x === null ? first : passed];
+    this.cursor.hidden = x === null;
+    this.cursor.style.left = `${this.plot.over.offsetLeft + this.plot.valToPos(this.middle(this.at), "x")}px`;
+    updateChildren(this.readout, [el("b", label(this.at)), ...valuesAt(this.spec, this.at)]);
+    const text = [...this.readout.children].map((part) => part.textContent).join(", ");
+    const values = { min: 0, max: count - 1, now: this.at, text };
+    for (const [name, value] of Object.entries(values)) this.area.setAttribute(`aria-value${name}`, value);
+  }
+}
+customElements.define("headrace-chart", Chart);
+darkTheme.addEventListener("change", () => document.querySelectorAll("headrace-chart").forEach((chart) => chart.draw()));
+
+function chart(title, detail, spec) {
+  const made = Object.assign(new Chart(), { spec: { title, formatX: whole, formatY: short, marks: [], ...spec } });
+  return titled(title, detail, made);
+}
+
+// Of very many series, those that are largest here are listed.
+function valuesAt({ xs, series, spread, marks, formatY, formatValue = formatY }, at) {
+  const ranked = [...series].sort((one, other) => other.values[at] - one.values[at]);
+  const listed = new Set(ranked.slice(0, LISTED_SERIES));
+  const keys = series.map((own, number) => {
+    if (!listed.has(own)) return null;
+    const swatch = el("span.swatch");
+    swatch.style.color = colour(number);
+    return el("span.key", swatch, `${own.name}: ${formatValue(own.values[at])}`);
+  });
+  const [low, high] = spread?.map((values) => values[at]) ?? [];
+  return present([
+    keys,
+    series.length > listed.size && el("span.key", `and ${whole(series.length - listed.size)} with less`),
+    low !== high && el("span.key", `least ${whole(low)}, most ${whole(high)}`),
+    marks.filter(({ step }) => step >= xs[at] && step < (xs[at + 1] ?? Infinity)).map(({ text }) => el("i.key", text)),
+  ]);
+}
+
+// uPlot paints in order, so the top of a stack comes first.
+function plotData({ xs, series, held, stacked, spread = [] }) {
+  let sums = series[0].values.map(() => 0);
+  const lines = series.map(({ values }) => (stacked ? (sums = values.map((value, at) => value + sums[at])) : values));
+  return [xs, ...[...(stacked ? lines.reverse() : lines), ...spread].map((own) => (held ? [...own, own.at(-1)] : own))];
+}
+
+function plotOptions(chart) {
+  const { series, held, stacked, spread, least = 0, stepsX = WHOLE_STEPS } = chart.spec;
+  const common = { points: { show: false }, ...(held && { paths: uPlot.paths.stepped({ align: 1 }) }) };
+  const isFilled = series.length <= 2 && !spread;
+  const lines = series.map((_, number) =>
+    stacked
+      ? { ...common, width: 0, fill: colour(series.length - 1 - number) }
+      : { ...common, width: 1.8, stroke: colour(number), fill: isFilled ? faded(colour(number)) : undefined },
+  );
+  const axis = (format) => ({
+    ...{ font: FONT, stroke: themed("faint"), ticks: { show: false }, grid: { stroke: themed("line"), width: 1 } },
+    values: (_, ticks) => ticks.map(chart.spec[format]),
+  });
+  const top = (most) => (stacked ? 1 : uPlot.rangeNum(0, Math.max(least, most ?? 0) || 1, 0.05, true)[1]);
+  return {
+    ...{ width: chart.area.clientWidth, height: HEIGHT, padding: [16, 18, 0, 0] },
+    ...{ legend: { show: false }, cursor: { show: false } },
+    scales: {
+      x: { time: false, range: () => chart.spec.range ?? [chart.spec.xs[0], chart.spec.xs.at(-1)] },
+      y: { range: (_, __, most) => [0, top(most)] },
+    },
+    axes: [
+      { ...axis("formatX"), size: 26, gap: 9, space: chart.spec.spaceX ?? 40, incrs: stepsX, grid: { show: false } },
+      { ...axis("formatY"), size: 48, space: 24, incrs: ROUND_STEPS },
+    ],
+    series: [{}, ...lines, ...(spread ?? []).map(() => ({ ...common, width: 0, stroke: "transparent" }))],
+    bands: spread ? [{ series: [3, 2], fill: faded(colour(0)).replace(/26$/, "40") }] : [],
+    hooks: { draw: [(plot) => annotate(plot, chart.spec)] },
+  };
+}
+
+// Draws the marks, each with its text where that has room, and writes a stacked series' name where it has most.
+function annotate(plot, { xs, series, stacked, marks }) {
+  const [pen, ratio] = [plot.ctx, uPlot.pxRatio];
+  const [top, height] = [plot.bbox.top / ratio, plot.bbox.height / ratio];
+  const atX = (x) => plot.valToPos(x, "x", true) / ratio;
+  pen.save();
+  pen.scale(ratio, ratio);
+  Object.assign(pen, { font: FONT, textAlign: "left", textBaseline: "middle", lineWidth: 1, lineJoin: "round" });
+  pen.strokeStyle = pen.fillStyle = themed("faint");
+  pen.setLineDash([3, 3]);
+  let free = 0;
+  for (const { step, text, brief = text } of marks) {
+    pen.stroke(new Path2D(`M${Math.round(atX(step)) + 0.5} ${top - 3} v${height + 3}`));
+    const width = pen.measureText(brief).width;
+    const left = Math.max(0, Math.min(atX(step) - width / 2, plot.width - width));
+    if (left < free) continue;
+    pen.fillText(brief, left, top - 9);
+    free = left + width + 10;
+  }
+  pen.setLineDash([]);
+  Object.assign(pen, { textAlign: "center", lineWidth: 3, strokeStyle: themed("card"), fillStyle: themed("text") });
+  for (const { name, values } of stacked && series.length > 2 ? series : []) {
+    const first = values.findIndex((share) => share > 0.9);
+    const stop = [...values, 0].findIndex((share, at) => at > first && share <= 0.9);
+    const [left, right] = [atX(xs[first]), atX(xs[stop])];
+    if (first < 0 || right - left < 9) continue;
+    const text = name.length > 22 ? `${name.slice(0, 12)}…${name.slice(-9)}` : name;
+    pen.save();
+    pen.translate((left + right) / 2, top + height / 2);
+    if (pen.measureText(text).width > right - left) pen.rotate(-Math.PI / 2);
+    pen.strokeText(text, 0, 0);
+    pen.fillText(text, 0, 0);
+    pen.restore();
+  }
+  pen.restore();
+}

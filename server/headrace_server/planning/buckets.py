@@ -3,6 +3,7 @@
 What a window leaves in a bucket carries over to the next, so only the end of a pass has short rounds.
 """
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -56,6 +57,16 @@ def arrange_buckets(plan: Pass, window: int, arrivals: Callable[[int], Entries],
     grid = np.arange(len(buckets) * plan.ranks).reshape(-1, plan.ranks)[order]
     shapes = np.repeat(np.array(buckets, np.int64), plan.ranks)
     return Rounds.of(Entries.joined(parts), np.concatenate(sizes), grid, plan.limits, shapes)
+
+
+def carried_into(plan: Pass, window: int, arrivals: Callable[[int], Entries], bucket_counts: Ints) -> Ints:
+    """The entries of earlier windows that wait in their buckets, in ascending order."""
+    parts, arrivals = [np.zeros(0, np.int64)], functools.lru_cache(maxsize=4)(arrivals)
+    for bucket, (_, batch_rows) in enumerate(plan.limits.buckets):
+        before = bucket_counts[:window, bucket]
+        count = int(before.sum()) % (batch_rows * plan.ranks)
+        parts += [own.entries for own in _carried_rows(plan, bucket, count, arrivals, before)]
+    return np.sort(np.concatenate(parts))
 
 
 def _carried_rows(

@@ -1,13 +1,14 @@
 """Deals the steps of a schedule to a rank, at any world size."""
 
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace.job import Job
 from headrace_server.core.arrays import Array, Floats, Ints, expand_ranges, reduce_pieces
+from headrace_server.planning.catalog import PassCatalog
 from headrace_server.planning.passes import Entries
 from headrace_server.planning.redealing import redeal
 from headrace_server.planning.rounds import Rounds
@@ -49,6 +50,19 @@ class RankBatches:
     # which a tiny weighted source fills one round are one pass.
     passes: Callable[[int], Ints]
 
+    @classmethod
+    def joined(cls, parts: Sequence["RankBatches"]) -> "RankBatches":
+        if len(parts) == 1:
+            return parts[0]
+        names = [own.name for own in fields(cls) if own.name not in ("rows", "passes")]
+        sources = sorted({source for own in parts for source in own.rows})
+        having = {source: [own for own in parts if source in own.rows] for source in sources}
+        return cls(
+            **{name: np.concatenate([getattr(own, name) for own in parts]) for name in names},
+            rows={source: Entries.joined([own.rows[source] for own in having[source]]) for source in sources},
+            passes=lambda source: np.concatenate([own.passes(source) for own in having[source]]),
+        )
+
 
 class BatchGroup(NamedTuple):
     """Some of a rank's batches, all from the same rounds."""
@@ -73,10 +87,10 @@ class PlannedBatches(NamedTuple):
 
 
 class Dealer:
-    """`memoize` may keep windows and recut steps, which the other ranks need too."""
+    """Deals the steps of one catalog. `memoize` may keep windows and recut steps, which the other ranks need too."""
 
-    def __init__(self, schedule: Schedule, memoize: Memoize) -> None:
-        self.schedule, self._memoize = schedule, memoize
+    def __init__(self, schedule: Schedule, catalog: PassCatalog, memoize: Memoize) -> None:
+        self.schedule, self.catalog, self._memoize = schedule, catalog, memoize
         self._key = object()  # as a key, the dealer itself would keep its run alive
 
     def deal(self, first: int, stop: int, rank_spec: RankSpec) -> RankBatches:
@@ -98,7 +112,7 @@ class Dealer:
             pieces.setdefault(group.source, []).append((group, places))
             taken.setdefault(group.source, []).append(rows)
         tokens[dummies] = targets[dummies] = 0
-        weights = batch_weights(self.schedule, first, counts, sources, targets) * rank_spec.world_size
+        weights = batch_weights(self.schedule, self.catalog.job, first, counts, sources, targets) * rank_spec.world_size
         orders = {source: _batch_order([own.batches for own, _ in pieces[source]], sizes) for source in sorted(pieces)}
         by_source = {source: Entries.joined(taken[source]).at(order) for source, order in orders.items()}
 
@@ -113,7 +127,7 @@ class Dealer:
 
     def batches_of(self, step: int, rank: int | None = None) -> Iterator[PlannedBatches]:
         """A step as it is planned, for one rank or for all."""
-        catalog, references = self.schedule.catalog, self._references_of(step)
+        catalog, references = self.catalog, self._references_of(step)
         batches, parts = np.divmod(np.arange(len(references)), catalog.parts)
         width = catalog.width
         wanted = ~references["dummy"] & (rank is None or parts == rank // width)
@@ -123,7 +137,7 @@ class Dealer:
 
     def _batches(self, first: int, stop: int, rank_spec: RankSpec) -> tuple[Ints, list[BatchGroup], RankSpec]:
         """A rank's batches in each step, where they are, and which part of those rounds is this rank's."""
-        if rank_spec.devices != self.schedule.catalog.ranks:
+        if rank_spec.devices != self.catalog.ranks:
             return *self._recut(first, stop, rank_spec), rank_spec
         timeline = self.schedule.through(stop)
         return timeline.steps["rounds"][first:stop], list(self._planned(timeline.rounds_of(first, stop))), rank_spec
@@ -141,7 +155,7 @@ class Dealer:
         return [found[batch] for batch in range(len(found))]
 
     def _planned(self, references: Array) -> Iterator[BatchGroup]:
-        catalog = self.schedule.catalog
+        catalog = self.catalog
         records = catalog.records(references)
         windows = references["pass"].astype(np.int64) << 32 | records["window"]
         for window in dict.fromkeys(windows.tolist()):
@@ -151,7 +165,7 @@ class Dealer:
             yield BatchGroup(batches, source, rounds, records["position"][batches], own["earlier"], False, own["dummy"])
 
     def _window(self, number: int, window: int) -> Rounds:
-        catalog = self.schedule.catalog
+        catalog = self.catalog
         source, plan, _ = catalog.passes[number]
         key = catalog.indexed[source].key, plan, window
         rounds: Rounds = self._memoize(key, lambda: catalog.cut(number, window), _size_of)
@@ -169,7 +183,7 @@ class Dealer:
         return np.array(counts), groups
 
     def _recut_step(self, step: int, rank_spec: RankSpec) -> dict[int, tuple[Rounds, Array]]:
-        devices, infeed, catalog = rank_spec.devices, rank_spec.infeed, self.schedule.catalog
+        devices, infeed, catalog = rank_spec.devices, rank_spec.infeed, self.catalog
 
         def recut() -> dict[int, tuple[Rounds, Array]]:
             references = self._references_of(step)
@@ -190,7 +204,7 @@ class Dealer:
     def _recut_source(self, references: Array, devices: int, infeed: int) -> tuple[Rounds, Array]:
         """Also gives the earlier passes of each row."""
         located = self._located(references)
-        sort = self.schedule.catalog.passes[references["pass"][0]].plan.pool != 0
+        sort = self.catalog.passes[references["pass"][0]].plan.pool != 0
         rounds, origins = redeal([(own, position) for _, own, position in located], devices, infeed, sort)
         return rounds, references["earlier"][origins]
 
@@ -238,9 +252,9 @@ def normalization(job: Job) -> str:
     return job.normalize or ("source" if len(losses) > 1 else "step")
 
 
-def batch_weights(schedule: Schedule, first: int, counts: Ints, sources: Ints, targets: Ints) -> Floats:
+def batch_weights(schedule: Schedule, job: Job, first: int, counts: Ints, sources: Ints, targets: Ints) -> Floats:
     """Each batch's share of its step's loss, for steps from `first` on with `counts` batches each."""
-    job, stop = schedule.job, first + len(counts)
+    stop = first + len(counts)
     timeline = schedule.through(stop)
     steps, step_of_batch = timeline.steps[first:stop], np.repeat(np.arange(len(counts)), counts)
     kind = normalization(job)

@@ -1,14 +1,15 @@
 """A pass serves every row of a source once. This file says which rows fall in which of its windows."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from headrace_server.core.arrays import Array, Ints, offsets_of, round_up
+from headrace_server.core.arrays import Array, Ints, round_up
 from headrace_server.planning.limits import UNLIMITED, Limits
 from headrace_server.planning.randomness import Key, permutation
+from headrace_server.planning.ranges import Ranges, Selection
 
 WINDOW_ROWS = 2**18
 WINDOW_ROUNDS = 32
@@ -66,6 +67,19 @@ class Pass:
     # With `stratify`, the job's ranks. Each of the pass's rounds is then a single batch, of which a mixer makes whole
     # rounds, and `ranks` only says what their number is a multiple of.
     stratified: int = 0
+    selection: Selection | None = None  # the entries, if they are not the shard's own stretch of the index
+    revision: str = ""  # names the index, once a change has added entries to it
+
+    @property
+    def settings(self) -> "Pass":
+        """Equal for passes that would cut the same entries alike."""
+        return replace(self, shard=Shard(0, 0, 0), repeat=None, selection=None, revision="")
+
+    def over(self, left: Selection) -> "Pass":
+        """The same for only these entries. Their tokens just size the windows, so an estimate will do."""
+        rows = left.entries.count
+        shard = Shard(0, rows, self.shard.tokens * rows // self.shard.rows)
+        return replace(self, shard=shard, repeat=None, selection=left)
 
     @property
     def rows_per_batch(self) -> int:
@@ -94,16 +108,18 @@ class Pass:
         """The starts and sizes of a window's ranges of entries."""
         start = window * self.window_rows
         stop = self.shard.rows if window == self.windows - 1 else start + self.window_rows
-        if self.windows == 1 or not self.shuffle:
-            return np.array([self.shard.first + start]), np.array([stop - start])
-        starts, bounds = _shuffled_spans(self.key, self.shard.rows, max(1, self.window_rows // WINDOW_SPANS))
-        first, last = int(bounds.searchsorted(start, "right")) - 1, int(bounds.searchsorted(stop))
-        clipped = np.clip(bounds[first : last + 1], start, stop)
-        return self.shard.first + starts[first:last] + clipped[:-1] - bounds[first:last], np.diff(clipped)
+        entries = self.between(start, stop)
+        return entries.starts, entries.sizes
+
+    def between(self, start: int, stop: int) -> Ranges:
+        """The entries at these places of the sequence that the windows divide."""
+        places = Ranges.span(start, stop - start)
+        if self.windows > 1 and self.shuffle and not (self.selection and self.selection.is_shuffled):
+            places = _shuffled_spans(self.key, self.shard.rows, max(1, self.window_rows // WINDOW_SPANS)).at(places)
+        return self.selection.entries.at(places) if self.selection else places.shifted(self.shard.first)
 
 
 @functools.lru_cache(maxsize=8)
-def _shuffled_spans(key: Key, rows: int, span: int) -> tuple[Ints, Ints]:
-    """Where each span starts in the shard, and its bounds in the shuffled sequence."""
+def _shuffled_spans(key: Key, rows: int, span: int) -> Ranges:
     starts = permutation((*key, "spans"), -(-rows // span)) * span
-    return starts, offsets_of(np.minimum(span, rows - starts))
+    return Ranges(starts, np.minimum(span, rows - starts))

@@ -2,20 +2,20 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from headrace.job import Job
 from headrace_server.core.arrays import Array
-from headrace_server.planning.catalog import IndexedSource, PassCatalog
-from headrace_server.planning.dealing import Dealer, Memoize
+from headrace_server.planning.catalog import IndexedSource, Keep, PassCatalog, Passes
+from headrace_server.planning.dealing import Dealer, Memoize, PlannedBatches, RankBatches, RankSpec
 from headrace_server.planning.limits import UNLIMITED, Limits
 from headrace_server.planning.mixers import MIXERS, STRATIFIED_MIXERS, Mixer
 from headrace_server.planning.passes import WINDOW_ROWS, Pass
+from headrace_server.planning.phases import Changes, Revise
 from headrace_server.planning.ramps import accumulation
 from headrace_server.planning.schedule import Schedule
-from headrace_server.planning.search import find_servings
-from headrace_server.planning.shapes import with_shapes
+from headrace_server.planning.search import find_servings, find_skipped
 from headrace_server.planning.stratified import StratifiedCatalog, StratifiedDealer
 from headrace_server.planning.summary import PassSummary, Summarizer, summarize_pass
 
@@ -25,7 +25,9 @@ STRATIFIED = StratifiedCatalog, STRATIFIED_MIXERS, StratifiedDealer
 
 
 class Plan:
-    """The first version of the order. `summarizer` and `memoize` only save time, and change no step."""
+    """The current version of the order. `summarizer`, `memoize` and `keep` only save time, and change no step."""
+
+    keeps_share = False
 
     def __init__(
         self,
@@ -36,21 +38,33 @@ class Plan:
         memoize: Memoize = lambda key, make, size_of: make(),
         smallest_window: int = WINDOW_ROWS,
         eval_longest: Mapping[str, int] | None = None,
+        keep: Keep = lambda key, make: make(),
+        revise: Revise = lambda number, rests: {},
     ) -> None:
+        """`sources` has those that changes add too, each as it begins."""
+
         def summarize_here(plans: Sequence[Pass]) -> list[PassSummary]:
             return [summarize_pass(plan, sources[plan.source].index) for plan in plans]
 
-        self.job = job = with_shapes(job, ranks, sources, eval_longest or {})
         catalog_type, mixers, dealer_type = STRATIFIED if job.stratify else GROUPED
-        mixer = mixers[job.mix.mode]
-        self.catalog = catalog_type(
-            job, ranks, sources, summarizer or summarize_here, mixer.has_epochs, smallest_window
-        )
-        self.schedule = Schedule(self.catalog, mixer)
-        self.length = self.schedule.length  # None if the run is endless
-        dealer = dealer_type(self.schedule, memoize)
-        self.deal, self.batches_of = dealer.deal, dealer.batches_of
-        self.find = functools.partial(find_servings, self.schedule)
+        mixer, changes = mixers[job.mix.mode], Changes(job, sources, eval_longest or {}, revise)
+        shared = Passes(summarizer or summarize_here, keep, mixer.has_epochs, smallest_window)
+        first = catalog_type(changes.first_job(ranks), ranks, sources, shared)
+        first.keeps_share = self.keeps_share
+        self.schedule = schedule = Schedule(first, mixer, changes)
+        self.catalog, self.job = schedule.catalog, schedule.job  # after the last change, and so with all sources
+        self.length = schedule.length  # None if the run is endless
+        self._dealers = {own.catalog: dealer_type(schedule, own.catalog, memoize) for own in schedule.phases}
+        self.find = functools.partial(find_servings, schedule)
+        self.find_skipped = functools.partial(find_skipped, schedule)
+
+    def deal(self, first: int, stop: int, rank_spec: RankSpec) -> RankBatches:
+        parts = self.schedule.in_phases(first, stop)
+        return RankBatches.joined([self._dealers[own.catalog].deal(start, end, rank_spec) for own, start, end in parts])
+
+    def batches_of(self, step: int, rank: int | None = None) -> Iterator[PlannedBatches]:
+        """A step as it is planned, for one rank or for all."""
+        return self._dealers[self.schedule.phase_at(step).catalog].batches_of(step, rank)
 
     def steps(self, first: int, stop: int) -> Array:
         """The STEP record of each."""
@@ -62,12 +76,18 @@ class Plan:
 
     @functools.cached_property
     def _step_bound(self) -> float:
-        return bound_from_settings(self.catalog, self.schedule.mixer)
+        return max(bound_from_settings(catalog, self.schedule.mixer) for catalog in self._dealers)
 
     @functools.cached_property
     def _largest_step(self) -> float:
         planned = float(self.schedule.through(1).steps["bytes"].max())
         return planned if self.length else max(planned, largest_possible_step(self.catalog, self.schedule.mixer))
+
+
+class FirstPlan(Plan):
+    """The first version. It differs only where a ramp or a curriculum recuts a pass that spans two epochs."""
+
+    keeps_share = True
 
 
 def bound_from_settings(catalog: PassCatalog, mixer: Mixer) -> float:

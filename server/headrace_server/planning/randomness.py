@@ -1,23 +1,22 @@
 """Random orders that never change between machines or NumPy versions.
 
 Only PCG64's raw stream is used: NumPy promises to keep that, and not what `Generator` makes of it.
-Every sort is stable, so it has one right answer. They go by 16-bit digits, for which NumPy has a radix sort that is
-several times quicker than its sort of 64-bit keys.
+Every sort is stable, so it has one right answer. Each value is joined with its place into one number, as NumPy sorts
+those with vector instructions and in memory order, which is quicker than having it find the places.
 """
 
 import hashlib
 import json
-from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace_server.core.arrays import Array, Ints, offsets_of
+from headrace_server.core.arrays import Array, Ints
 
 Key = tuple[int | str, ...]
 Digits = NDArray[np.uint16]
 DIGIT_BITS = 16
-BAND_ROWS = 2**18
+PART_ROWS = 2**15  # few enough to stay in the processor's cache
 
 
 def random_digits(key: Key, count: int) -> Digits:
@@ -26,37 +25,33 @@ def random_digits(key: Key, count: int) -> Digits:
     return words.astype("<u8", copy=False).view("<u2")[:count]
 
 
-def permutation(key: Key, count: int, band_rows: int = BAND_ROWS) -> Ints:
-    return _order_by(list(random_digits(key, 2 * count).reshape(2, count)), band_rows)
+def permutation(key: Key, count: int) -> Ints:
+    low, high = random_digits(key, 2 * count).reshape(2, count)
+    return _order_by(high, low)
 
 
-def ascending(values: Array, ties: Key | None, band_rows: int = BAND_ROWS) -> Ints:
+def ascending(values: Array, ties: Key | None) -> Ints:
     """The order that sorts values of 0 or more. Equal values come at random, or stay in place without a key."""
-    shifts = range(DIGIT_BITS, int(values.max(initial=0)).bit_length(), DIGIT_BITS)
-    digits = [values.astype(np.uint16), *((values >> shift).astype(np.uint16) for shift in shifts)]
-    return _order_by(digits if ties is None else [random_digits(ties, len(values)), *digits], band_rows)
+    return _order_by(values, None if ties is None else random_digits(ties, len(values)))
 
 
 def descending(values: Array, ties: Key | None) -> Ints:
     return ascending(values.max(initial=0) - values, ties)
 
 
-def _order_by(digits: Sequence[Digits], band_rows: int) -> Ints:
-    """The least significant digit comes first."""
-    if (count := len(digits[-1])) < 4 * band_rows:
-        return _radix_order(digits)
-    # Split into bands by the leading digit, each of which is then sorted within the processor's cache.
-    counts = np.bincount(digits[-1])
-    band_of = (offsets_of(counts)[:-1] * min(256, count // band_rows) // count).astype(np.uint8)
-    order = band_of[digits[-1]].argsort(kind="stable")
-    for band in np.split(order, np.cumsum(np.bincount(band_of, counts), dtype=np.int64)[:-1]):
-        band[:] = band.take(_radix_order([digit.take(band) for digit in digits]))
-    return order
-
-
-def _radix_order(digits: Sequence[Digits]) -> Ints:
-    first, *others = digits
-    order = first.argsort(kind="stable")
-    for digit in others:
-        order = order.take(digit.take(order).argsort(kind="stable"))
-    return order
+def _order_by(values: Array, ties: Digits | None) -> Ints:
+    place_bits, tie_bits = len(values).bit_length(), 0 if ties is None else DIGIT_BITS
+    if int(values.max(initial=0)).bit_length() + tie_bits + place_bits > 63:
+        return np.lexsort([values] if ties is None else [ties, values])
+    keys = np.empty(len(values), np.int64)
+    for start in range(0, len(keys), PART_ROWS):
+        part = keys[start : (stop := start + PART_ROWS)]
+        part[:] = values[start:stop]
+        if ties is not None:
+            part <<= tie_bits
+            part |= ties[start:stop]
+        part <<= place_bits
+        part |= np.arange(start, start + len(part))
+    keys.sort()
+    keys &= (1 << place_bits) - 1
+    return keys

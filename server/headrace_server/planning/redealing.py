@@ -33,7 +33,7 @@ def _recut(planned: list[tuple[Rounds, int]], devices: int, infeed: int, sort: b
         buckets = np.concatenate([rounds.buckets[at] for rounds, at in members if rounds.buckets is not None])
         return _deal_whole(rows, sizes[filled], buckets[filled], limits, devices, infeed), slice(None)
     if sort:
-        order, recut = cut_sorted(rows.lengths, limits, devices, None)
+        order, recut, _ = cut_sorted(rows.lengths, limits, devices, None)
     else:
         order, recut = np.arange(len(rows.lengths)), cut_greedily(rows.lengths, limits)
     # Cutting is greedy, so on rare rows it needs more rounds than the planned batches would.

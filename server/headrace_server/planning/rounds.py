@@ -37,8 +37,8 @@ class Rounds:
 
 
 def arrange(plan: Pass, rows: Entries, key: Key) -> Rounds:
-    order, sizes = cut_rows(plan, rows.lengths, key)
-    rows = rows.at(order)
+    order, sizes, lengths = cut_rows(plan, rows.lengths, key)
+    rows = Entries(rows.entries.take(order), lengths, rows.targets.take(order))
     sizes, short = spread_tail(rows.lengths, sizes, plan.limits, plan.ranks)
     batches = np.arange(len(sizes))
     grid = batches.reshape(-1, plan.ranks)
@@ -51,27 +51,32 @@ def arrange(plan: Pass, rows: Entries, key: Key) -> Rounds:
     return Rounds.of(rows, sizes, grid, plan.limits, short=short)
 
 
-def cut_rows(plan: Pass, lengths: Array, key: Key) -> tuple[Ints, Ints]:
-    """The order of the rows, and the sizes of the batches cut from it."""
+def cut_rows(plan: Pass, lengths: Array, key: Key) -> tuple[Ints, Ints, Array]:
+    """The order of the rows, the sizes of the batches cut from it, and the lengths in that order."""
     ties = (*key, "rows") if plan.shuffle else None
     if plan.curriculum:
-        order = ascending(lengths, ties)
-        return order, cut_greedily(lengths[order], plan.limits)
+        return _cut_in_order(lengths, ascending(lengths, ties), plan.limits)
     if plan.pool is None:
         return cut_sorted(lengths, plan.limits, plan.ranks, ties)
     order = permutation(ties, len(lengths)) if ties else np.arange(len(lengths))
     if plan.pool == 0:
-        return order, cut_greedily(lengths[order], plan.limits)
-    pooled, sizes = _cut_pools(lengths[order], plan.limits, plan.pool)
-    return order[pooled], sizes
+        return _cut_in_order(lengths, order, plan.limits)
+    pooled, sizes, lengths = _cut_pools(lengths[order], plan.limits, plan.pool)
+    return order[pooled], sizes, lengths
 
 
-def cut_sorted(lengths: Array, limits: Limits, ranks: int, ties: Key | None) -> tuple[Ints, Ints]:
+def _cut_in_order(lengths: Array, order: Ints, limits: Limits) -> tuple[Ints, Ints, Array]:
+    lengths = lengths.take(order)
+    return order, cut_greedily(lengths, limits), lengths
+
+
+def cut_sorted(lengths: Array, limits: Limits, ranks: int, ties: Key | None) -> tuple[Ints, Ints, Array]:
     order = descending(lengths, ties)
+    lengths = longest_first(lengths, order)
     if not limits.packed:
-        return order, cut_greedily(longest_first(lengths, order), limits)
-    packed, sizes = pack(longest_first(lengths, order), limits, ranks)
-    return order.take(packed), sizes
+        return order, cut_greedily(lengths, limits), lengths
+    packed, sizes = pack(lengths, limits, ranks)
+    return order.take(packed), sizes, lengths.take(packed)
 
 
 def longest_first(lengths: Array, order: Ints) -> Array:
@@ -81,18 +86,17 @@ def longest_first(lengths: Array, order: Ints) -> Array:
     return np.repeat(np.arange(longest, -1, -1, dtype=lengths.dtype), np.bincount(lengths)[::-1])
 
 
-def _cut_pools(lengths: Array, limits: Limits, pool: int) -> tuple[Ints, Ints]:
+def _cut_pools(lengths: Array, limits: Limits, pool: int) -> tuple[Ints, Ints, Array]:
     """Sorts and cuts each run of rows that would fill `pool` batches."""
     most_rows = pool * limits.full_rows if limits.max_rows else UNLIMITED
     if limits.fix_row_count(lengths):
         # Such pools end where batches do, so all can be cut at once.
         by_length = descending(lengths, None)
-        order = by_length[ascending(by_length // most_rows, None)]
-        return order, cut_greedily(lengths[order], limits)
+        return _cut_in_order(lengths, by_length[ascending(by_length // most_rows, None)], limits)
     bounds = offsets_of(cut_by_total(offsets_of(limits.widths(lengths)), pool * limits.capacity, most_rows)).tolist()
     cuts = [cut_sorted(lengths[start:stop], limits, 1, None) for start, stop in itertools.pairwise(bounds)]
-    order = np.concatenate([start + inner for start, (inner, _) in zip(bounds, cuts)])
-    return order, np.concatenate([sizes for _, sizes in cuts])
+    order = np.concatenate([start + inner for start, (inner, _, _) in zip(bounds, cuts)])
+    return order, np.concatenate([sizes for _, sizes, _ in cuts]), lengths.take(order)
 
 
 def spread_tail(lengths: Array, sizes: Ints, limits: Limits, ranks: int) -> tuple[Ints, int]:

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.job import Job
-from headrace_server.core.arrays import Floats, Ints
+from headrace_server.core.arrays import Array, Floats, Ints
 from headrace_server.planning.catalog import IndexedSource
 from headrace_server.planning.limits import Limits, cost_of, total
 from headrace_server.planning.passes import Index
+from headrace_server.planning.ranges import Ranges
 from headrace_server.planning.weighted import is_by_size, tempered, weight_stages
 
 SPAN_ROWS = 64
@@ -41,6 +42,21 @@ def sample_lengths(index: Index, entries: int, most: int) -> Ints:
     return index.read(starts, np.full(spans, SPAN_ROWS))[0].astype(np.int64)
 
 
+class _SelectedIndex(NamedTuple):
+    whole: Index
+    entries: Ranges
+
+    def read(self, starts: Ints, sizes: Ints) -> tuple[Array, Array]:
+        return self.whole.read(*self.entries.locate(starts, sizes)[1:])
+
+
+def served_index(source: IndexedSource) -> Index:
+    """The entries that a source's passes cover, numbered from 0."""
+    if not source.selections:
+        return source.index
+    return _SelectedIndex(source.index, Ranges.joined(own.entries for own in source.selections))
+
+
 def first_mixture(job: Job, sources: Mapping[str, IndexedSource]) -> dict[str, Histogram]:
     """The sources that the run begins with. Later ones may be added at a resume, so they must decide nothing."""
     rows = {name: sum(shard.rows for shard in sources[name].shards) for name in job.sources}
@@ -51,7 +67,7 @@ def first_mixture(job: Job, sources: Mapping[str, IndexedSource]) -> dict[str, H
 
 def histogram_of(source: IndexedSource, most: int = FEWEST_SAMPLED, served: float | None = None) -> Histogram:
     rows = sum(shard.rows for shard in source.shards)
-    lengths, counts = np.unique(sample_lengths(source.index, rows, most), return_counts=True)
+    lengths, counts = np.unique(sample_lengths(served_index(source), rows, most), return_counts=True)
     return Histogram(lengths, counts.astype(np.float64) * ((served or rows) / max(1, int(counts.sum()))))
 
 

@@ -14,7 +14,7 @@ from headrace_server.planning.schedule import Schedule
 
 class Search(NamedTuple):
     source: int
-    entries: Entries  # consecutive ones, such as the pieces of a row
+    entries: Entries  # ascending ones, such as the pieces of a row
     steps: range
     limit: int  # the search ends with the step in which it has found this many
     is_late: Callable[[], bool]  # or when this says so, as each pass costs the cutting of a window
@@ -47,11 +47,23 @@ def find_servings(schedule: Schedule, search: Search) -> tuple[list[Serving], in
             number, own, step = int(references["pass"][at]), int(references["round"][at]), int(steps[at])
             if step >= stop or (len(found) >= search.limit and step > found[-1].step):
                 return found, min(step, stop)
-            batch, part = divmod(at - int(steps.searchsorted(step)), catalog.parts)
+            batch, part = divmod(at - int(steps.searchsorted(step)), schedule.phase_at(step).catalog.parts)
             found += [Serving(step, batch, part + rank, entry) for rank, entry in places[number][own]]
         if stop <= steps[-1]:
             break
     return found, stop
+
+
+def find_skipped(schedule: Schedule, search: Search) -> list[int]:
+    """The steps of the changes whose `skip` passed over some of the entries."""
+    catalog, found = schedule.catalog, []
+    for phase in schedule.phases:
+        references = phase.skipped[~phase.skipped["dummy"]]
+        for number in np.unique(references["pass"]).tolist():
+            if catalog.passes[number].source == search.source:
+                rounds = list(_places_in_pass(catalog, number, search.entries))
+                found += [phase.start] * bool(np.isin(references["round"][references["pass"] == number], rounds).any())
+    return sorted(set(found))
 
 
 def _places_in_pass(catalog: PassCatalog, number: int, entries: Entries) -> dict[int, list[tuple[int, int]]]:
@@ -71,14 +83,16 @@ def _places_in_pass(catalog: PassCatalog, number: int, entries: Entries) -> dict
 
 
 def _windows_with(plan: Pass, bucket_counts: Ints | None, entries: Entries) -> list[int]:
-    """The windows that may serve these consecutive entries."""
-    low, high, found = entries.entries[0], entries.entries[-1], []
+    """The windows that may serve these entries."""
+    found = []
     for window in range(plan.windows):
         starts, sizes = plan.ranges(window)
-        if ((starts <= high) & (starts + sizes > low)).any():
+        if (entries.entries.searchsorted(starts) < entries.entries.searchsorted(starts + sizes)).any():
             found.append(window)
     if bucket_counts is not None:  # a bucket carries its last rows on to the window in which it next fills a round
-        for bucket in np.unique(bucket_of(entries.lengths, plan.limits)).tolist():
+        for bucket in np.unique(
+            bucket_of(entries.lengths, plan.limits).clip(max=len(plan.limits.buckets) - 1)
+        ).tolist():
             filled = np.cumsum(bucket_counts[:, bucket]) // (plan.limits.buckets[bucket][1] * plan.ranks)
             found += filled.searchsorted(filled[found], "right").clip(max=plan.windows - 1).tolist()
     return sorted(set(found))

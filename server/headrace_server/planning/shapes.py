@@ -40,6 +40,15 @@ def with_shapes(job: Job, ranks: int, sources: Mapping[str, IndexedSource], eval
     return job.model_copy(update={"sources": trained, "eval": evaluated})
 
 
+def with_same_shapes(job: Job, before: Job) -> Job:
+    """After a change that left the batches' limits alone, and added no source."""
+
+    def same(now: dict[str, Source], chosen: dict[str, Source]) -> dict[str, Source]:
+        return {name: own.model_copy(update={"batch": chosen[name].batch}) for name, own in now.items()}
+
+    return job.model_copy(update={"sources": same(job.sources, before.sources), "eval": same(job.eval, before.eval)})
+
+
 def _with_buckets(source: Source, job: Job, buckets: list[Bucket]) -> Source:
     batch = Batching.model_construct(buckets=buckets, drop_remainder=job.batch_of(source).drop_remainder)
     return source.model_copy(update={"batch": batch})

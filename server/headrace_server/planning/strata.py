@@ -32,7 +32,7 @@ def arrange_alike(plan: Pass, rows: Entries, key: Key) -> Rounds:
     if limits.packed:
         # On one rank nobody waits, so equal costs would only leave slots empty.
         packed, sizes = pack(lengths, limits, 1) if plan.stratified == 1 else pack_by_cost(lengths, limits, ranks)
-        order = order.take(packed)
+        order, lengths = order.take(packed), lengths.take(packed)
     elif limits.fix_row_count(lengths):
         # The short round is a sample too, and not the shortest rows.
         left = np.zeros(len(order), bool)
@@ -48,7 +48,8 @@ def arrange_alike(plan: Pass, rows: Entries, key: Key) -> Rounds:
             sizes = match_rounds(widest, sizes, limits, ranks, functools.partial(_places, key))
         if len(sizes) % ranks:
             sizes = share_out(widest, limits, round_up(len(sizes), ranks), sizes)
-    return Rounds.of(rows.at(order), sizes, np.arange(len(sizes)).reshape(-1, ranks), limits, short=short)
+    rows = Entries(rows.entries.take(order), lengths, rows.targets.take(order))
+    return Rounds.of(rows, sizes, np.arange(len(sizes)).reshape(-1, ranks), limits, short=short)
 
 
 def _roughly_sorted(lengths: Array, limits: Limits, key: Key) -> tuple[Ints, Array]:

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import heapq
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.job import Job
 from headrace_server.core.arrays import Array, Ints, offsets_of
-from headrace_server.planning.catalog import PassCatalog
+from headrace_server.planning.catalog import IndexedSource, PassCatalog
 from headrace_server.planning.dealing import OBJECT_BYTES, BatchGroup, Dealer, RankSpec
 from headrace_server.planning.limits import Limits
 from headrace_server.planning.passes import Pass
@@ -36,12 +37,20 @@ class StratifiedCatalog(PassCatalog):
         self._is_alone = (np.bincount(self.groups)[self.groups] == 1).tolist()
         self._limits: dict[tuple[int, Limits], Limits] = {}
 
+    def followed_by(
+        self, job: Job, ranks: int, sources: Mapping[str, IndexedSource], epoch: int, cuts_anew: bool
+    ) -> PassCatalog:
+        later = super().followed_by(job, ranks, sources, epoch, cuts_anew)
+        if not cuts_anew:  # so batches keep their cost
+            vars(later)["_mixture"] = self._mixture
+        return later
+
     def plan(self, source: int, count: int, epoch: int) -> Pass:
         plan = super().plan(source, count, epoch)
         if (source, plan.limits) not in self._limits:
             self._balance(np.flatnonzero(self.groups == self.groups[source]).tolist(), epoch)
         # A source that has its rounds to itself ends a pass with a whole one. With buckets, each would need its own.
-        whole = self._has_epochs and (plan.drop_remainder or (self._is_alone[source] and not plan.limits.buckets))
+        whole = self.shared.has_epochs and (plan.drop_remainder or (self._is_alone[source] and not plan.limits.buckets))
         limits = self._limits[source, plan.limits]
         return dataclasses.replace(plan, ranks=self.ranks if whole else 1, limits=limits, stratified=self.ranks)
 
@@ -88,7 +97,7 @@ class StratifiedDealer(Dealer):
     def _batches(self, first: int, stop: int, rank_spec: RankSpec) -> tuple[Ints, list[BatchGroup], RankSpec]:
         if rank_spec.infeed > 1:  # the batches that are joined must be of one source
             return *self._recut(first, stop, rank_spec), rank_spec
-        if rank_spec.world_size != self.schedule.catalog.ranks:
+        if rank_spec.world_size != self.catalog.ranks:
             return *self._redeal(first, stop, rank_spec), WHOLE
         timeline = self.schedule.through(stop)
         own = timeline.rounds_of(first, stop)[rank_spec.rank :: rank_spec.world_size]
@@ -117,7 +126,7 @@ class StratifiedDealer(Dealer):
 
     def _redeal_step(self, step: int, devices: int) -> _Redealt:
         """Cuts some sources' rows into more batches, until each group of sources has whole rounds."""
-        catalog, references = self.schedule.catalog, self._references_of(step)
+        catalog, references = self.catalog, self._references_of(step)
         references = references[~references["dummy"]]
         sources, kept, recut = catalog.sources(references), [], []
         for group in dict.fromkeys(catalog.groups[sources].tolist()):
@@ -141,7 +150,7 @@ class StratifiedDealer(Dealer):
 
     def _batch_counts(self, planned: list[Array], devices: int) -> list[int]:
         """Each further batch goes to the source whose batches cost most. Fixed shapes and single rows cannot be cut."""
-        catalog, counts = self.schedule.catalog, list(map(len, planned))
+        catalog, counts = self.catalog, list(map(len, planned))
         records = list(map(catalog.records, planned))
         costs = [sum(own["paid"].tolist()) for own in records]
         most = [

@@ -55,7 +55,7 @@ def summarize_window(plan: Pass, index: Index, window: int, bucket_counts: Ints 
         keep_freed_memory()  # or page faults take a quarter of the time
     if may_repeat(plan) and (rounds := repeated_rounds(plan, rows := read_window(plan, index, 0), (*plan.key, 0))):
         return _summarize_repeated(plan, rows, rounds)
-    return summarize_rounds(cut_window(plan, index, window, bucket_counts), window)
+    return summarize_rounds(cut_window(plan, index, window, bucket_counts, numbered=False), window)
 
 
 def summarize_rounds(cut: Rounds, window: int) -> Array:

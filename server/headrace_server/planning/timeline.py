@@ -1,6 +1,7 @@
 """Groups rounds into steps, and holds the steps of a run as arrays."""
 
-from collections.abc import Iterator
+import bisect
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from headrace_server.core.arrays import Array, Floats, Ints, expand_ranges, offsets_of
 from headrace_server.planning.catalog import REFERENCE
+from headrace_server.planning.cursors import Position
 from headrace_server.planning.ramps import Stages
 
 STEP = np.dtype(
@@ -34,6 +36,17 @@ class StepChunk:
     sizes: Ints  # the rounds in each step
     accumulate: Ints  # the setting in force at each step, which an epoch's last step may fall short of
     mean_targets: Floats  # what `normalize: mean` divides by
+    position_after: Callable[[int], Position]  # so many of these steps
+
+    def split(self, count: int) -> tuple["StepChunk", "StepChunk"]:
+        """The first steps, and the others."""
+        cut = int(self.sizes[:count].sum()) * len(self.references) // int(self.sizes.sum())
+        by_step, after = (self.sizes, self.accumulate, self.mean_targets), self.position_after
+        first, others = zip(*(np.split(own, [count]) for own in by_step))
+        return (
+            StepChunk(self.epoch, self.references[:cut], *first, after),  # type: ignore[call-arg]
+            StepChunk(self.epoch, self.references[cut:], *others, lambda more: after(count + more)),  # type: ignore[call-arg]
+        )
 
 
 @dataclass
@@ -79,6 +92,7 @@ class Timeline:
     references: Array  # of REFERENCE
     bounds: Ints  # where each step's references start
     epoch_bounds: Ints  # where each epoch's steps start
+    changes: tuple[int, ...] = ()  # the steps at which settings change
 
     def rounds_of(self, first: int, stop: int) -> Array:
         return self.references[self.bounds[first] : self.bounds[stop]]
@@ -97,9 +111,13 @@ class Timeline:
         return self.references[expand_ranges(self.bounds[steps], sizes)], sizes
 
     def in_parts(self, first: int, stop: int, rounds: int) -> Iterator[tuple[Array, Ints]]:
-        """The references of these steps and the step of each, in parts of whole steps and about this many rounds."""
+        """The references of these steps and the step of each, in parts of whole steps and about this many rounds.
+
+        No part crosses a change.
+        """
         while first < stop:
             end = min(stop, max(first + 1, int(self.bounds.searchsorted(self.bounds[first] + rounds))))
+            end = min((end, *self.changes[bisect.bisect(self.changes, first) :][:1]))
             yield self.rounds_of(first, end), self.step_of_each(first, end)
             first = end
 
@@ -110,7 +128,8 @@ class Timeline:
 class TimelineBuilder:
     """Grows in place, so an endless run neither copies its past as it grows nor fragments the heap."""
 
-    def __init__(self) -> None:
+    def __init__(self, changes: tuple[int, ...] = ()) -> None:
+        self._changes = changes
         self._steps, self._references = _Growing(STEP), _Growing(REFERENCE)
         self._bounds, self._epoch_starts = _Growing(np.int64), _Growing(np.int64)
         self._bounds.extend(np.zeros(1, np.int64))
@@ -130,7 +149,7 @@ class TimelineBuilder:
         steps, starts = self._steps.values[:stop], self._epoch_starts.values
         bounds = self._bounds.values[: len(steps) + 1]
         epoch_bounds = np.append(starts[starts < len(steps)], len(steps))
-        return Timeline(steps, self._references.values[: bounds[-1]], bounds, epoch_bounds)
+        return Timeline(steps, self._references.values[: bounds[-1]], bounds, epoch_bounds, self._changes)
 
 
 class _Growing:

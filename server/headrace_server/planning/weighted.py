@@ -4,6 +4,8 @@ Nothing is random. Each round falls due when its source's share calls for it, an
 so every source is within one round of its share at every step.
 """
 
+import copy
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from decimal import Context, Decimal
@@ -12,7 +14,8 @@ import numpy as np
 
 from headrace.job import Job, Mix
 from headrace_server.core.arrays import Array, Floats, Ints, offsets_of
-from headrace_server.planning.catalog import REFERENCE, PassCatalog, references_to
+from headrace_server.planning.catalog import REFERENCE, PassCatalog
+from headrace_server.planning.cursors import Cursor, Position
 from headrace_server.planning.ramps import Accumulation, Stages, accumulation
 from headrace_server.planning.timeline import Clock, StepChunk, group_into_steps
 
@@ -32,7 +35,9 @@ def weight_stages(job: Job) -> Stages[tuple[float, ...]]:
 def shares(catalog: PassCatalog, weights: tuple[float, ...]) -> list[float]:
     """The part of the mixture that each source is due."""
     if is_by_size(catalog.job):
-        weights = tuple(float(_Stream(catalog, source).first_pass_amount) for source in range(len(weights)))
+        weights = tuple(
+            float(_Stream(catalog, source, Cursor(), 0).first_pass_amount) for source in range(len(weights))
+        )
     return tempered(catalog.job.mix, weights)
 
 
@@ -53,13 +58,21 @@ def tempered(mix: Mix, weights: tuple[float, ...]) -> list[float]:
 class _Stream:
     """The rounds of one source that are not yet served."""
 
-    def __init__(self, catalog: PassCatalog, source: int) -> None:
+    def __init__(self, catalog: PassCatalog, source: int, cursor: Cursor, lead: float) -> None:
         self._catalog, self.source = catalog, source
-        self._passes = 0
+        self._next = cursor  # after the references
         self.references = np.empty(0, REFERENCE)
         self.amounts = np.empty(0, np.int64)
         self.served = 0  # in this stage
-        self.lead = 0.0  # how far ahead of its share it was when this stage began
+        self.lead = lead  # how far ahead of its share it was when this stage began
+
+    def cursor_after(self, count: int) -> Cursor:
+        """After so many of the coming rounds."""
+        if count == len(self.references):
+            return self._next
+        number, position, passes, _ = self.references[count].tolist()
+        is_whole = self._catalog.passes[number].plan.repeat is not None
+        return Cursor(passes) if is_whole and not position else Cursor(passes, number, position)
 
     def pass_rounds(self, count: int) -> tuple[int, Array]:
         (number,) = self._catalog.numbers([self._catalog.plan(self.source, count, 0)])
@@ -85,11 +98,11 @@ class _Stream:
         references, amounts = [self.references], [self.amounts]
         count, ahead = len(self.amounts), int(self.amounts.sum())
         while not is_enough(count, ahead):
-            number, rounds = self.pass_rounds(self._passes)
-            references.append(references_to(number, self._passes, 0, len(rounds)))
-            amounts.append(self._amounts(rounds))
-            count, ahead = count + len(rounds), ahead + int(amounts[-1].sum())
-            self._passes += 1
+            catalog, passes = self._catalog, self._next.passes
+            references.append(own := self._next.coming(catalog, catalog.plan(self.source, passes, 0)))
+            self._next = Cursor(passes + 1)
+            amounts.append(self._amounts(catalog.rounds(own["pass"][0])[-len(own) :]) if len(own) else amounts[0][:0])
+            count, ahead = count + len(own), ahead + int(amounts[-1].sum())
         if len(amounts) > 1:
             self.references, self.amounts = np.concatenate(references), np.concatenate(amounts)
 
@@ -139,14 +152,27 @@ class Stage:
             stream.served = 0
 
 
+def _position_after(
+    streams: Sequence[_Stream], shares: dict[int, float], owners: Ints, bounds: Ints, steps: int
+) -> Position:
+    """`streams` are as they stood before a chunk, and `owners` has the place in `shares` of each of its references."""
+    counts = dict(zip(shares, np.bincount(owners[: bounds[steps]], minlength=len(shares)).tolist()))
+    served = [own.served + int(own.amounts[: counts.get(own.source, 0)].sum()) for own in streams]
+    total = sum(served)
+    return Position(
+        cursors={(own.source, 0): own.cursor_after(counts.get(own.source, 0)) for own in streams},
+        leads=[own.lead + (amount - shares.get(own.source, 0) * total) for own, amount in zip(streams, served)],
+    )
+
+
 class WeightedMixer:
     has_epochs = steps_hold_all = False
 
-    def mix(self, catalog: PassCatalog) -> Iterator[StepChunk]:
-        job, clock = catalog.job, Clock()
+    def mix(self, catalog: PassCatalog, position: Position, clock: Clock) -> Iterator[StepChunk]:
+        job, cursors, leads = catalog.job, position.all_cursors(), dict(enumerate(position.leads))
         weights, unit = weight_stages(job), stage_unit(job)
         accumulate = accumulation(job)
-        sources = [_Stream(catalog, source) for source in range(len(catalog.names))]
+        sources = [_Stream(catalog, own, cursors[own, 0], leads.get(own, 0.0)) for own in range(len(catalog.names))]
         while True:
             lookahead = FIRST_LOOKAHEAD
             stage = Stage(catalog, sources, weights.at(clock.at(unit)))
@@ -157,9 +183,11 @@ class WeightedMixer:
                 starts = clock.at(unit) + (totals[bounds[:-1]] if unit == "tokens" else np.arange(len(sizes)))
                 count = int(np.count_nonzero(starts < change))
                 taken = int(bounds[count])
+                due = {stream.source: share for stream, share in stage.sources}
+                after = functools.partial(_position_after, list(map(copy.copy, sources)), due, owners, bounds)
                 stage.advance(owners[:taken])
                 mean_targets = sizes[:count].astype(np.float64) * catalog.parts * stage.targets_per_round
-                yield StepChunk(0, references[:taken], sizes[:count], sizes[:count], mean_targets)
+                yield StepChunk(0, references[:taken], sizes[:count], sizes[:count], mean_targets, after)
                 clock = Clock(0, clock.steps + count, clock.tokens + int(totals[taken]))
                 lookahead = min(2 * lookahead, LONGEST_LOOKAHEAD)
             stage.finish()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from headrace_server.core.arrays import Ints, expand_ranges
+from headrace_server.core.arrays import Array, Ints, expand_ranges
 from headrace_server.planning.buckets import arrange_buckets, count_by_bucket
 from headrace_server.planning.passes import Entries, Index, Pass
 from headrace_server.planning.randomness import Key, permutation
@@ -15,20 +15,25 @@ from headrace_server.planning.rounds import Rounds, arrange
 from headrace_server.planning.strata import arrange_alike, interleave_strata
 
 Arrange = Callable[[Pass, Entries, Key], Rounds]
+NO_BYTES = np.dtype([])
 
 
-def cut_window(plan: Pass, index: Index, window: int, bucket_counts: Ints | None = None) -> Rounds:
-    """Buckets over several windows need `bucket_counts`, which is `count_buckets` of every window."""
-    if plan.stratified:
-        return interleave_strata(_cut(plan, index, window, bucket_counts, arrange_alike), (*plan.key, window))
-    return _cut(plan, index, window, bucket_counts, arrange)
+def cut_window(
+    plan: Pass, index: Index, window: int, bucket_counts: Ints | None = None, numbered: bool = True
+) -> Rounds:
+    """Buckets over several windows need `bucket_counts`, which is `count_buckets` of every window.
+
+    A summary need not know which entry is which, and moving their numbers takes a fifth of a large window's time.
+    """
+    cut = _cut(plan, index, window, bucket_counts, arrange_alike if plan.stratified else arrange, numbered)
+    return interleave_strata(cut, (*plan.key, window)) if plan.stratified else cut
 
 
-def _cut(plan: Pass, index: Index, window: int, bucket_counts: Ints | None, arrange: Arrange) -> Rounds:
+def _cut(plan: Pass, index: Index, window: int, bucket_counts: Ints | None, arrange: Arrange, numbered: bool) -> Rounds:
     if plan.limits.buckets:
-        arrivals = functools.lru_cache(maxsize=4)(functools.partial(_arrivals, plan, index))
+        arrivals = functools.lru_cache(maxsize=4)(functools.partial(arrivals_of, plan, index))
         return arrange_buckets(plan, window, arrivals, bucket_counts)
-    rows, key = read_window(plan, index, window), (*plan.key, window)
+    rows, key = read_window(plan, index, window, numbered or may_repeat(plan)), (*plan.key, window)
     if may_repeat(plan) and (positions := filling(plan, rows.lengths, key)):
         return arrange(plan, repeated(rows, positions), key)
     if plan.drop_remainder and window == plan.windows - 1:
@@ -47,15 +52,18 @@ def count_buckets(plan: Pass, index: Index, window: int) -> Ints:
     return count_by_bucket(index.read(*plan.ranges(window))[0], plan.limits)
 
 
-def read_window(plan: Pass, index: Index, window: int) -> Entries:
+def read_window(plan: Pass, index: Index, window: int, numbered: bool = True) -> Entries:
     starts, sizes = plan.ranges(window)
     lengths, targets = index.read(starts, sizes)
-    entries = expand_ranges(starts, sizes, np.int32 if plan.shard.first + plan.shard.rows < 2**31 else np.int64)
+    entries: Array = np.empty(len(lengths), NO_BYTES)
+    if numbered:
+        entries = expand_ranges(starts, sizes, np.int32 if (starts + sizes).max() < 2**31 else np.int64)
     # An index may store narrow or unsigned numbers, which the arithmetic on limits would overflow.
     return Entries(entries, lengths.astype(np.int32, copy=False), targets)
 
 
-def _arrivals(plan: Pass, index: Index, window: int) -> Entries:
+def arrivals_of(plan: Pass, index: Index, window: int) -> Entries:
+    """A window's rows, in the order in which they join their buckets."""
     rows = read_window(plan, index, window)
     if may_repeat(plan) and (positions := filling(plan, rows.lengths, (*plan.key, window))):
         rows = repeated(rows, positions)

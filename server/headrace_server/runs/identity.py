@@ -3,6 +3,7 @@
 Settings at their default are left out, so a key that a later release adds does not disturb older states.
 """
 
+import itertools
 import json
 from typing import Any, get_args
 
@@ -10,17 +11,21 @@ from pydantic import BaseModel, Field, ValidationError
 
 from headrace.errors import StateError, VersionError
 from headrace.job import Job, Source
+from headrace.job.changes import CHANGEABLE
 from headrace.job.columns import Column, Fault
 from headrace.job.values import MAX_EPOCHS, MAX_RANKS, Section
 from headrace_proto.v1 import headrace_pb2 as pb
+from headrace_server.core.digests import key_of
 from headrace_server.datasets.prepared import PreparedSource
 from headrace_server.ingest.formats import delimited, format_of
 from headrace_server.planning import ORDER_VERSION, ORDERS
 from headrace_server.planning.dealing import normalization
 from headrace_server.planning.mixers import MIXERS
 from headrace_server.planning.ramps import NEVER, Stages, ramp_stages
+from headrace_server.planning.schedule import has_stages
 from headrace_server.planning.timeline import Clock
 from headrace_server.planning.weighted import is_by_size, stage_unit
+from headrace_server.runs.rate_jump import StoredRate, rate_of
 from headrace_server.runs.run import Run
 
 STATE_VERSION = 1
@@ -58,6 +63,14 @@ class SourceIdentity(BaseModel):
         return self.weight is None or self.weight.past(clock) != "0"
 
 
+class ChangeIdentity(BaseModel):
+    """Only digests, as a change may name many rows and files."""
+
+    step: int
+    settings: str
+    data: dict[str, str] = Field(default_factory=dict)  # of the sources that it gives files or a weight
+
+
 class Identity(BaseModel):
     order: int
     ranks: int = Field(ge=1, le=MAX_RANKS)
@@ -67,10 +80,12 @@ class Identity(BaseModel):
     reader: int = 1  # the version of the code that made rows of the files
     accepts_faults: bool = False  # the run began before chats were checked, and goes on as it began
     commits: dict[str, str] = Field(default_factory=dict)  # of the hub's data sets, by `org/name@revision`
+    changes: list[ChangeIdentity] = Field(default_factory=list)  # all else is as before the first
+    rate: StoredRate | None = None  # only to warn of a jump; the first release's states lack it
 
 
 def identity_of(run: Run) -> Identity:
-    job = run.job
+    job = run.written
     settings = job.model_dump(mode="json", include={"seed", "shuffle", "stratify"}, exclude_defaults=True)
     settings |= _flat("mix", job.mix) | {"normalize": normalization(job)}
     staged = {"accumulate": StoredStages(stages={0: job.accumulate})}
@@ -98,7 +113,42 @@ def identity_of(run: Run) -> Identity:
         reader=min(source.listing.recipe.version for source in run.record.all_sources),
         accepts_faults=accepts_faults(job),
         commits={name: own for source in run.record.all_sources for name, own in source.listing.commits.items()},
+        changes=[_change_identity(run, number) for number in range(len(job.changes))],
+        rate=rate_of(run.train.schedule),
     )
+
+
+def _change_identity(run: Run, number: int) -> ChangeIdentity:
+    record, change, (before, after) = run.record, run.written.changes[number], run.train.schedule.phases[number:][:2]
+    job = after.catalog.job
+    decided: list[Any] = [change.accumulate, change.ranks, change.skip, _stated(change.batch)]
+    for name, own in sorted(change.sources.items()):
+        keys = own.model_dump(mode="json", include={*CHANGEABLE} - {"path", "exclude", "batch"}, exclude_unset=True)
+        decided.append([name, keys, _stated(own.batch), sorted(set(own.exclude))])
+    # A source that had no weight is not compared with the others.
+    new = [name for name, own in change.sources.items() if own.weight or name not in before.catalog.names]
+    decided += [
+        [name, _source_settings(job, job.sources[name]), record.sources[name].index_digest] for name in sorted(new)
+    ]
+    decided += [
+        [own.index_digest for own in record.groups_of(each)] for each in record.revised if each.change == number
+    ]
+    if change.cuts_anew:  # the shapes that were chosen
+        decided.append(sorted({key_of(_stated(own.batch)) for own in job.sources.values() if _has_buckets(own)}))
+    decided += [normalization(job), change.only_skips and has_stages(before.catalog.job)]
+    if change.skip:  # its steps may reach stages that have not begun, and so can still be edited
+        decided.append([len(after.skipped), int(after.catalog.records(after.skipped, "tokens").sum())])
+    named = [name for name, own in change.sources.items() if own.locations or own.weight]
+    data = {name: record.data_at(name, number) for name in named}
+    return ChangeIdentity(step=change.step, settings=key_of(decided)[:16], data=data)
+
+
+def _has_buckets(source: Source) -> bool:
+    return bool(source.batch and source.batch.buckets)
+
+
+def _stated(section: Section | None) -> dict[str, Any]:
+    return section.model_dump(mode="json", exclude_unset=True) if section else {}
 
 
 def _flat(prefix: str, section: Section) -> dict[str, Any]:
@@ -117,7 +167,8 @@ def _source_settings(job: Job, source: Source) -> dict[str, Any]:
 
 def _chosen_settings(run: Run) -> dict[str, dict[str, Any]]:
     """What the planner chose for each source, by things that a state does not otherwise hold."""
-    job, planned, catalog = run.job, run.train.job, run.train.plan.catalog
+    catalog = run.train.schedule.phases[0].catalog
+    job, planned = run.written, catalog.job
     chosen: dict[str, dict[str, Any]] = {name: {} for name in job.sources}
     firsts: dict[int, str] = {}
     for (name, source), group in zip(job.sources.items(), catalog.groups.tolist()):
@@ -168,7 +219,7 @@ def check_resume(run: Run, now: Identity, saved: Identity, step: int) -> list[st
     if list(before) != list(after):
         raise StateError(
             f"the state was saved with the sources {list(before)}, and the job has {list(after)}; restore them. "
-            "Only weighted mixing takes a new source at a resume, with weight 0 until then"
+            "A new source joins a run through `changes`"
         )
     corrected = [
         name
@@ -197,6 +248,7 @@ def check_resume(run: Run, now: Identity, saved: Identity, step: int) -> list[st
                 f"source {name!r} serves other rows or lengths than when the state was saved; "
                 "restore its columns' `max_length` and the job's limits, or start a new run"
             )
+    _check_changes(saved, now, step)
     if step > served and not corrected:
         raise StateError(f"the state is at step {step:,}, and the run now has only {served:,} steps; lengthen it")
     return [
@@ -205,6 +257,26 @@ def check_resume(run: Run, now: Identity, saved: Identity, step: int) -> list[st
         "so in this pass some may come again and some not at all; look at them with `headrace plan`"
         for name in corrected
     ]
+
+
+def _check_changes(saved: Identity, now: Identity, step: int) -> None:
+    remedy = f"restore that, and make any further change at step {step:,} or later"
+    for old, new in itertools.zip_longest(*([own for own in each.changes if own.step < step] for each in (saved, now))):
+        if old is None or (new and new.step < old.step):
+            raise StateError(
+                f"the change at step {new.step:,} lies in the past, as the state is at step {step:,} and was saved "
+                f"without it; give it `step: {step}` or later, or load a state from before it"
+            )
+        if new is None or new.step > old.step:
+            raise StateError(f"the state was saved after a change at step {old.step:,}, which the job lacks; {remedy}")
+        for name in old.data.keys() & new.data.keys():
+            if old.data[name] != new.data[name]:
+                raise StateError(
+                    f"after the change at step {old.step:,}, source {name!r} holds other data or columns than when the "
+                    f"state was saved; {remedy}"
+                )
+        if old != new:
+            raise StateError(f"the change at step {old.step:,} was another when the state was saved; {remedy}")
 
 
 def _past(identity: Identity, sources: dict[str, SourceIdentity], clock: Clock | None) -> dict[str, Any]:

@@ -10,10 +10,12 @@ from headrace.job import Column, Source
 from headrace.job.roles import IDS, is_labels
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.core.errors import about
-from headrace_server.datasets.prepared import PreparedSource
+from headrace_server.datasets.prepared import AUDIO, PreparedSource
 from headrace_server.datasets.rules import Role, pads_left
 from headrace_server.datasets.serving import transforms_of
 from headrace_server.runs.run import Split
+from headrace_server.runs.striping import striping_of
+from headrace_server.runs.widths import own_widths, unrounded
 
 
 def describe_split(split: Split) -> pb.Split:
@@ -23,6 +25,11 @@ def describe_split(split: Split) -> pb.Split:
         with about("source", name):
             roles = split.roles[number].items()
             columns = [_describe_column(*own, source, prepared, bool(batch.buckets)) for own in roles]
+            widths, exact = own_widths(split, number), unrounded(split, number)
+            for column in columns:
+                column.unrounded = column.name in exact
+                if column.name in widths:
+                    column.fixed_width, column.capped = widths[column.name], prepared.rules.lines_up(column.name)
             columns += _added_columns(columns, prepared)
             _check_names(columns)
         measured = prepared.rules.measured
@@ -40,7 +47,7 @@ def describe_split(split: Split) -> pb.Split:
                 skipped=skipped_rows(split, number),
             )
         )
-    return pb.Split(steps=split.schedule.length, sources=layouts)
+    return pb.Split(steps=split.schedule.length, sources=layouts, striping=striping_of(split))
 
 
 def skipped_rows(split: Split, source: int) -> dict[str, int]:
@@ -67,6 +74,7 @@ def _describe_column(name: str, role: Role, source: Source, prepared: PreparedSo
     if own.kind == "list":
         layout.pad_left, layout.mask = pads_left(name, source, rules.groups), role.mask
         layout.prompt = role.is_prompt
+        layout.rate = prepared.work.media.get(name, 0) if prepared.work and own == AUDIO else 0
         if fixed and (limit := rules.limit_of(name)):
             layout.fixed_width, layout.capped = limit, rules.lines_up(name)
     return layout

@@ -2,51 +2,53 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+import itertools
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import IO
 
 from headrace.errors import DataError, StateError
-from headrace.job import Job, Source
 from headrace.version import PROTOCOL
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.core.digests import key_of
-from headrace_server.core.errors import about
+from headrace_server.core.row_workers import RowLimits
 from headrace_server.core.tasks import TaskRunner
 from headrace_server.datasets.prepare import prepare_source
-from headrace_server.datasets.rules import SourceUsage
+from headrace_server.datasets.prepared import PreparedSource
 from headrace_server.ingest.contents import prepare_contents
 from headrace_server.ingest.files import File
-from headrace_server.ingest.listing import check_access, list_source
+from headrace_server.ingest.listing import check_access
 from headrace_server.ingest.records import Listing
-from headrace_server.runs.identity import check_resume, identity_of, read_state, state_of
+from headrace_server.runs.identity import identity_of, state_of
 from headrace_server.runs.layouts import describe_split
 from headrace_server.runs.loaded import LoadedRuns
+from headrace_server.runs.preparing import prepare_run
+from headrace_server.runs.recalling import has_data, listings_of, recalled_listings
 from headrace_server.runs.repair import Repair
 from headrace_server.runs.requests import RunSpec, checked_fingerprint
-from headrace_server.runs.run import Run, RunRecord, Sources, check_steps, max_step_bytes
+from headrace_server.runs.resuming import check_state
+from headrace_server.runs.run import Run, RunRecord, Split, check_steps, max_step_bytes
+from headrace_server.runs.uses import Listings, Use, list_uses, listed_uses
 from headrace_server.runs.warnings import OLDER_FILES, warnings_for
+from headrace_server.storage.backend import Lock
 from headrace_server.storage.blocks import all_present
-from headrace_server.storage.cache import OPENING
-
-Listings = list[Listing]  # in the order of `_uses_of`
+from headrace_server.storage.cache import OPENING, Cache
 
 
 class OpenedRun:
     """What is the same for every rank is worked out once. No prune takes the run's blocks until it is closed."""
 
-    def __init__(self, run: Run, pin: IO[bytes], files_changed: bool) -> None:
-        self.run, self._pin, self._files_changed = run, pin, files_changed
+    def __init__(self, cache: Cache, run: Run, pin: Lock, files_changed: bool) -> None:
+        self._cache, self.run, self._pin, self._files_changed = cache, run, pin, files_changed
         self._identity = identity_of(run)
         self._reply = pb.Opened(
             fingerprint=run.record.fingerprint,
             state=state_of(self._identity),
-            train=describe_split(run.train),
+            train=_describe_phases(run.train),
             eval={name: describe_split(split) for name, split in run.eval.items()},
-            warnings=warnings_for(run),
+            warnings=[own.message for own in warnings_for(run)],
         )
 
-    def with_pin(self, pin: IO[bytes], files_changed: bool) -> "OpenedRun":
+    def with_pin(self, pin: Lock, files_changed: bool) -> "OpenedRun":
         """The same run, to be closed on its own."""
         other = copy.copy(self)
         other._pin, other._files_changed = pin, files_changed
@@ -57,7 +59,7 @@ class OpenedRun:
         check_steps(self.run, request.seat.world_size)
         reply = pb.Opened(protocol=min(PROTOCOL, request.protocol))
         if request.HasField("state"):
-            reply.warnings.extend(check_resume(self.run, self._identity, read_state(request.state), request.state.step))
+            reply.warnings.extend(check_state(self._cache, self.run, self._identity, request.state))
         reply.MergeFrom(self._reply)
         if self._files_changed:
             reply.warnings.append(OLDER_FILES)
@@ -67,40 +69,42 @@ class OpenedRun:
         self._pin.close()
 
 
-def _listings_of(record: RunRecord) -> Listings:
-    return [source.listing for source in record.all_sources]
+def _describe_phases(split: Split) -> pb.Split:
+    described, *later = map(describe_split, split.by_layout())
+    described.sources.extend(layout for own in later for layout in own.sources)
+    for before, phase in itertools.pairwise(split.schedule.phases):
+        if phase.start > before.start:
+            described.changes.add(step=phase.start, steps_before=before.length or 0)
+    return described
+
+
+def _files_changed(spec: RunSpec, record: RunRecord, listings: Listings | DataError) -> bool:
+    """A run that changed a `path` may be served files that its earlier paths no longer name."""
+    return not spec.fingerprint and not spec.saved_data and listings != listings_of(record, spec.job)
 
 
 def _token_files(listings: Listings) -> list[File]:
     return [file for listing in listings if listing.recipe.tokens for file in listing.files]
 
 
-def _has_its_token_files(record: RunRecord, listings: Listings | DataError) -> bool:
+def _has_its_token_files(spec: RunSpec, record: RunRecord, listings: Listings | DataError) -> bool:
     """The cache has no copy of those, so a run whose token files changed can serve no further rank."""
     present = _token_files([] if isinstance(listings, DataError) else listings)
-    return set(_token_files(_listings_of(record))) <= set(present)
-
-
-def _uses_of(job: Job) -> Iterator[tuple[str, str, Source, SourceUsage]]:
-    """Each source and then each evaluation set, as what messages call it, its name, its settings and its usage."""
-    for kind, sources, training in ("source", job.sources, True), ("evaluation set", job.eval, False):
-        for name, source in sources.items():
-            batch = job.smallest_batch_of(source) if training else job.eval_batch_of(source)
-            yield kind, name, source, SourceUsage(source.loss or job.loss, batch, training, job.mask_share_of(source))
+    return set(_token_files(listings_of(record, spec.job))) <= set(present)
 
 
 class Opener:
-    def __init__(self, runs: LoadedRuns) -> None:
-        self._runs, self._cache, self._roots = runs, runs.cache, runs.roots
+    def __init__(self, runs: LoadedRuns, rows: RowLimits | None = None) -> None:
+        self._runs, self._cache, self._roots, self._rows = runs, runs.cache, runs.roots, rows
         self._damaged_jobs: set[str] = set()
 
     def open(self, spec: RunSpec, runner: TaskRunner, live: OpenedRun | None = None) -> OpenedRun:
         """`live` is the run that the job's other ranks have open in this process."""
         cache, job_key = self._cache, self.job_key(spec)
         if live and self._is_whole(record := live.run.record):
-            listings = _listings_of(record) if spec.fingerprint else self._list(spec)
-            if _has_its_token_files(record, listings):
-                return live.with_pin(cache.pin(job_key, record.fingerprint), listings != _listings_of(record))
+            listings = listings_of(record, spec.job) if spec.fingerprint else self._list(spec)
+            if _has_its_token_files(spec, record, listings):
+                return live.with_pin(cache.pin(job_key, record.fingerprint), _files_changed(spec, record, listings))
         repair = Repair(cache, runner, job_key, self._damaged_jobs)
         while True:
             with repair.attempt(), contextlib.ExitStack() as on_failure:
@@ -111,9 +115,9 @@ class Opener:
                 with cache.holding(OPENING, runner, shared=True), cache.holding(job_key, runner):
                     # 2. Join the run that other ranks have pinned, or else prepare what the cache lacks.
                     pinned = self._pinned(spec, job_key, runner, repair)
-                    if pinned and not spec.fingerprint and not _has_its_token_files(pinned, listings):
+                    if pinned and not spec.fingerprint and not _has_its_token_files(spec, pinned, listings):
                         pinned = None
-                    record = pinned or self._prepare(spec, listings, runner, repair)
+                    record = pinned or self._prepare_or_recall(spec, listings, runner, repair)
                     if spec.fingerprint and record.fingerprint != spec.fingerprint:
                         raise StateError(
                             "the data changed after this run began, and the cache no longer holds the old data; "
@@ -132,40 +136,35 @@ class Opener:
 
                 # 5. Describe the run for its trainers.
                 self._runs.add(run)
-                opened = OpenedRun(run, pin, not spec.fingerprint and listings != _listings_of(record))
+                opened = OpenedRun(cache, run, pin, _files_changed(spec, record, listings))
                 on_failure.pop_all()
                 return opened
 
     def job_key(self, spec: RunSpec) -> str:
         """Ranks may start in different folders, which matters only if the job has a path that could be relative."""
-        sources = spec.job.all_sources
+        sources = [*spec.job.all_sources, *(own for change in spec.job.changes for own in change.sources.values())]
         paths = [path for each in sources for path in (*each.path, each.tokenizer, each.chat_template) if path]
         relative = any(not path.startswith("/") and "://" not in path for path in paths)
-        return key_of(spec.job.to_json(), spec.ranks, relative and str(self._roots.base))
+        return self._runs.user.own_key(key_of(spec.job.to_json(), spec.ranks, relative and str(self._roots.base)))
 
-    def _list(self, spec: RunSpec) -> Listings | DataError:
+    def _list(self, spec: RunSpec, known: Mapping[int, Listing] | None = None) -> Listings | DataError:
         """A missing file is an error only if it is needed, and a pinned run needs none."""
-        job, listings, held_out = spec.job, Listings(), dict[str, Listing]()
         if self._roots.is_restricted:
-            job.refuse_objects()
+            spec.job.refuse_objects()
         try:
-            for kind, name, source, usage in _uses_of(job):
-                if source.holdout and not usage.training:  # from the very same blocks, so that no row is on both sides
-                    listings.append(replace(held_out[name], notes=[]))
-                    continue
-                how = usage.batch.widest_row or 0, usage.training, job.loss, spec.commits
-                with about(kind, name):
-                    listings.append(list_source(source, self._roots, self._cache, *how))
-                held_out |= dict.fromkeys(source.holdout or (), listings[-1])
+            return list_uses(spec.job, self._roots, self._cache, spec.commits, known)
         except DataError as error:
             return error
-        return listings
 
     def _pinned(self, spec: RunSpec, job_key: str, runner: TaskRunner, repair: Repair) -> RunRecord | None:
         """The run that this trainer was reading, or that the job's other ranks are."""
         wanted = [spec.fingerprint] if spec.fingerprint else [] if spec.alone else self._cache.pinned(job_key)
         record = self._cache.load("runs", checked_fingerprint(wanted[0]), RunRecord) if wanted else None
-        if record is None or (record.job, record.ranks, record.order) != (spec.job.to_json(), spec.ranks, spec.order):
+        if record is None or record.user != self._runs.user.name:
+            return None
+        if spec.fingerprint:  # it may have begun before an upgrade
+            spec = replace(spec, saved_order=record.order)
+        if (record.job, record.ranks, record.order) != (spec.job.to_json(), spec.ranks, spec.order):
             return None
         for source in record.all_sources:
             check_access(source.listing, self._roots)
@@ -173,25 +172,47 @@ class Opener:
             return record
         repair.check(record.all_blocks)
         try:
-            rebuilt = self._prepare(spec, _listings_of(record), runner, repair)
+            rebuilt = self._prepare(spec, listings_of(record, spec.job), runner, repair)
         except DataError:  # the files moved or were written again, perhaps with the same content
             return None
         return rebuilt if rebuilt.fingerprint == record.fingerprint else None
 
+    def _prepare_or_recall(
+        self, spec: RunSpec, listings: Listings | DataError, runner: TaskRunner, repair: Repair
+    ) -> RunRecord:
+        """The files as they are now, unless a state was saved with others that a change of `path` left behind."""
+        try:
+            found: RunRecord | DataError = self._prepare(spec, listings, runner, repair)
+        except DataError as error:
+            found = error
+        if spec.saved_data and (isinstance(found, DataError) or not has_data(found, spec.saved_data)):
+            known = recalled_listings(self._cache, self._runs.user.name, spec.job, spec.saved_data)
+            for listing in known.values():
+                check_access(listing, self._roots)
+            if known:
+                return self._prepare(spec, self._list(spec, known), runner, repair)
+        if isinstance(found, DataError):
+            raise found
+        return found
+
     def _prepare(self, spec: RunSpec, listings: Listings | DataError, runner: TaskRunner, repair: Repair) -> RunRecord:
         if isinstance(listings, DataError):
             raise listings
-        uses, sources, evals = list(_uses_of(spec.job)), Sources(), Sources()
-        contents = (prepare_contents(self._cache, use[1], listing, runner) for use, listing in zip(uses, listings))
+
+        def prepare(use: Use, listing: Listing) -> PreparedSource:
+            return prepare_source(
+                self._cache, use.name, use.source, use.usage, listing, runner, self._roots, self._rows, use.division
+            )
+
+        uses = zip(listed_uses(spec.job), listings)
+        contents = (prepare_contents(self._cache, use.name, listing, runner) for use, listing in uses)
         with repair.checking_on_loss(block for own in contents for block in own.blocks):
-            for (kind, name, source, usage), listing in zip(uses, listings):
-                with about(kind, name):
-                    prepared = prepare_source(self._cache, name, source, usage, listing, runner)
-                (sources if usage.training else evals)[name] = prepared
-        record = RunRecord.of(spec.job.to_json(), spec.ranks, sources, evals, spec.order)
+            record = prepare_run(spec.job, spec.ranks, spec.order, listings, prepare)
         # Only a sample of a token file is digested, so a live run is tied to the very files that it began with.
-        files = _token_files(listings)
-        return replace(record, fingerprint=key_of(record.fingerprint, files)) if files else record
+        # So it is to those that hold audio, or whose folder its paths start in.
+        files = _token_files(listings) + [file for own in listings if own.recipe.media for file in own.files]
+        fingerprint, user = key_of(record.content_key, files) if files else record.content_key, self._runs.user
+        return replace(record, fingerprint=user.own_key(fingerprint), user=user.name)
 
     def _is_whole(self, record: RunRecord) -> bool:
         """Whether a feeder would find all of this run in the cache."""

@@ -1,12 +1,14 @@
 """Warnings about the steps of a plan: unfair, uneven, or without some rows."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from headrace.job import Job
 from headrace_server.core.arrays import Array, Ints, round_up
+from headrace_server.core.findings import RunWarning
 from headrace_server.core.formatting import counted
 from headrace_server.planning.catalog import PassCatalog
 from headrace_server.planning.dealing import normalization
@@ -24,15 +26,26 @@ FAIR_BATCHES = 4
 MOST_WAITING, FEWEST_ROUNDS = 0.2, 8
 
 
-def plan_warnings(schedule: Schedule) -> list[str]:
-    lr, found = schedule.job.lr, list(itertools.islice(_uneven_targets(schedule), 1))
+def plan_warnings(schedule: Schedule) -> list[RunWarning]:
+    """Of the settings that the run begins with, and of those that it ends with."""
+    lr, timeline, found = schedule.job.lr, schedule.through(1), list[RunWarning]()
+    parts = list(schedule.in_phases(0, len(timeline.steps)))
+    for phase, first, stop in [parts[0], *parts[1:][-1:]]:
+        epoch_stop = int(timeline.epoch_bounds[timeline.steps["epoch"][first] + 1])
+        catalog, count = phase.catalog, min(stop, epoch_stop) - first
+        # Steps from all over the first epoch that has these settings.
+        references, sizes = timeline.rounds_at(first + np.arange(0, count, -(-count * catalog.parts // SAMPLED_STEPS)))
+        found += itertools.islice(_uneven_targets(catalog, references, sizes), 1)
+        found += [*_few_batches(catalog), *_uneven_rounds(catalog, references)] if catalog.job.stratify else []
+        found += _unfilled_buckets(catalog)
     ignored = lr.schedule == "constant" and bool(lr.warmup_steps or lr.warmup_ratio)
-    found += [*_few_batches(schedule), *_uneven_rounds(schedule)] if schedule.job.stratify else []
-    found += _unfilled_buckets(schedule.catalog)
-    return found + ["lr: `constant` ignores the warm-up; use `schedule: constant_with_warmup`"] * ignored
+    if ignored:
+        message = "lr: `constant` ignores the warm-up; use `constant_with_warmup`"
+        found.append(RunWarning("ignored_warmup", message, {"lr": {"schedule": "constant_with_warmup"}}))
+    return list({own.message: own for own in found}.values())
 
 
-def _unfilled_buckets(catalog: PassCatalog) -> Iterator[str]:
+def _unfilled_buckets(catalog: PassCatalog) -> Iterator[RunWarning]:
     """What never fills a round is the remainder of every epoch."""
     for source, name in enumerate(catalog.names):
         if not (plan := catalog.plan(source, 0, 0)).drop_remainder or not plan.limits.buckets:
@@ -44,24 +57,26 @@ def _unfilled_buckets(catalog: PassCatalog) -> Iterator[str]:
             if (counts >= rows * plan.ranks).all():
                 break
         if (lost := (counts > 0) & (counts < rows * plan.ranks)).any():
-            yield (
+            message = (
                 f"source {name!r}: the widths {bounds[lost].tolist()} never fill a round, so `drop_remainder` drops "
                 f"the same {counted(int(counts[lost].sum()), 'row')} in every epoch; remove it, and filler rows keep "
                 "the shapes fixed"
             )
+            yield RunWarning("lost_data", message, batch_setting(catalog.job, name, drop_remainder=False))
 
 
-def _few_batches(schedule: Schedule) -> Iterator[str]:
-    ranks, accumulate = schedule.catalog.ranks, min(accumulation(schedule.job)[0].values)
-    if settings := settings_for_fair_steps(schedule.job, schedule.catalog):
-        is_ramped = len(set(accumulation(schedule.job)[0].values)) > 1
+def _few_batches(catalog: PassCatalog) -> Iterator[RunWarning]:
+    ranks, accumulate = catalog.ranks, min(accumulation(catalog.job)[0].values)
+    if settings := settings_for_fair_steps(catalog.job, catalog):
+        is_ramped = len(set(accumulation(catalog.job)[0].values)) > 1
         remedy = (
             f"begin the ramp of `accumulate` at {settings['accumulate']}" if is_ramped else f"set {describe(settings)}"
         )
-        yield (
+        message = (
             f"`stratify` needs at least {FAIR_BATCHES} batches in a step to cover all lengths, and this job has "
             f"{ranks * accumulate} (ranks x accumulate = {ranks} x {accumulate}); {remedy}"
         )
+        yield RunWarning("unfair_steps", message, None if is_ramped else nested(settings))
 
 
 def settings_for_fair_steps(job: Job, catalog: PassCatalog) -> dict[str, int]:
@@ -79,12 +94,24 @@ def settings_for_fair_steps(job: Job, catalog: PassCatalog) -> dict[str, int]:
     return {"accumulate": needed} | smaller
 
 
+def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Keys of the job and of its `batch`, as they stand in a job."""
+    batch = {key: value for key, value in settings.items() if key not in Job.model_fields}
+    return {key: value for key, value in settings.items() if key not in batch} | ({"batch": batch} if batch else {})
+
+
+def batch_setting(job: Job, source: str, **keys: Any) -> dict[str, Any]:
+    """Under the source, if it overrides any of these keys."""
+    own = job.sources[source].batch
+    is_own = own and own.model_fields_set & {*keys, "buckets"}
+    return {"sources": {source: {"batch": keys}}} if is_own else {"batch": keys}
+
+
 def describe(settings: dict[str, int]) -> str:
     return " and ".join(f"`{key}: {value}`" for key, value in settings.items())
 
 
-def _uneven_rounds(schedule: Schedule) -> Iterator[str]:
-    catalog, references = schedule.catalog, _sampled_steps(schedule)[0]
+def _uneven_rounds(catalog: PassCatalog, references: Array) -> Iterator[RunWarning]:
     records = catalog.records(references[: len(references) // 2 // catalog.parts * catalog.parts])  # no epoch's end
     waiting = 1 - (1 + total(records["paid"])) / (1 + total(catalog.round_maxima(records, "paid")))
     if len(records) < FEWEST_ROUNDS * catalog.parts or waiting <= MOST_WAITING:
@@ -96,22 +123,15 @@ def _uneven_rounds(schedule: Schedule) -> Iterator[str]:
         remedy = "the shapes differ in cost; use `shapes` with only a `max_tokens`, which should hold several long rows"
     else:
         remedy = "its longest rows nearly fill a batch; raise `max_tokens` or `accumulate`, or lower `max_length`"
-    yield f"under `stratify` the ranks of this job wait for one another {waiting:.0%} of the time, as {remedy}"
+    message = f"under `stratify` the ranks of this job wait for one another {waiting:.0%} of the time, as {remedy}"
+    yield RunWarning("imbalance", message)
 
 
-def _sampled_steps(schedule: Schedule) -> tuple[Array, Ints]:
-    """The references of steps from all over the first epoch, and how many each has."""
-    timeline = schedule.through(1)
-    first_epoch = int(timeline.epoch_bounds[1])
-    return timeline.rounds_at(np.arange(0, first_epoch, -(-first_epoch * schedule.catalog.parts // SAMPLED_STEPS)))
-
-
-def _uneven_targets(schedule: Schedule) -> Iterator[str]:
+def _uneven_targets(catalog: PassCatalog, references: Array, sizes: Ints) -> Iterator[RunWarning]:
     """Each step's loss is a mean, so a token in a step of short rows counts for more than one among long rows."""
-    job, catalog = schedule.job, schedule.catalog
+    job = catalog.job
     if normalization(job) == "mean":
         return
-    references, sizes = _sampled_steps(schedule)
     records, sources = catalog.records(references), catalog.sources(references)
     steps = np.repeat(np.arange(len(sizes)), sizes)
     for source in np.unique(sources).tolist():
@@ -125,8 +145,9 @@ def _uneven_targets(schedule: Schedule) -> Iterator[str]:
         # Rounded inwards, so that one odd step among a few is no cause to warn.
         few, many = np.percentile(per_round, 10, method="higher"), np.percentile(per_round, 90, method="lower")
         if many >= WIDE_SPREAD * few > 0:
-            yield (
-                f"source {name!r}: with a fixed row count, some steps hold {many / few:.1f} times the targets of "
-                f"others, and `normalize: {normalization(job)}` weighs every step alike, which overweights short rows; "
-                "set `normalize: mean`, or limit batches by `max_tokens`"
+            message = (
+                f"source {name!r}: with a fixed row count, a tenth of the steps hold at least {many / few:.1f} times "
+                f"the targets of another tenth, and `normalize: {normalization(job)}` weighs every step alike, which "
+                "overweights short rows; set `normalize: mean`, or limit batches by `max_tokens`"
             )
+            yield RunWarning("unfair_steps", message, {"normalize": "mean"})

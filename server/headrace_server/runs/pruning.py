@@ -8,19 +8,23 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.errors import CacheError
+from headrace.errors import CacheError, StaleRunError
 from headrace_server.datasets.indexing import BlockIndex
+from headrace_server.datasets.prepared import PreparedSource
 from headrace_server.ingest.pieces import PreparedPiece
 from headrace_server.ingest.recipe import Vocabulary
 from headrace_server.ingest.records import Contents
 from headrace_server.runs.run import RunRecord
+from headrace_server.storage.backend import Lock
 from headrace_server.storage.blocks import Block
 from headrace_server.storage.cache import OPENING, Cache
 
+PARALLEL_READS = 16
 KINDS = (
     "runs",
     "revisions",
@@ -63,15 +67,17 @@ class Pruned:
 
 
 class _Inventory:
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: Cache, pinned: Callable[[], list[str]]) -> None:
         self.cache = cache
         self.files = {kind: cache.files(kind) for kind in KINDS}
         self.runs: dict[str, RunRecord] = self.records("runs", RunRecord)
         self.contents: dict[str, Contents] = self.records("contents", Contents)
-        self.live = set(cache.pinned())
+        self.live = set(pinned())
 
     def records(self, kind: str, schema: type) -> dict[str, Any]:
-        return {key: found for key in self.files[kind] if (found := self.cache.load(kind, key, schema))}
+        with ThreadPoolExecutor(PARALLEL_READS) as pool:
+            loaded: list[Any] = list(pool.map(lambda key: self.cache.load(kind, key, schema), self.files[kind]))
+        return {key: found for key, found in zip(self.files[kind], loaded) if found}
 
     @property
     def live_runs(self) -> list[RunRecord]:
@@ -80,9 +86,21 @@ class _Inventory:
     def size_of(self, kind: str, keys: Iterable[str]) -> int:
         return sum(self.files[kind][key].size for key in keys if key in self.files[kind])
 
+    def data_sets_of(self, source: PreparedSource) -> list[str]:
+        """Measuring audio and comparing columns make other blocks of a data set, which only a run's record names."""
+        alike = self._by_files.get(_files_of(source.contents), [])
+        return [key for key in alike if self.contents[key] == source.contents] or alike
+
+    @functools.cached_property
+    def _by_files(self) -> dict[object, list[str]]:
+        found: dict[object, list[str]] = {}
+        for key, own in self.contents.items():
+            found.setdefault(_files_of(own), []).append(key)
+        return found
+
     @functools.cached_property
     def data_sets(self) -> list[DataSet]:
-        served = [source.contents for run in self.live_runs for source in run.all_sources]
+        served = {key for run in self.live_runs for source in run.all_sources for key in self.data_sets_of(source)}
         found = [
             DataSet(
                 key,
@@ -90,8 +108,8 @@ class _Inventory:
                 len(own.file_rows),
                 sum(own.file_rows),
                 self.size_of("blocks", _names(own.blocks)),
-                time.time() if own in served else self.files["contents"][key].changed,
-                own in served,
+                time.time() if key in served else self.files["contents"][key].changed,
+                key in served,
             )
             for key, own in self.contents.items()
         ]
@@ -99,8 +117,7 @@ class _Inventory:
 
 
 def holdings(cache: Cache) -> Holdings:
-    with cache.explained():
-        inventory = _Inventory(cache)
+    inventory = _Inventory(cache, cache.pinned)
     return Holdings(sum(inventory.size_of(kind, own) for kind, own in inventory.files.items()), inventory.data_sets)
 
 
@@ -112,11 +129,11 @@ def prune(
     on_wait: Callable[[], None] = lambda: None,
 ) -> Pruned:
     """With neither limit, all goes that is not in use. Otherwise what is too old, then the oldest until it fits."""
-    if not cache.folder.is_dir():
+    if not cache.backend.exists():
         return Pruned(0, 0, [])
     cache.check_writable("it cannot be pruned")
-    with contextlib.nullcontext() if dry_run else _alone(cache, on_wait), cache.explained():
-        inventory = _Inventory(cache)
+    with contextlib.nullcontext() if dry_run else _alone(cache, on_wait) as lock:
+        inventory = _Inventory(cache, cache.backend.surely_pinned)
         if unknown := inventory.live - inventory.runs.keys():
             raise CacheError(
                 f"the record of the live run {min(unknown)} cannot be read, so its blocks are unknown; "
@@ -126,10 +143,13 @@ def prune(
         since = without_age if older_than is None else time.time() - older_than
         kept = _to_keep(inventory, since, max_bytes)
         doomed = {kind: own.keys() - kept[kind] for kind, own in inventory.files.items()}
-        freed = sum(inventory.size_of(kind, keys) for kind, keys in doomed.items()) + cache.remove_leftovers(dry_run)
-        for kind in () if dry_run else KINDS:
-            for key in doomed[kind]:
-                cache.remove(kind, key)
+        freed = sum(inventory.size_of(kind, keys) for kind, keys in doomed.items())
+        freed += cache.remove_leftovers(dry_run)
+        try:
+            for kind in () if dry_run else KINDS:
+                cache.backend.remove(kind, doomed[kind], under=lock)
+        except StaleRunError:
+            raise CacheError("the prune was cut off from the cache for too long, and stopped; run it again") from None
     left = sum(inventory.size_of(kind, keys) for kind, keys in kept.items())
     return Pruned(freed, left, [each for each in inventory.data_sets if each.key in doomed["contents"]])
 
@@ -142,11 +162,13 @@ def _to_keep(inventory: _Inventory, since: float, max_bytes: int | None) -> dict
     blocks = _names(block for run in inventory.live_runs for block in run.all_blocks)
     tokenizers = {source.contents.tokenizer for run in inventory.live_runs for source in run.all_sources}
     contents, size = set(), inventory.size_of("blocks", blocks)
+    sources: dict[str, list[PreparedSource]] = {key: [] for key in inventory.contents}
+    for source in (source for run in inventory.runs.values() for source in run.all_sources):
+        for key in inventory.data_sets_of(source):
+            sources[key].append(source)
     for each in inventory.data_sets:
         own = inventory.contents[each.key]
-        new = _names(own.blocks) - blocks
-        indexes = (s.entries for run in inventory.runs.values() for s in run.all_sources if s.contents == own)
-        new |= _names(block for entries in indexes for block in entries) - blocks
+        new = _names(own.blocks).union(*(_names(source.all_blocks) for source in sources[each.key])) - blocks
         size += inventory.size_of("blocks", new)
         if each.in_use or (each.last_used >= since and (max_bytes is None or size <= max_bytes)):
             contents.add(each.key)
@@ -164,13 +186,17 @@ def _to_keep(inventory: _Inventory, since: float, max_bytes: int | None) -> dict
     vocabularies: dict[str, Vocabulary] = inventory.records("vocabularies", Vocabulary)
     # The chunks of token files have a record and no block, so nothing says whose such a record is.
     has_tokens = any(block.origin for key in contents for block in inventory.contents[key].blocks)
+    indexes = {key for key, index in entries.items() if has_tokens or (index.entries and whole([index.entries]))}
+    # Nor do the records of measuring and comparing, which lie among the indexes.
+    if any(source.contents != inventory.contents[key] for key in contents for source in sources[key]):
+        indexes |= inventory.files["indexes"].keys() - entries.keys()
     return {
         "runs": {key for key, run in inventory.runs.items() if whole(run.all_blocks)},
         "contents": contents,
         "splits": set(inventory.files["splits"]) if blocks else set(),  # tiny, and a scan is costly
         "revisions": set(inventory.files["revisions"]) if blocks else set(),
         "pieces": {key for key, piece in pieces.items() if whole(piece.blocks)},
-        "indexes": {key for key, index in entries.items() if has_tokens or (index.entries and whole([index.entries]))},
+        "indexes": indexes,
         "vocabularies": {key for key, own in vocabularies.items() if own.digest in tokenizers},
         # Nothing says which run a plan belongs to. A missing one is made again, but a live run would wait for that.
         "plans": set(inventory.files["plans"]) if inventory.live else recent("plans") if blocks else set(),
@@ -180,15 +206,16 @@ def _to_keep(inventory: _Inventory, since: float, max_bytes: int | None) -> dict
     }
 
 
-@contextlib.contextmanager
-def _alone(cache: Cache, on_wait: Callable[[], None]) -> Iterator[None]:
+def _alone(cache: Cache, on_wait: Callable[[], None]) -> Lock:
     try:
-        lock = cache.lock(OPENING, wait=False)
+        return cache.lock(OPENING, wait=False)
     except BlockingIOError:
         on_wait()
-        lock = cache.lock(OPENING)
-    with lock:
-        yield
+        return cache.lock(OPENING)
+
+
+def _files_of(contents: Contents) -> object:
+    return contents.first_file, tuple(contents.file_rows), contents.tokenizer
 
 
 def _names(blocks: Iterable[Block]) -> set[str]:

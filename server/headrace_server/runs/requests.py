@@ -8,9 +8,12 @@ from headrace.job import Job
 from headrace.job.values import MAX_RANKS, MAX_STEPS
 from headrace.version import OLDEST_PROTOCOL, PROTOCOL, VERSION
 from headrace_proto.v1 import headrace_pb2 as pb
-from headrace_server.planning import ORDER_VERSION
+from headrace_server.planning import order_of
 from headrace_server.planning.dealing import RankSpec
-from headrace_server.runs.identity import FIRST_CHECKING_READER, accepting_faults, read_state
+from headrace_server.runs.identity import FIRST_CHECKING_READER, Identity, StoredStages, accepting_faults, read_state
+from headrace_server.runs.recalling import SavedData, saved_data
+
+NO_STAGES = StoredStages(stages={})
 
 
 @dataclass(frozen=True)
@@ -21,8 +24,13 @@ class RunSpec:
     ranks: int
     fingerprint: str = ""  # set when reconnecting
     alone: bool = False  # no other rank must be joined
-    order: int = ORDER_VERSION  # or the one that a saved state names
+    saved_order: int | None = None  # the one that a state names
     commits: dict[str, str] = field(default_factory=dict)  # of the hub's data sets, if a state names them
+    saved_data: SavedData = field(default_factory=dict)
+
+    @property
+    def order(self) -> int:
+        return self.saved_order or order_of(self.job)
 
 
 def check_protocol(protocol: int, release: str = "") -> None:
@@ -37,7 +45,8 @@ def run_spec_of(request: pb.OpenRequest) -> RunSpec:
     check_protocol(request.protocol, request.client_version)
     job, rank_spec = Job.from_json(request.job), rank_spec_of(request.seat)
     if rank_spec.infeed > 1:
-        _check_infeed(job)
+        for phase in job.phases():
+            _check_infeed(phase)
     saved = read_state(request.state) if request.HasField("state") else None
     # A trainer that reconnects after an upgrade names the very run that it was reading.
     if saved and (saved.accepts_faults or (saved.reader < FIRST_CHECKING_READER and not request.fingerprint)):
@@ -50,9 +59,16 @@ def run_spec_of(request: pb.OpenRequest) -> RunSpec:
         job.ranks or (saved.ranks if saved else rank_spec.devices),
         fingerprint,
         request.alone,
-        saved.order if saved else ORDER_VERSION,
+        saved.order if saved and not _suits_any_order(saved) else None,
         saved.commits if saved else {},
+        saved_data(job, saved, request.state.step) if saved else {},
     )
+
+
+def _suits_any_order(saved: Identity) -> bool:
+    """Orders 1 and 2 agree on a run that recuts no pass, so one that gains a ramp at a resume may take the later."""
+    is_ramped = any(key.startswith("batch.") for key in saved.staged)
+    return saved.order == 1 and not is_ramped and not any(saved.staged.get("curriculum", NO_STAGES).stages.values())
 
 
 def _check_infeed(job: Job) -> None:

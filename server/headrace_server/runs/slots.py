@@ -4,7 +4,7 @@ The plan knows one length for each row, but each sequence is padded to a width o
 lengths are read here.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from headrace_server.core.arrays import Array, Ints, reduce_pieces
 from headrace_server.datasets.rules import RowRules
 from headrace_server.planning.rounds import Rounds
 from headrace_server.runs.run import Split
+from headrace_server.runs.widths import own_widths, unrounded
 
 # Opening waits for this, so the search ends after the window that reaches either limit.
 MOST_ROWS, MOST_WINDOWS = 2**21, 256
@@ -34,13 +35,15 @@ def largest_batch(split: Split, number: int, stop: int) -> LargestBatch | None:
     names = [name for name in dataset.source.rules.groups if split.roles[number][name].is_sequence]
     if len(names) < 2:
         return None
-    largest, searched = None, 0
+    largest, searched, rules = None, 0, dataset.source.rules
+    fixed = {name: rules.limit_of(name) for name in names} | own_widths(split, number)
+    exact = unrounded(split, number)
     for count, (cut, positions, places) in enumerate(_windows(split, number, stop)):
         if largest and (searched >= MOST_ROWS or count >= MOST_WINDOWS):
             return largest._replace(is_exact=False)
         searched += len(cut.rows.entries)
         lengths = dataset.column_lengths(cut.rows)
-        rows, widths = _shapes(cut, dataset.source.rules, {name: lengths[name] for name in names})
+        rows, widths = _shapes(cut, rules, {name: lengths[name] for name in names}, fixed, exact)
         batches = cut.grid[positions]
         slots = (rows * sum(widths.values()))[batches]
         at, rank = divmod(int(slots.argmax()), slots.shape[1])
@@ -66,16 +69,18 @@ def _windows(split: Split, number: int, stop: int) -> Iterator[tuple[Rounds, Int
             yield catalog.cut(index, window), records["position"][own], places[own]
 
 
-def _shapes(cut: Rounds, rules: RowRules, lengths: dict[str, Array]) -> tuple[Ints, dict[str, Ints]]:
+def _shapes(
+    cut: Rounds, rules: RowRules, lengths: dict[str, Array], fixed: Mapping[str, int | None], exact: list[str]
+) -> tuple[Ints, dict[str, Ints]]:
     """The rows of each batch, and the width of each column in it."""
     limits = cut.limits
     if limits.packed:
         return np.ones_like(cut.sizes), {name: limits.slots(own, cut.sizes) for name, own in lengths.items()}
     if cut.buckets is None:
         longest = {name: reduce_pieces(np.maximum, own, cut.sizes) for name, own in lengths.items()}
-        return cut.sizes, {name: limits.widths(own) for name, own in longest.items()}
+        return cut.sizes, {name: own if name in exact else limits.widths(own) for name, own in longest.items()}
     bounds, rows = np.array(limits.buckets)[cut.buckets].T
     return rows, {
-        name: bounds.clip(None if rules.lines_up(name) else limit, limit) if (limit := rules.limit_of(name)) else bounds
+        name: bounds.clip(None if rules.lines_up(name) else limit, limit) if (limit := fixed[name]) else bounds
         for name in lengths
     }

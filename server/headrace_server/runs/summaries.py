@@ -3,6 +3,7 @@
 import functools
 import io
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +35,16 @@ class CachedSummarizer:
 
     def __call__(self, plans: Sequence[Pass]) -> list[PassSummary]:
         return [self._kept(plan) if plan.shard.rows >= SMALLEST_KEPT_ROWS else self._make(plan) for plan in plans]
+
+    def keep(self, parts: tuple[Any, ...], make: Callable[[], Array]) -> Array:
+        """For what a change leaves of a pass, so that no feeder has to work that out again."""
+        if content := self._cache.load_bytes("plans", key := key_of(self._order, *parts)):
+            found: Array = np.load(io.BytesIO(content))
+            return found
+        np.save(stream := io.BytesIO(), found := make())
+        if not self._cache.is_read_only:
+            self._cache.save_bytes("plans", key, stream.getvalue())
+        return found
 
     def _kept(self, plan: Pass) -> PassSummary:
         key = key_of(self._order, self._datasets[plan.source].source.index_digest, plan)

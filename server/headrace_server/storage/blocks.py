@@ -19,8 +19,10 @@ from headrace_server.storage.cache import Cache
 SEGMENT_BITS = 16
 SEGMENT = 1 << SEGMENT_BITS
 CHECKSUM = np.dtype("<u8")
+SHORT_ROW_BYTES = 4096  # rows below this size share pages
 BLOCK_ROWS = 2**17
 BLOCK_BYTES = 32 * 2**20
+DAMAGED = "was damaged and is removed"  # in a message, this tells damage from a file that was not found
 FLAGS = ColumnType("scalar", "bool")
 
 
@@ -82,7 +84,7 @@ def write_block(cache: Cache, columns: Mapping[str, Column], only_describe: bool
     block = Block(xxhash.xxh3_128_hexdigest(checksums), stream.size, batch.num_rows, stored, broken)
     # On a network file system, replacing a file would crash those who have it mapped.
     if not only_describe and not all_present(cache, [block]):
-        cache.write(cache.path("blocks", block.name), content, checksums)
+        cache.backend.write_block(block.name, content, checksums)
     return block
 
 
@@ -108,11 +110,10 @@ def remove_damaged(cache: Cache, blocks: Sequence[Block]) -> list[str]:
     """Reads these blocks whole, removes those that fail their checksums, and gives the names of all that are lost."""
     lost = []
     for block in blocks:
-        try:
-            content = memoryview(cache.path("blocks", block.name).read_bytes())
-        except OSError:
+        if (stored := cache.backend.read_block(block.name, block.file_size)) is None:
             lost.append(block.name)
             continue
+        content = memoryview(stored)
         if len(content) != block.file_size or _checksums(content[: block.size]) != content[block.size :]:
             cache.remove("blocks", block.name)
             lost.append(block.name)
@@ -126,10 +127,7 @@ def _checksums(content: memoryview) -> bytes:
 
 def all_present(cache: Cache, blocks: Iterable[Block]) -> bool:
     """Whether every file is there at its size. A reader that finds deeper damage removes the file."""
-    try:
-        return all(cache.path("blocks", block.name).stat().st_size == block.file_size for block in blocks)
-    except OSError:
-        return False
+    return cache.backend.has_blocks({block.name: block.file_size for block in blocks})
 
 
 class BlockWriter:

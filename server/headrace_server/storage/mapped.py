@@ -16,7 +16,7 @@ import xxhash
 
 from headrace.errors import StaleRunError
 from headrace_server.core.arrays import Array, Ints, expand_ranges, offsets_of
-from headrace_server.storage.blocks import CHECKSUM, SEGMENT, SEGMENT_BITS, Block
+from headrace_server.storage.blocks import CHECKSUM, DAMAGED, SEGMENT, SEGMENT_BITS, SHORT_ROW_BYTES, Block
 from headrace_server.storage.cache import Cache
 
 # Pages that a process has mapped count as its memory, though they are the page cache's. Past this, and past what
@@ -86,6 +86,10 @@ class MappedBlocks:
     @property
     def kept_bytes(self) -> int:
         return min(self.working_bytes, self._resident_bytes)
+
+    def expect_windows_of(self, size: int, rows: int) -> None:
+        """Short rows share pages, so a window's batches come back to them. Mapping them again would be slow."""
+        self.working_bytes = size if size < SHORT_ROW_BYTES * rows else 0
 
     def pick(self, numbers: Ints, starts: Ints, dtype: np.dtype[np.generic], count: int = 1) -> Array:
         """`count` values at each start, as [count, starts]."""
@@ -204,7 +208,10 @@ class MappedBlocks:
     def _map(self, number: int) -> None:
         small = self._blocks[number].file_size < SMALLEST_MAP
         with pa.OSFile(self._path(number)) if small else pa.memory_map(self._path(number)) as file:
-            content = self._maps[number] = file.read_buffer()
+            content = file.read_buffer(None if small else 1)
+            if not small:  # Arrow has the disk fetch whatever is read from a map, but any part keeps all of it mapped
+                content = pa.foreign_buffer(content.address, file.size(), base=content)
+        self._maps[number] = content
         self._addresses[number] = content.address
         self._low, self._high = min(self._low, content.address), max(self._high, content.address + content.size)
         _residency.maps += not small
@@ -254,7 +261,7 @@ class MappedBlocks:
         with contextlib.suppress(OSError):
             os.unlink(self._path(number))  # noqa: PTH108
         self._ready[:] = False
-        return StaleRunError(f"the block {self._path(number)} was damaged and is removed; open the job again")
+        return StaleRunError(f"the block {self._path(number)} {DAMAGED}; open the job again")
 
 
 def join_ranges(buffer: pa.Buffer, starts: Ints, sizes: Ints) -> Array:

@@ -11,6 +11,8 @@ from headrace_server.core.columns import BROKEN, Column, ColumnType
 from headrace_server.storage.blocks import Block
 from headrace_server.storage.cache import Cache
 from headrace_server.storage.mapped import MappedBlocks, join_ranges
+from headrace_server.storage.paged import PagedBlocks
+from headrace_server.storage.s3.bucket import Bucket
 
 OFFSET = np.dtype("<i8")
 GUIDES_PER_BLOCK = 32
@@ -49,7 +51,9 @@ class Table:
     def __init__(self, cache: Cache, blocks: Sequence[Block]) -> None:
         self.blocks = blocks
         self.first_rows = offsets_of([block.rows for block in blocks])
-        self.mapped = MappedBlocks(cache, blocks)
+        self.mapped: MappedBlocks | PagedBlocks = (
+            PagedBlocks(cache.backend, blocks) if isinstance(cache.backend, Bucket) else MappedBlocks(cache, blocks)
+        )
         self._columns: dict[str, _Placed] = {}
         # The block of every so many rows. A binary search for shuffled rows mispredicts each of its branches.
         self._guide_shift = (int(self.first_rows[-1]) // (GUIDES_PER_BLOCK * len(blocks) or 1)).bit_length()

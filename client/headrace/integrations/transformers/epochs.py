@@ -8,10 +8,11 @@ from headrace.integrations.common import epoch_around
 from headrace.loader import Loader
 
 
-def follow_epochs(handler: CallbackHandler, loader: Loader) -> None:
+def follow_epochs(handler: CallbackHandler, loader: Loader) -> "EpochCount":
     # The count comes first, so that every other callback sees it.
     count = EpochCount(loader)
     handler.callbacks = [count, *handler.callbacks, EpochEnds(count, handler)]
+    return count
 
 
 class EpochCount(TrainerCallback):
@@ -24,9 +25,14 @@ class EpochCount(TrainerCallback):
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if state.global_step > self.stop:
+            self.locate(state)
+        state.epoch = self._epoch + (state.global_step - self._first) / (self.stop - self._first)
+
+    def locate(self, state: TrainerState) -> None:
+        """Finds the epoch of the last step taken, whose end a change may have moved."""
+        if state.global_step:
             self._epoch, self._first, stop = epoch_around(self._loader, state.global_step - 1)
             self.stop = stop or state.max_steps
-        state.epoch = self._epoch + (state.global_step - self._first) / (self.stop - self._first)
 
 
 class EpochEnds(TrainerCallback):

@@ -17,20 +17,26 @@ from transformers import PreTrainedModel, Trainer, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint, unwrap_peft_model
 
 from headrace import optim
+from headrace._runtime.states import STATE_FILE
 from headrace._wire.protocol import IGNORED_LABEL
 from headrace.batch import Batch, Step
 from headrace.errors import StateError, UsageError, VersionError
 from headrace.integrations.accelerate import accumulated
-from headrace.integrations.common import epoch_around, schedules_rate, steps_to_run
+from headrace.integrations.common import (
+    epoch_around,
+    schedules_rate,
+    steps_to_run,
+    warn_of_own_scheduler,
+)
 from headrace.integrations.packing import check_packing
 from headrace.integrations.transformers.arguments import check_arguments, check_collator, warn_of_unused
 from headrace.integrations.transformers.bases import Base, base_of
 from headrace.integrations.transformers.epochs import follow_epochs
 from headrace.integrations.transformers.evaluation import evaluate_steps
 from headrace.integrations.transformers.metrics import gathering_real_rows
+from headrace.integrations.transformers.schedules import StretchedCurve
+from headrace.job.values import MAX_STEPS
 from headrace.loader import Evaluation, Loader
-
-STATE_FILE = "headrace.json"
 
 
 class HeadraceTrainer(Trainer):
@@ -43,6 +49,7 @@ class HeadraceTrainer(Trainer):
     _base: Base
     _stand_in: Any = None
     _steps: "_TrainDataLoader | None" = None
+    _curve: StretchedCurve | None = None  # if the Trainer made the scheduler itself
     _rows_seen = 0
 
     def __init__(self, *args: Any, train_dataset: Loader, eval_dataset: Any = None, **kwargs: Any) -> None:
@@ -83,9 +90,11 @@ class HeadraceTrainer(Trainer):
                 "resume with `train(resume_from_checkpoint=...)`, which also moves the loader"
             )
         self._rows_seen = 0
+        self.loader._stream.change_listeners.append(self._follow_change)
         try:
             return super().train(checkpoint or resume_from_checkpoint, *args, **kwargs)
         finally:
+            self.loader._stream.change_listeners.remove(self._follow_change)
             if self._steps:
                 self._steps.close()
 
@@ -99,13 +108,27 @@ class HeadraceTrainer(Trainer):
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
         args = copy.copy(args)
         args.max_steps = len(dataloader)
-        return super().set_initial_training_values(args, dataloader)
+        values = list(super().set_initial_training_values(args, dataloader))
+        if self.loader.position < len(dataloader):
+            # The steps of the Trainer's one epoch. A change may add some, so `state.max_steps` alone ends the run.
+            values[1] = values[5] = MAX_STEPS
+        return tuple(values)
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
+        steps, items = super().get_batch_samples(epoch_iterator, num_batches, device)
+        self.control.should_training_stop |= not steps  # as after a `seek` to the end
+        return steps, items
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         if self.lr_scheduler is None and schedules_rate(self.loader.job):
             self.lr_scheduler = optim.scheduler(optimizer or self.optimizer, self.loader)  # type: ignore[arg-type,assignment]
             self._created_lr_scheduler = True
-        return super().create_scheduler(num_training_steps, optimizer)
+        if self.lr_scheduler is not None:
+            return super().create_scheduler(num_training_steps, optimizer)
+        curve = StretchedCurve(self.loader, self.args, num_training_steps)
+        scheduler = super().create_scheduler(curve.first_steps, optimizer)
+        self._curve = curve if curve.apply(scheduler) else None
+        return scheduler
 
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         step: Step = inputs
@@ -206,7 +229,22 @@ class HeadraceTrainer(Trainer):
         warn_of_unused(self, loader.job, sets)
         if self.compute_loss_func:
             self.compute_loss_func = _with_count(self.compute_loss_func, self._loss_shifts_labels)
-        follow_epochs(self.callback_handler, loader)
+        self._epochs = follow_epochs(self.callback_handler, loader)
+
+    def _follow_change(self) -> None:
+        state, steps = self.state, self._steps_to_run()
+        if self._curve:
+            self._curve.follow(steps)
+        elif not schedules_rate(self.loader.job):
+            warn_of_own_scheduler(state.max_steps, steps)
+        if state.global_step >= min(steps, state.max_steps):  # the run was over, or now is
+            self.control.should_training_stop = state.global_step >= steps
+            self.control.should_save |= state.global_step >= steps and self.args.save_strategy == "steps"
+        state.max_steps = steps
+        self._epochs.locate(state)
+        for callback in self.callback_handler.callbacks:
+            if (bar := getattr(callback, "training_bar", None)) is not None:
+                bar.total = steps
 
     def _check_packing(self) -> None:
         if self.checks_packing:

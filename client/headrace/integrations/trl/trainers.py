@@ -70,7 +70,9 @@ class DatasetTrainer(HeadraceTrainer):
         except StateError as error:
             if self._keys is None or "pad_multiple" not in str(error):
                 raise
-            raise StateError(f"{error}. It comes from `pad_to_multiple_of`, whose default depends on the GPU") from None
+            cause, *entry = str(error).split(".\n", 1)  # the entry of `changes` stays last, to be pasted
+            cause += ". It comes from `pad_to_multiple_of`, whose default depends on the GPU"
+            raise StateError(".\n".join([cause, *entry])) from None
 
     def get_train_dataloader(self) -> Any:
         for name, now in self._inputs().items() if self._keys is not None else ():

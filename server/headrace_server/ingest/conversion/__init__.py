@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,10 +14,11 @@ from headrace.job.roles import IDS, LABELS, beside, is_ids
 from headrace_server.core.columns import Column
 from headrace_server.ingest.conversion import arrays, cells, masks, objects, words
 from headrace_server.ingest.conversion.filling import filled
+from headrace_server.ingest.conversion.media import media_columns
 from headrace_server.ingest.conversion.untokenized import read_column
 from headrace_server.ingest.raw_batch import ColumnError, Findings, RawBatch, RowError, Values, listed
 from headrace_server.ingest.recipe import TEMPLATE_VARIABLES, TOOLS, ChatRecipe, ColumnRecipe, Recipe, TextRecipe
-from headrace_server.ingest.tokenizing import ChatRow, Encoded, Encoder, encode_chats, encode_texts, encode_words
+from headrace_server.ingest.tokenizing import ChatRow, Encoded, Encoder, encode_chats, encode_text_fields, encode_words
 
 PANDAS_INDEX = "__index_level_0__"
 
@@ -30,13 +31,17 @@ class Converted(NamedTuple):
 
 def convert(rows: RawBatch, recipe: Recipe, encoder: Encoder | None) -> Converted:
     masks.check_masks(rows, recipe.masks)
-    columns, left_out, margins, remarks = {}, [], {}, Counter[str]()
+    columns, left_out, margins, remarks = dict[str, Column](), [], {}, Counter[str]()
     stated = recipe.columns or {name: ColumnRecipe([name]) for name in (*rows.fields, *recipe.settled)}
     for name, column in stated.items():
         if column.is_tokenized or column.words or (name == PANDAS_INDEX and not recipe.columns):
             continue
         # Where nothing says that a field exists, rows that lack it have it as null.
         values = _field(rows, column.fields[0]) if recipe.columns else rows.fields.get(name, [None] * len(rows))
+        if column.media:
+            with _naming_column(column.fields):
+                columns |= media_columns(name, rows, recipe, remarks)
+            continue
         with _naming_column(column.fields, chosen=bool(recipe.columns)):
             made, margins[name] = read_column(name, values, _with_stored_ids(column, rows), recipe, rows)
         if made:
@@ -86,11 +91,18 @@ def _tokenized(rows: RawBatch, column: ColumnRecipe, encoder: Encoder) -> Encode
     turns, remarks = filled(rows, column.template, how.accept) if column.template else ({}, Counter[str]())
     if isinstance(how, TextRecipe):
         texts = list(turns.values()) or [objects.texts(_field(rows, name)) for name in column.fields]
-        encoded = encode_texts(encoder, texts, how)
+        encoded = encode_text_fields(encoder, texts, how, lambda name: _names(rows, name))
     else:
         names = ["messages"] if turns else column.fields
         encoded = encode_chats(encoder, _chats(rows, column, how, turns), names, how, rows.are_cells)
     return encoded._replace(remarks=encoded.remarks + remarks)
+
+
+def _names(rows: RawBatch, name: str) -> list[Any]:
+    """A field's values, with the names of a `ClassLabel` in place of its numbers."""
+    values, names = rows.get(name), dict(enumerate(rows.class_names.get(name) or ()))
+    found: list[Any] = [None] * len(rows) if values is None else objects.python_values(values)
+    return [names.get(own, own) for own in found] if names else found
 
 
 def _chats(rows: RawBatch, column: ColumnRecipe, chat: ChatRecipe, turns: dict[str, list[str]]) -> Iterator[ChatRow]:

@@ -87,6 +87,8 @@ def _why_not_served(kind: pa.DataType | None) -> str:
         return "holds lists of strings; list their `classes`, tokenize them with `words`, or give them `dtype: object`"
     if inner is not None and pa.types.is_struct(inner):
         return "holds lists of objects; if they are messages, read them with `chat`, and else with `dtype: object`"
+    if kind in (pa.binary(), pa.large_binary()) or (pa.types.is_struct(kind or pa.null()) and "bytes: " in str(kind)):
+        return "holds files; decode them with `audio`, hand them to `process` with `file`, or give them `dtype: object`"
     if kind is not None and pa.types.is_struct(kind):
         fields = listed(each.name for each in kind)
         return f"holds objects; reach one of their fields, {fields}, with `from: a.b`, or give them `dtype: object`"

@@ -3,9 +3,10 @@
 from headrace.errors import DataError, JobError
 from headrace.job.memory import MEMORY, TABLE_FILE
 from headrace_server.ingest.files import File
-from headrace_server.ingest.formats import arrow, delimited, json_rows, parquet, tables, text
+from headrace_server.ingest.formats import arrow, delimited, json_rows, parquet, tables, tar, text
 from headrace_server.ingest.formats.base import Format
 from headrace_server.ingest.formats.streams import SAVE_AS_CSV
+from headrace_server.ingest.media.references import AUDIO_PATH
 from headrace_server.ingest.recipe import Reading
 
 # By the endings of their files. The job's `format` is one of these too.
@@ -15,6 +16,7 @@ FORMATS: dict[str, Format] = {
     **dict.fromkeys(("jsonl", "ndjson", "jsonlines", "json"), json_rows),
     **dict.fromkeys(("csv", "tsv", "tab"), delimited),
     **dict.fromkeys(("txt", "text"), text),
+    **dict.fromkeys(("tar", "tgz"), tar),
 }
 COMPRESSED = ("gz", "gzip", "zst", "zstd", "bz2", "xz")
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
@@ -31,6 +33,8 @@ def format_of(file: File, reading: Reading) -> Format:
         return stated
     *_, inner, ending = ["", "", *file.name.rpartition("/")[2].lower().split(".")[1:]]
     if not (found := FORMATS.get(inner if ending in COMPRESSED else ending)):
+        if AUDIO_PATH.fullmatch(file.name):
+            raise DataError(f"{file.name} is audio, not a table of rows; let `path` name a manifest that lists it")
         known = ", ".join(FORMATS)
         raise DataError(f"{file.name} has no known ending ({known}); set `format`, or leave it out with a glob")
     tabular = reading.delimiter or reading.column_names or reading.quotes is not None or reading.header

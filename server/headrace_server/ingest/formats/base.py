@@ -1,5 +1,6 @@
 """What a format must offer, and what formats share."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ import pyarrow as pa
 from headrace.errors import DataError
 from headrace_server.ingest.files import SIZES, File
 from headrace_server.ingest.raw_batch import RawBatch, listed
-from headrace_server.ingest.recipe import Recipe
+from headrace_server.ingest.recipe import Reading, Recipe
 
 BATCH_ROWS = 2**14
 
@@ -41,6 +42,7 @@ class Piece:
     spooled: bool = False  # it cannot be reached in the file, as in gzip, so `split` hands over a copy
     dialect: Dialect | None = None
     is_followed: bool = False  # by another piece; only a table needs to know
+    copy_digest: str = ""  # tells a spooled piece of a finer cut from others that begin at the same row
 
 
 Pieces = Iterator[tuple[Piece, bytes | None]]
@@ -55,7 +57,7 @@ class Format(Protocol):
     IS_TEXT: bool  # it has lines, and leaves its columns' types to be seen from the values
 
     def split(self, file: File, recipe: Recipe) -> Pieces:
-        """Pieces of about `SIZES.piece_bytes` in order, each with a copy of its content if it is `spooled`.
+        """Pieces of about `recipe.reading.piece_bytes` in order, each with a copy of it if it is `spooled`.
 
         A format that cannot be cut yields `Piece(), None`. A small file is never split, and is read as `Piece()`.
         """
@@ -114,14 +116,43 @@ def wanted_columns(schema: pa.Schema, recipe: Recipe) -> list[int]:
     return [at for at, name in enumerate(schema.names) if any(own.startswith(f"{name}.") for own in wanted)]
 
 
-def small_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def small_batches(batches: Iterable[pa.RecordBatch], most_bytes: int = 0) -> Iterator[pa.RecordBatch]:
     """Cuts batches until each is small or a single row, however unequal the rows."""
     for batch in batches:
-        if batch.num_rows > BATCH_ROWS or (batch.num_rows > 1 and _bytes_in(batch) > 4 * SIZES.batch_bytes):
+        if batch.num_rows > BATCH_ROWS or (
+            batch.num_rows > 1 and _bytes_in(batch) > (most_bytes or 4 * SIZES.batch_bytes)
+        ):
             half = batch.num_rows // 2
-            yield from small_batches([batch.slice(0, half), batch.slice(half)])
+            yield from small_batches([batch.slice(0, half), batch.slice(half)], most_bytes)
         elif batch.num_rows:
             yield batch
+
+
+def joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Joins runs of small batches, as converting one costs about as much for twenty rows as for a thousand."""
+    for run in runs_of((batch, batch.num_rows, batch.get_total_buffer_size()) for batch in batches if batch.num_rows):
+        # Arrow cannot join every type, nor dictionaries that together outgrow their indices.
+        with contextlib.suppress(pa.ArrowException):
+            if len(run) > 1 and run[0].num_columns:
+                run = pa.Table.from_batches(run).combine_chunks().to_batches()
+        yield from run
+
+
+def runs_of(parts: Iterable[tuple[T, int, int]]) -> Iterator[list[T]]:
+    """Takes parts with their rows and bytes. A run fits one batch, or is a single part."""
+    run: list[T] = []
+    rows = size = 0
+    for part, own_rows, own_size in parts:
+        rows, size = rows + own_rows, size + own_size
+        if run and (rows > BATCH_ROWS or size > SIZES.batch_bytes):
+            yield run
+            run, rows, size = [], own_rows, own_size
+        run.append(part)
+        if size > SIZES.batch_bytes:  # at once, so that two large parts are never held together
+            yield run
+            run, rows, size = [], 0, 0
+    if run:
+        yield run
 
 
 def _bytes_in(batch: pa.RecordBatch) -> int:
@@ -136,9 +167,10 @@ def numbered(batches: Iterable[pa.RecordBatch], first_row: int) -> Iterator[RawB
         first_row += batch.num_rows
 
 
-def copied_pieces(batches: Iterable[pa.RecordBatch], first_row: int) -> Pieces:
+def copied_pieces(batches: Iterable[pa.RecordBatch], first_row: int, reading: Reading) -> Pieces:
     """Pieces for rows that can only be reached one after another. Each copy is an Arrow stream."""
-    for held in in_groups(small_batches(batches), lambda batch: _bytes_in(batch) or batch.num_rows, SIZES.piece_bytes):
+    batches = small_batches(joined(batches), reading.small_pieces)
+    for held in in_groups(batches, lambda batch: _bytes_in(batch) or batch.num_rows, reading.piece_bytes):
         yield Piece(before=first_row, spooled=True), _serialized(held)
         first_row += sum(batch.num_rows for batch in held)
 
@@ -148,12 +180,12 @@ def split_at_batches(units: Iterable[StoredBatch], recipe: Recipe) -> Pieces:
     start = stop = before = rows = size = 0
     for unit in units:
         # Only one task can decode a huge one, but many can tokenize it.
-        if recipe.is_costly and unit.size > 2 * SIZES.piece_bytes:
+        if recipe.is_costly and not recipe.media and unit.size > 2 * recipe.reading.piece_bytes:
             if start < stop:
                 yield Piece(start, stop, before), None
-            yield from copied_pieces(unit.batches, rows)
+            yield from copied_pieces(unit.batches, rows, recipe.reading)
             start, before, size = unit.end, rows + unit.rows, 0
-        elif (size := size + unit.size) >= SIZES.piece_bytes:
+        elif (size := size + unit.size) >= recipe.reading.piece_bytes:
             yield Piece(start, unit.end, before), None
             start, before, size = unit.end, rows + unit.rows, 0
         stop, rows = unit.end, rows + unit.rows

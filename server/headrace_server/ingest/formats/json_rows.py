@@ -36,7 +36,7 @@ def split(file: File, recipe: Recipe) -> Pieces:
         yield from text.split()
         return
     before = 0
-    for elements in in_groups(Elements(text), len, SIZES.piece_bytes):
+    for elements in in_groups(Elements(text), len, recipe.reading.piece_bytes):
         yield Piece(ELEMENTS, None, before, spooled=True), b"\n".join(elements)
         before += len(elements)
 

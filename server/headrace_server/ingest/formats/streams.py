@@ -64,6 +64,7 @@ def decompressed(file: File) -> Iterator[Any]:
 class TextFile:
     def __init__(self, file: File, reading: Reading) -> None:
         self.file, self.encoding = file, reading.encoding
+        self._piece_bytes, self._block_bytes = reading.piece_bytes, reading.small_pieces // 4
 
     def blocks(self, piece: Piece | None = None, copy: bytes | None = None) -> Iterator[bytes]:
         """A piece's bytes, cut anywhere."""
@@ -87,7 +88,7 @@ class TextFile:
         before = piece.before if piece else 0
         held: list[bytes] = []
         size = tried = 0
-        for block in self.blocks(piece, copy):
+        for block in _cut(self.blocks(piece, copy), 0 if piece else self._block_bytes):
             held.append(block)
             # A long record is looked at again only when it has doubled, or the time would be quadratic.
             if (size := size + len(block)) < min(2 * tried, SIZES.max_line_bytes):
@@ -105,7 +106,7 @@ class TextFile:
     def split(self, cut: Cutter = after_last_line, dialect: Dialect | None = None) -> Pieces:
         """Ranges of the file where its bytes are the text, and otherwise copies."""
         start = self._text_start()
-        for chunks in in_groups(self.chunks(cut=cut), lambda chunk: len(chunk.data), SIZES.piece_bytes):
+        for chunks in in_groups(self.chunks(cut=cut), lambda chunk: len(chunk.data), self._piece_bytes):
             if start is None:
                 yield Piece(0, None, chunks[0].before, True, dialect), b"".join(chunk.data for chunk in chunks)
             else:
@@ -151,6 +152,10 @@ class TextFile:
 
 def _blocks(stream: Any) -> Iterator[bytes]:
     return iter(lambda: stream.read(SIZES.batch_bytes), b"")
+
+
+def _cut(blocks: Iterator[bytes], size: int) -> Iterator[bytes]:
+    return (block[at : at + size] for block in blocks for at in range(0, len(block), size)) if size else blocks
 
 
 def _has_only_returns(first: bytes) -> bool:

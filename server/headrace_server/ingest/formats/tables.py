@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from headrace.errors import DataError
 from headrace.job.memory import TableRows
-from headrace_server.ingest.files import SIZES, File
+from headrace_server.ingest.files import File
 from headrace_server.ingest.formats.base import Piece, Pieces, check_fields, numbered, wanted_columns
 from headrace_server.ingest.raw_batch import RawBatch, paths_in
 from headrace_server.ingest.recipe import Recipe
@@ -15,7 +15,7 @@ IS_TEXT = False
 
 def split(file: File, recipe: Recipe) -> Pieces:
     rows = _checked_rows(file)
-    size = max(1, SIZES.piece_bytes * rows.count // file.size)
+    size = max(1, recipe.reading.piece_bytes * rows.count // file.size)
     return ((Piece(start, min(start + size, rows.count), start), None) for start in range(0, rows.count, size))
 
 

@@ -1,5 +1,6 @@
 """Plain text, a row for each line: of one file, or of several whose lines are aligned."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -23,7 +24,7 @@ def split(file: File, recipe: Recipe) -> Pieces:
         return TextFile(file, recipe.reading).split()
     names = recipe.reading.aligned
     batches = ([pa.array(own, pa.large_binary()) for own in lines] for lines in _side_by_side(file, recipe))
-    return copied_pieces((pa.record_batch(arrays, names) for arrays in batches), 0)
+    return copied_pieces((pa.record_batch(arrays, names) for arrays in batches), 0, recipe.reading)
 
 
 def read(file: File, piece: Piece, recipe: Recipe, copy: bytes | None) -> Iterator[RawBatch]:
@@ -48,10 +49,13 @@ def read(file: File, piece: Piece, recipe: Recipe, copy: bytes | None) -> Iterat
 
 def _rows(file: File, names: list[str], lines: Lines, before: int) -> RawBatch:
     """A line that is blank in every file is no row."""
-    filled = np.flatnonzero(np.any([[bool(line.strip()) for line in own] for own in lines], axis=0))
+    filled = np.flatnonzero(np.any([list(map(bool, map(bytes.strip, own))) for own in lines], axis=0))
     fields: dict[str, list[str]] = {}
     unread, wanted = {}, filled.tolist()
     for name, source, own in zip(names, (file, *file.beside), lines):
+        with contextlib.suppress(UnicodeDecodeError):
+            fields[name] = list(map(bytes.decode, map(own.__getitem__, wanted)))
+            continue
         fields[name] = texts = []
         for position, at in enumerate(wanted):
             try:

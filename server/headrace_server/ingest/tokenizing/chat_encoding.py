@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.job.roles import IDS, LABELS
-from headrace_server.core.arrays import offsets_of
+from headrace_server.core.arrays import Array, offsets_of, reduce_pieces
 from headrace_server.core.columns import Column
 from headrace_server.ingest.raw_batch import RowError
 from headrace_server.ingest.recipe import ChatRecipe
@@ -18,13 +18,13 @@ from headrace_server.ingest.tokenizing.encoder import (
     Encoded,
     Encoder,
     accepted_remark,
-    flattened,
     labels_for,
-    lengths_of,
+    tokens_of,
     with_accept_hint,
 )
 from headrace_server.ingest.tokenizing.loading import needs
 from headrace_server.ingest.tokenizing.messages import Chat, ChatError, messages_of, parse_json, prompt_of, tools_of
+from headrace_server.ingest.tokenizing.word_cache import Tokens
 
 
 class ChatRow(NamedTuple):
@@ -62,21 +62,50 @@ def encode_chats(
         raise RowError(list(errors), next(iter(errors.values())))
 
     # The template has put in all the special tokens that a chat needs.
-    encodings = encoder.encode([each.text for each in chats], special_tokens=False, with_offsets=not recipe.is_prompt)
-    lengths = lengths_of(encodings)
-    ids = flattened(encodings, lengths)
+    texts = [each.text for each in chats]
+    tokens = encoder.words.encode([texts], special_tokens=False)
+    # Without the words' help, one encoding gives both the ids and their offsets.
+    encodings = [] if tokens else encoder.encode(texts, special_tokens=False, with_offsets=not recipe.is_prompt)
+    ids, lengths, _ = tokens = tokens or tokens_of(encodings, is_pair=False)
     if recipe.is_prompt:
         return Encoded({IDS: Column(TOKENS, ids, lengths)}, {}, remarks)
-    ranges = [_tokens_in(encoding.offsets, each.spans) for encoding, each in zip(encodings, chats)]
-    if empty := [at for at, own in enumerate(ranges) if not any(size for _, size in own)]:
+    starts, sizes = _trained_tokens(encoder, texts, [each.spans for each in chats], tokens, encodings)
+    counts = np.array([len(each.spans) for each in chats])
+    if len(empty := np.flatnonzero(reduce_pieces(np.add, sizes, counts) == 0)):
         raise RowError(empty, "has no token to train on; check its turns and the chat template")
-    starts, sizes = np.array([each for own in ranges for each in own]).T
-    labels = labels_for(ids, starts + np.repeat(offsets_of(lengths)[:-1], list(map(len, ranges))), sizes)
+    labels = labels_for(ids, starts, sizes)
     return Encoded({IDS: Column(TOKENS, ids, lengths), LABELS: Column(TOKENS, labels, lengths)}, {}, remarks)
 
 
-def _tokens_in(offsets: list[tuple[int, int]], spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """The first token and the count of those that overlap each span of characters."""
+def _trained_tokens(
+    encoder: Encoder, texts: list[str], spans: list[list[tuple[int, int]]], tokens: Tokens, encodings: list[Any]
+) -> tuple[Array, Array]:
+    """For each span of characters, the first of the batch's tokens that overlap it, and their count."""
+    first_spans, first_tokens = offsets_of(list(map(len, spans))), offsets_of(tokens.lengths)
+    found, unsure = np.zeros((first_spans[-1], 2), np.int64), list(range(len(texts)))
+    if not encodings and (known := encoder.words.token_bounds(texts, tokens)):
+        bounds, is_spelt = known
+        places = np.array([span for own in map(_in_bytes, texts, spans) for span in own], np.int64).reshape(-1, 2)
+        places += np.repeat(bounds[first_tokens[:-1]], np.diff(first_spans))[:, None]
+        found[:, 0], found[:, 1] = (
+            bounds[1:].searchsorted(places[:, 0], "right"),
+            bounds[:-1].searchsorted(places[:, 1]),
+        )
+        unsure = np.flatnonzero(~is_spelt).tolist()
+    encodings = encodings or encoder.encode([texts[row] for row in unsure], special_tokens=False, with_offsets=True)
+    for row, encoding in zip(unsure, encodings):
+        found[first_spans[row] : first_spans[row + 1]] = first_tokens[row] + _tokens_in(encoding.offsets, spans[row])
+    return found[:, 0], np.maximum(found[:, 1] - found[:, 0], 0)
+
+
+def _in_bytes(text: str, spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    if text.isascii() or not spans:
+        return spans
+    characters = np.flatnonzero(np.frombuffer(text.encode() + b".", np.uint8) >> 6 != 2)
+    return list(characters[np.array(spans)].tolist())
+
+
+def _tokens_in(offsets: list[tuple[int, int]], spans: list[tuple[int, int]]) -> Array:
+    """The first token that overlaps each span, and the one after the last."""
     firsts = [bisect.bisect_right(offsets, start, key=itemgetter(1)) for start, _ in spans]
-    stops = [bisect.bisect_left(offsets, stop, key=itemgetter(0)) for _, stop in spans]
-    return [(first, max(stop - first, 0)) for first, stop in zip(firsts, stops)]
+    return np.array([firsts, [bisect.bisect_left(offsets, stop, key=itemgetter(0)) for _, stop in spans]]).T

@@ -9,6 +9,7 @@ from headrace_server.ingest.raw_batch import brief
 from headrace_server.ingest.recipe import ChatRecipe
 from headrace_server.ingest.tokenizing import completeness
 from headrace_server.ingest.tokenizing.completeness import Fault, Part, lost_part, missing_parts, parts_of
+from headrace_server.ingest.tokenizing.layouts import Layouts
 from headrace_server.ingest.tokenizing.messages import ROLES, Chat, ChatError, function_of, too_long, weight_of
 from headrace_server.ingest.tokenizing.sandbox import Budget
 from headrace_server.ingest.tokenizing.templates import MARKS, ChatTemplate, budget_for
@@ -54,8 +55,13 @@ class ChatRenderer:
         bos = template.special_tokens.get("bos_token")
         self._bounding_tokens = tuple(filter(None, [bos, *self._turns.stop_tokens]))
         self._unknown_stops = tuple(token for token in self._turns.stop_tokens if token not in added_tokens)
+        self.layouts = Layouts(template, self._turns, self._bounding_tokens)
 
     def render(self, given: Chat, recipe: ChatRecipe) -> Rendered:
+        plain = self.layouts.render(given, recipe)
+        return Rendered(*plain, []) if plain else self.render_in_full(given, recipe)
+
+    def render_in_full(self, given: Chat, recipe: ChatRecipe) -> Rendered:
         budget = budget_for(given)
         chat, marked, text, parts, faults = self._best_variant(given, budget)
         weights = {at: weight_of(each) for at, each in enumerate(chat.messages) if each["role"] == "assistant"}

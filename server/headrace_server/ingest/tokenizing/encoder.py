@@ -16,7 +16,9 @@ from headrace_server.core.arrays import Array, expand_ranges
 from headrace_server.core.columns import Column, ColumnType
 from headrace_server.ingest.raw_batch import RowError
 from headrace_server.ingest.recipe import Vocabulary
+from headrace_server.ingest.tokenizing.ctc import Alphabet, is_ctc
 from headrace_server.ingest.tokenizing.loading import load_tokenizer
+from headrace_server.ingest.tokenizing.word_cache import Tokens, WordCache
 from headrace_server.storage.cache import Cache
 
 TOKENS = ColumnType("list", "int64")
@@ -37,7 +39,7 @@ def tokenizer_of(cache: Cache, digest: str, truncate: int | None = None) -> Any:
 
 
 @functools.lru_cache(4)
-def _loaded(root: Path, digest: str, truncate: int | None) -> Any:
+def _loaded(root: Path | str, digest: str, truncate: int | None) -> Any:
     if (content := Cache(root).load_bytes("tokenizers", digest)) is None:
         Cache(root).remove("tokenizers", digest)
         raise StaleRunError("the cache lost its copy of the tokenizer; open the job again")
@@ -47,10 +49,22 @@ def _loaded(root: Path, digest: str, truncate: int | None) -> Any:
     return tokenizer
 
 
+_word_cache_of = functools.lru_cache(4)(WordCache)
+
+
 class Encoder:
     def __init__(self, cache: Cache, vocabulary: Vocabulary) -> None:
         self.cache, self.vocabulary = cache, vocabulary
         self.tokenizer = tokenizer_of(cache, vocabulary.digest)
+        with _loading:
+            self.words = _word_cache_of(self.tokenizer)
+
+    def tokens(self, fields: Sequence[Sequence[str]], special_tokens: bool) -> Tokens:
+        """Of the texts of one field, or of a pair. This is much quicker than `encode`."""
+        if tokens := self.words.encode(fields, special_tokens):
+            return tokens
+        is_pair = len(fields) > 1
+        return tokens_of(self.encode(list(zip(*fields)) if is_pair else fields[0], special_tokens), is_pair)
 
     def encode(
         self, inputs: Sequence[Any], special_tokens: bool, with_offsets: bool = False, is_split: bool = False
@@ -69,6 +83,11 @@ class Encoder:
             if not errors:
                 raise
         raise RowError(list(errors), f"cannot be tokenized ({errors[min(errors)]}); repair it, or remove the row")
+
+    @functools.cached_property
+    def alphabet(self) -> Alphabet | None:
+        """Of a CTC tokenizer."""
+        return Alphabet(self.tokenizer) if is_ctc(self.tokenizer) else None
 
     @functools.cached_property
     def added_tokens(self) -> frozenset[str]:
@@ -100,6 +119,13 @@ def lengths_of(encodings: list[Any]) -> Array:
 def flattened(encodings: list[Any], lengths: Array, attribute: str = "ids") -> Array:
     values = itertools.chain.from_iterable(getattr(encoding, attribute) for encoding in encodings)
     return np.fromiter(values, np.int32, int(lengths.sum()))
+
+
+def tokens_of(encodings: list[Any], is_pair: bool) -> Tokens:
+    lengths = lengths_of(encodings)
+    return Tokens(
+        flattened(encodings, lengths), lengths, flattened(encodings, lengths, "type_ids") if is_pair else None
+    )
 
 
 def labels_for(ids: Array, starts: Array, sizes: Array) -> Array:

@@ -3,6 +3,7 @@
 Once the hub has answered for all its files, a name means those files, with no network, until they are pruned.
 """
 
+import contextlib
 import importlib
 import json
 import re
@@ -18,6 +19,8 @@ from headrace.job import Source
 from headrace_server.core.digests import key_of
 from headrace_server.ingest.files import File, Roots
 from headrace_server.ingest.recipe import Vocabulary
+from headrace_server.ingest.tokenizing.ctc import build_ctc_tokenizer
+from headrace_server.ingest.tokenizing.languages import language_code
 from headrace_server.storage.cache import Cache
 
 # Raise this when the same files would give another Vocabulary than before.
@@ -27,6 +30,8 @@ MAX_TEMPLATE_BYTES = 2**20
 
 FILES = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "config.json"
 TOKENIZER, SETTINGS, TOKENS, TEMPLATE, MODEL = FILES
+CHARACTERS = "vocab.json"  # what a CTC tokenizer has in place of TOKENIZER
+WHISPER_START, WHISPER_NO_TIMES = "<|startoftranscript|>", "<|notimestamps|>"
 # For tokenizers whose files leave these to a class in `transformers`.
 USUAL_TOKENS = {"pad_token": ("<pad>", "[PAD]"), "eos_token": ("</s>", "<eos>", "<|endoftext|>"), "bos_token": ("<s>",)}
 
@@ -57,12 +62,13 @@ def find_vocabulary(source: Source, roots: Roots, cache: Cache) -> tuple[Vocabul
         return None, []
     on_hub = None if roots.has(name) else _HUB_NAME.fullmatch(name)
     files = {} if on_hub else _files_at(name, roots)
-    key = key_of(VOCABULARY_VERSION, name if on_hub else files)
+    languages = sorted({own.language for own in (source.columns or {}).values() if isinstance(own.language, str)})
+    key = key_of(VOCABULARY_VERSION, name if on_hub else files, *languages)
     vocabulary = cache.load("vocabularies", key, Vocabulary)
     if vocabulary is None or not cache.has("tokenizers", vocabulary.digest):
         own = {each: file.read(MAX_TOKENIZER_BYTES) for each, file in files.items()}
         read, is_certain = _download(*on_hub.groups()) if on_hub else (own, True)
-        vocabulary = _load_vocabulary(name, read, cache)
+        vocabulary = _load_vocabulary(name, read, cache, languages)
         if is_certain:
             cache.save("vocabularies", key, vocabulary)
     if not source.chat_template:
@@ -77,11 +83,13 @@ def _files_at(path: str, roots: Roots) -> dict[str, File]:
     given = roots.look_up(path)
     folder = given.name.rpartition("/")[0] if given else path
     # Settings beside a file of another name may be another tokenizer's.
-    names = FILES if not given or given.name.endswith(f"/{TOKENIZER}") else ()
+    own = CHARACTERS if given and given.name.endswith(f"/{CHARACTERS}") else TOKENIZER
+    names = FILES[1:] if not given or given.name.endswith(f"/{own}") else ()
     files = {name: file for name in names if (file := roots.look_up(f"{folder}/{name}"))}
-    if not given and TOKENIZER not in files:
-        raise DataError(f"there is no {TOKENIZER} in {path}; check `tokenizer`, or write one with `save_pretrained`")
-    return files | ({TOKENIZER: given} if given else {})
+    for name in [own] if given else [TOKENIZER, CHARACTERS]:
+        if found := given or roots.look_up(f"{folder}/{name}"):
+            return {name: found} | files if names else {name: found}
+    raise DataError(f"there is no {TOKENIZER} in {path}; check `tokenizer`, or write one with `save_pretrained`")
 
 
 def _download(name: str, revision: str | None) -> tuple[dict[str, bytes], bool]:
@@ -92,11 +100,17 @@ def _download(name: str, revision: str | None) -> tuple[dict[str, bytes], bool]:
             found[file] = Path(hub.hf_hub_download(name, file, revision=revision)).read_bytes()
         except Exception as error:
             statuses = [getattr(getattr(each, "response", None), "status_code", 0) for each in (error, error.__cause__)]
-            if file != TOKENIZER and (404 in statuses or _is_absent(name, file, revision)):
+            is_absent = 404 in statuses or _is_absent(name, file, revision)
+            if file != TOKENIZER and is_absent:
                 continue
+            may_be_absent = 403 in statuses or hub.constants.HF_HUB_OFFLINE
+            if file == TOKENIZER and (is_absent or may_be_absent):
+                with contextlib.suppress(Exception):  # the first error is the one to tell
+                    found[CHARACTERS] = Path(hub.hf_hub_download(name, CHARACTERS, revision=revision)).read_bytes()
+                    continue
             # Offline, or behind a mirror, a file that does not exist looks like one that cannot be had. Most models
             # lack some of the others, but without its settings a tokenizer would get the wrong special tokens.
-            if file in (TOKENIZER, SETTINGS) or not (403 in statuses or hub.constants.HF_HUB_OFFLINE):
+            if file in (TOKENIZER, SETTINGS) or not may_be_absent:
                 reason = " ".join(str(error.__cause__ or error).split())[:300]
                 raise DataError(
                     f"the tokenizer {name!r} is no folder, and its {file} cannot be had from the hub ({reason}); check "
@@ -115,11 +129,16 @@ def _is_absent(name: str, file: str, revision: str | None) -> bool:
     return known is not None and not isinstance(known, str)
 
 
-def _load_vocabulary(name: str, files: Mapping[str, bytes], cache: Cache) -> Vocabulary:
+def _load_vocabulary(name: str, files: Mapping[str, bytes], cache: Cache, languages: list[str]) -> Vocabulary:
     library = needs("tokenizers")
     try:
-        tokenizer = load_tokenizer(files[TOKENIZER])
         settings, tokens, model = (dict(json.loads(files.get(file, b"{}"))) for file in (SETTINGS, TOKENS, MODEL))
+        if TOKENIZER in files:
+            tokenizer = load_tokenizer(files[TOKENIZER])
+        else:
+            stated, language = {**tokens, **settings}, " and ".join(languages)
+            tokenizer = build_ctc_tokenizer(library, name, files[CHARACTERS], stated, language)
+            settings.pop("added_tokens_decoder", None)
         # A saved tokenizer may pad, truncate, or drop merges at random. A row must be whole, and always the same.
         tokenizer.no_padding()
         tokenizer.no_truncation()
@@ -128,9 +147,12 @@ def _load_vocabulary(name: str, files: Mapping[str, bytes], cache: Cache) -> Voc
         for _, added in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
             if tokenizer.token_to_id(added["content"]) is None:
                 tokenizer.add_tokens([library.AddedToken(**{key: added[key] for key in added if key != "__type"})])
+        _follow_whisper_settings(library, tokenizer, settings)
         special = _special_tokens(tokenizer, {**settings, **tokens}, settings, model)
         templates = _templates(settings.get("chat_template"), files.get(TEMPLATE))
         single, pair = tokenizer.encode("a"), tokenizer.encode("a", "b")
+    except (DataError, JobError):
+        raise
     except Exception as error:  # `tokenizers` raises nothing narrower
         raise DataError(f"cannot load the tokenizer {name} ({error}); save it again with `save_pretrained`") from None
     content = tokenizer.to_str().encode()
@@ -149,6 +171,20 @@ def _load_vocabulary(name: str, files: Mapping[str, bytes], cache: Cache) -> Voc
         ends_with_eos=closes and single.ids[-1] == eos_id,
         has_segments=takes_segments and closes and pair.type_ids[-1] > 0,
     )
+
+
+def _follow_whisper_settings(library: Any, tokenizer: Any, settings: dict[str, Any]) -> None:
+    """`transformers` takes the language and the task from the settings, whatever tokenizer.json puts before a text."""
+    if not any(map(settings.get, ("language", "task", "predict_timestamps"))):
+        return
+    *before, end = tokenizer.encode("").tokens or [""]
+    code = settings.get("language") and (language_code(settings["language"]) or settings["language"])
+    wanted = [WHISPER_START, *(f"<|{own}|>" for own in (code, settings.get("task")) if own)]
+    wanted += [] if settings.get("predict_timestamps") else [WHISPER_NO_TIMES]
+    if before[:1] == [WHISPER_START] and before != wanted:
+        ids = [(token, tokenizer.token_to_id(token)) for token in (*wanted, end)]
+        single, pair = [*wanted, "$A", end], [*wanted, "$A", "$B:1", f"{end}:1"]
+        tokenizer.post_processor = library.processors.TemplateProcessing(single, pair, ids)
 
 
 def _special_tokens(

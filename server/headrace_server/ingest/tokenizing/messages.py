@@ -26,6 +26,7 @@ ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response"), "tool"),
 }
+PLAIN_ROLES = frozenset(("system", "user", "assistant"))
 # What frameworks call the switch that leaves a turn untrained. torchtune's `masked` means the opposite.
 WEIGHT_KEYS = frozenset(
     ("weight", "loss_weight", "loss_scale", "mask", "loss_mask", "loss", "train", "training", "trainable", "masked")
@@ -223,6 +224,9 @@ def _repeats(earlier: list[Message], later: list[Message]) -> bool:
 
 
 def _message(given: Any) -> Message:
+    is_pair = type(given) is dict and len(given) == 2  # most messages need nothing of what follows
+    if is_pair and type(given.get("content")) is type(given.get("role")) is str and given["role"] in PLAIN_ROLES:
+        return dict(given)
     given = parse_json(given)  # `datasets` keeps messages of unlike keys as JSON
     message = {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else {}
     if "role" not in message and "from" in message:

@@ -16,6 +16,8 @@ from jinja2.exceptions import SecurityError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
+from headrace_server.ingest.tokenizing.sealed import Sealed, placeholder_of
+
 BASE_SIZE, BASE_STEPS = 2**20, 100_000
 # Making a value costs steps by its size, so the steps also bound all that a render holds at once.
 SIZE_PER_STEP = 256
@@ -49,15 +51,16 @@ _budget: ContextVar[Budget] = ContextVar("budget")
 class Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(["+", "*", "**", "%"])
 
-    def metered(self, source: str) -> Callable[[Budget, dict[str, Any]], str]:
+    def metered(self, tree: nodes.Template) -> Callable[[Budget, dict[str, Any]], str]:
         """Gives a function that takes a budget and the template's variables. An environment serves one template."""
         del self.globals["lipsum"]
         self.filters = {name: _metered_filter(name, own) for name, own in self.filters.items()}
         # A filter that takes the context is never worked out ahead, by the compiler.
         self.filters["charged"] = jinja2.pass_context(lambda _, value: _charged(value))
+        self.filters["written"] = jinja2.pass_context(lambda _, value: _charged(_written(value)))
         self.filters["stepped"] = jinja2.pass_context(lambda _, values: _stepped(values))
         _budget.set(Budget())
-        template = self.from_string(_Meter().visit(self.parse(source)).set_environment(self))
+        template = self.from_string(_Meter().visit(tree).set_environment(self))
 
         def render(budget: Budget, variables: dict[str, Any]) -> str:
             _budget.set(Budget(budget.size, budget.steps))
@@ -66,6 +69,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return render
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        if operator == "+":  # most of what a template does
+            return _charged(left + right)
         if operator == "**" and max(abs(left), abs(right)) > MOST_EXPONENT:
             raise SecurityError("`**` would give too large a result")
         if operator == "*" and isinstance(left, int) != isinstance(right, int):
@@ -92,7 +97,7 @@ class _Meter(NodeTransformer):
         if isinstance(node, nodes.For):
             node.iter = _through("stepped", node.iter)
         elif isinstance(node, nodes.Output):
-            node.nodes = [_through("charged", each) for each in node.nodes]
+            node.nodes = [_through("written", each) for each in node.nodes]
         return _through("charged", node) if isinstance(node, nodes.Concat) else node
 
 
@@ -137,7 +142,9 @@ def _estimated_growth(name: str, arguments: Sequence[Any]) -> int:
 
 
 def _size(value: Any) -> int:
-    if isinstance(value, str | bytes | list | tuple | range):
+    if type(value) is Sealed:
+        return len(placeholder_of(value))
+    if isinstance(value, (str, bytes, list, tuple, range)):
         return len(value)
     return value.bit_length() if isinstance(value, int) else 0
 
@@ -146,8 +153,12 @@ def _size_of_items(value: Any) -> int:
     return _size(value) + (sum(map(_size, value)) if isinstance(value, list | tuple) else 0)
 
 
+def _written(value: Any) -> Any:
+    return placeholder_of(value) if type(value) is Sealed else value
+
+
 def _charged(value: Any) -> Any:
-    _budget.get().spend(_size(value))
+    _budget.get().spend(len(value) if type(value) is str else _size(value))
     return value
 
 

@@ -17,13 +17,13 @@ from headrace_server.ingest.tokenizing.encoder import (
     Encoded,
     Encoder,
     accepted_remark,
-    flattened,
     labels_for,
-    lengths_of,
     tokenizer_of,
+    tokens_of,
     with_accept_hint,
 )
 from headrace_server.ingest.tokenizing.messages import too_long
+from headrace_server.ingest.tokenizing.word_cache import Tokens
 
 OPEN_COMPLETION = (
     "ends in no stop token, so the model would not learn to stop; set `eos: true`, or `eos: false` if that is meant"
@@ -35,28 +35,30 @@ def encode_texts(encoder: Encoder, fields: list[list[str]], recipe: TextRecipe) 
     vocabulary = encoder.vocabulary
     if recipe.prefix:
         fields = [[recipe.prefix + text for text in fields[0]], *fields[1:]]
-    remarks = _check(fields, recipe)
+    remarks = check_texts(fields, recipe)
 
     # The model will see a prompt and its completion as one text, unless it tells segments apart as BERT does.
     joins = recipe.label_last and not vocabulary.has_segments
-    is_pair = len(fields) > 1 and not joins
-    inputs: Sequence[Any] = list(zip(*fields)) if is_pair else list(map("".join, zip(*fields)))
-    encodings = encoder.encode(inputs, recipe.special_tokens)
-    truncated = truncate(encoder, encodings, inputs, recipe, is_pair) if recipe.truncate else {}
-    lengths = lengths_of(encodings)
-    made = {IDS: flattened(encodings, lengths)}
-    if is_pair and vocabulary.has_segments:
-        made[TOKEN_TYPES] = flattened(encodings, lengths, "type_ids")
+    texts = [list(map("".join, zip(*fields)))] if joins else fields
+    is_pair = len(texts) > 1
+    inputs: Sequence[Any] = list(zip(*texts)) if is_pair else texts[0]
+    tokens = encoder.tokens(texts, recipe.special_tokens)
+    truncated, cut = truncate(encoder, tokens.lengths, inputs, recipe, is_pair)
+    ids, lengths, types = _replaced(tokens, list(cut), tokens_of(list(cut.values()), is_pair)) if cut else tokens
+    made = {IDS: ids}
+    if types is not None and vocabulary.has_segments:
+        made[TOKEN_TYPES] = types
     if recipe.label_last:
         if joins:
-            starts = _prompt_lengths(made[IDS], lengths, encoder.encode(fields[0], recipe.special_tokens))
+            starts = _prompt_lengths(ids, lengths, encoder.tokens(fields[:1], recipe.special_tokens))
         else:
+            encodings = (cut.get(row, own) for row, own in enumerate(encoder.encode(inputs, recipe.special_tokens)))
             starts = np.array([(*encoding.sequence_ids, 1).index(1) for encoding in encodings])  # the end, if empty
         made[LABELS] = labels_for(made[IDS], offsets_of(lengths)[:-1] + starts, lengths - starts)
 
     first_release_tokens = len(made[IDS]) + len(lengths) * recipe.eos
     made, lengths = _without_doubles(made, lengths, *encoder.bounding_tokens)
-    last_ids = np.where(lengths > 0, np.append(-1, made[IDS])[np.cumsum(lengths)], -1)
+    last_ids = np.where(lengths > 0, np.append(np.int32(-1), made[IDS])[np.cumsum(lengths)], -1)
     lacks_eos = last_ids != (-2 if vocabulary.eos_id is None else vocabulary.eos_id)
     if (recipe.eos or recipe.label_last) and (token := vocabulary.special_tokens.get("eos_token")):
         lacks_eos &= [row in truncated or not text.rstrip().endswith(token) for row, text in enumerate(fields[-1])]
@@ -70,7 +72,7 @@ def encode_texts(encoder: Encoder, fields: list[list[str]], recipe: TextRecipe) 
     return Encoded(columns, truncated, remarks, is_corrected=joins or len(made[IDS]) != first_release_tokens)
 
 
-def _check(fields: list[list[str]], recipe: TextRecipe) -> Counter[str]:
+def check_texts(fields: list[list[str]], recipe: TextRecipe) -> Counter[str]:
     """Refuses rows that are too long or have no completion. Gives the warning for those that the job accepts."""
     for texts in fields:
         if max(map(len, texts)) > SIZES.max_text_characters:
@@ -83,21 +85,33 @@ def _check(fields: list[list[str]], recipe: TextRecipe) -> Counter[str]:
 
 
 def truncate(
-    encoder: Encoder, encodings: list[Any], inputs: Sequence[Any], recipe: TextRecipe, is_pair: bool = False
-) -> dict[int, int]:
-    """Encodes the long rows again, cut as `transformers` cuts them: the longer text first, and no special token."""
-    limit = (recipe.truncate or 0) - recipe.eos
+    encoder: Encoder, lengths: Array, inputs: Sequence[Any], recipe: TextRecipe, is_pair: bool = False
+) -> tuple[dict[int, int], dict[int, Any]]:
+    """Encodes the long rows again, cut as `transformers` cuts them: the longer text first, and no special token.
+
+    Gives the tokens that each of them loses, and its encoding.
+    """
+    if not recipe.truncate:
+        return {}, {}
+    limit = recipe.truncate - recipe.eos
     if limit <= (added := encoder.tokenizer.num_special_tokens_to_add(is_pair)):
         raise ColumnError(
             f"has {added + recipe.eos} special tokens, which leave no room in {recipe.truncate}; "
             "raise `max_length`, or the batch's limit"
         )
-    if excess := {row: len(encoding) - limit for row, encoding in enumerate(encodings) if len(encoding) > limit}:
-        truncating = tokenizer_of(encoder.cache, encoder.vocabulary.digest, limit)
-        method = truncating.encode_batch if recipe.is_split else truncating.encode_batch_fast  # which numbers no words
-        for row, encoding in zip(excess, method([inputs[row] for row in excess], is_pretokenized=recipe.is_split)):
-            encodings[row] = encoding
-    return excess
+    if not (excess := {row: int(lengths[row]) - limit for row in np.flatnonzero(lengths > limit).tolist()}):
+        return {}, {}
+    truncating = tokenizer_of(encoder.cache, encoder.vocabulary.digest, limit)
+    method = truncating.encode_batch if recipe.is_split else truncating.encode_batch_fast  # which numbers no words
+    return excess, dict(zip(excess, method([inputs[row] for row in excess], is_pretokenized=recipe.is_split)))
+
+
+def _replaced(tokens: Tokens, rows: list[int], others: Tokens) -> Tokens:
+    starts, lengths = offsets_of(tokens.lengths)[:-1], tokens.lengths.copy()
+    starts[rows], lengths[rows] = len(tokens.ids) + offsets_of(others.lengths)[:-1], others.lengths
+    places = expand_ranges(starts, lengths)
+    types = None if tokens.types is None or others.types is None else np.append(tokens.types, others.types)[places]
+    return Tokens(np.append(tokens.ids, others.ids)[places], lengths, types)
 
 
 def _without_doubles(
@@ -117,12 +131,12 @@ def _without_doubles(
     return {name: np.delete(own, doubled) for name, own in made.items()}, lengths - removed
 
 
-def _prompt_lengths(ids: Array, lengths: Array, prompts: list[Any]) -> Array:
+def _prompt_lengths(ids: Array, lengths: Array, prompts: Tokens) -> Array:
     """How many first tokens each row shares with its prompt. A token that spans the boundary is the completion's."""
-    own = lengths_of(prompts)
+    own = prompts.lengths
     sizes: Array = np.minimum(own, lengths)
     within = expand_ranges(np.zeros_like(sizes), sizes)
-    prompted = flattened(prompts, own)[within + np.repeat(offsets_of(own)[:-1], sizes)]
+    prompted = prompts.ids[within + np.repeat(offsets_of(own)[:-1], sizes)]
     differs = prompted != ids[within + np.repeat(offsets_of(lengths)[:-1], sizes)]
     np.minimum.at(sizes, np.repeat(np.arange(len(sizes)), sizes)[differs], within[differs])
     return sizes

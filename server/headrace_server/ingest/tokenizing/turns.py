@@ -41,6 +41,7 @@ class TurnFinder:
         prompts = self._sample([_QUESTION], prompt=True) != asked
         self._always_prompts = not prompts and not template.has_markers and _ends_with_heading(asked, answered, between)
         self._prompts = prompts or self._always_prompts
+        self.heads_on_request = prompts
         self._heading = answered.partition(_ASKED)[2].partition(_ANSWERED)[0]
         # What a prompt lacks, if the template heads an answer but ignores `add_generation_prompt`.
         before = answered.partition(_ANSWERED)[0]

@@ -30,7 +30,9 @@ def encode_words(encoder: Encoder, rows: list[list[str]], recipe: TextRecipe) ->
     lengths = lengths_of(encodings)
     firsts = _first_tokens(encodings, lengths)
     remarks = Counter({LOST_WORDS: int((reduce_pieces(np.add, firsts >= 0, lengths) < lengths_of(rows)).sum())})
-    if truncated := truncate(encoder, encodings, rows, recipe) if recipe.truncate else {}:
+    truncated, cut = truncate(encoder, lengths, rows, recipe)
+    if cut:
+        encodings = [cut.get(row, own) for row, own in enumerate(encodings)]
         lengths = lengths_of(encodings)
         firsts = _first_tokens(encodings, lengths)
     ids = flattened(encodings, lengths)

@@ -6,7 +6,6 @@ import functools
 import itertools
 import mmap
 import os
-import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,8 +16,9 @@ import pyarrow as pa
 
 from headrace.errors import DataError
 from headrace_server.core.arrays import Array, Ints, expand_ranges, offsets_of
+from headrace_server.ingest.failures import RETRY_SECONDS, is_transient
 from headrace_server.ingest.files import explained
-from headrace_server.ingest.stores import is_url, store_of
+from headrace_server.ingest.stores import has_become_link, is_url, store_of
 from headrace_server.storage.blocks import Origin
 from headrace_server.storage.mapped import join_ranges
 
@@ -26,9 +26,6 @@ from headrace_server.storage.mapped import join_ranges
 MOST_WASTE = 0.2
 LARGEST_GAP, LARGEST_REQUEST = 2**20, 8 * 2**20
 PARALLEL_REQUESTS = 32
-# A run reads its objects for weeks, so it waits out a failure that outlasts the store's own few retries.
-RETRY_SECONDS = 0.5, 1, 2, 4, 8, 15, 30
-_TRANSIENT = re.compile(r"NETWORK_CONNECTION|SLOW_DOWN|THROTTLING|UNAVAILABLE|INTERNAL_FAILURE|TIMEOUT|HTTP status 5")
 # Mapping a file costs as much as reading this many ranges one by one.
 FEWEST_MAPPED = 16
 # Mapped pages count as a process's memory, and one range may bring 2 MiB of them. So they are let go after this many.
@@ -53,7 +50,13 @@ def read_ranges(files: Sequence[Origin], numbers: Ints, starts: Ints, sizes: Int
         (file, firsts[first:stop] - base, lengths[first:stop], memoryview(buffer)[places[first] : places[stop]])
         for file, base, first, stop in zip(files, bases.tolist(), bounds, bounds[1:])
     ]
-    (_fetch_patiently if is_remote else _read_local)(reads)
+    try:
+        (_fetch_patiently if is_remote else _read_local)(reads)
+    except DataError:
+        for file in files:
+            if has_become_link(file.location):
+                raise _changed(file) from None
+        raise
     within = firsts.searchsorted(positions, "right") - 1
     if len(firsts) == 1 == len(sizes):
         return np.frombuffer(buffer, np.uint8)
@@ -157,7 +160,7 @@ def _fetch_patiently(reads: list[Read]) -> None:
         try:
             return _fetch(reads)
         except DataError as error:
-            if not _TRANSIENT.search(str(error)):
+            if not is_transient(error):
                 raise
         time.sleep(seconds)
     return _fetch(reads)

@@ -1,0 +1,1 @@
+"""A cache in S3, for machines that share no disk."""
