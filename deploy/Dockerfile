@@ -18,10 +18,10 @@ USER 10001
 FROM base AS server
 RUN pip install '.[server,text]'
 COPY deploy/node.sh deploy/node.sh
-# KubeRay starts Ray without node.sh, so the image itself keeps Ray from asking metadata addresses and reporting use.
+# KubeRay starts Ray without node.sh, so the image itself keeps all pods from metadata addresses and from reporting use.
 RUN echo '{}' > /home/headrace/ray_bootstrap_config.yaml
 ENV HOME=/home/headrace HEADRACE_CACHE=/cache RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=off
-ENV RAY_worker_niceness=0
+ENV RAY_worker_niceness=0 AWS_EC2_METADATA_DISABLED=true
 USER 10001
 EXPOSE 7070 7071
 CMD ["headrace", "serve", "--data-root", "/data"]

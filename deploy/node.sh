@@ -8,8 +8,14 @@ set -euo pipefail
 # Whoever can reach an open Ray can run code on it.
 : "${RAY_AUTH_TOKEN:?set RAY_AUTH_TOKEN to the same secret on every machine}"
 export RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=off RAY_worker_niceness=0
-# Set it to false to let the AWS SDK take the machine's own role.
+# Set it to false, on every machine, to let S3 be reached with the machine's own role.
 export AWS_EC2_METADATA_DISABLED="${AWS_EC2_METADATA_DISABLED:-true}"
+# Ray's sockets lie below this folder, and a socket's path is short. Schedulers often set a long TMPDIR.
+export RAY_TMPDIR=${RAY_TMPDIR:-${TMPDIR:-/tmp}}
+if (( $(printf %s "$RAY_TMPDIR" | wc -c) > 34 )); then
+    echo "node.sh: $RAY_TMPDIR is too long for Ray's sockets, so Ray keeps its files in /tmp" >&2
+    RAY_TMPDIR=/tmp
+fi
 # Only small records pass through Ray's object store.
 store=--object-store-memory=268435456
 

@@ -10,20 +10,29 @@ from grafana_foundation_sdk.models import dashboard as models
 
 FILE = Path(__file__).parent / "dashboards" / "headrace.json"
 SOURCE = models.DataSourceRef(type_val="prometheus", uid="${datasource}")
-RUN = 'run=~"$run"'
+USER = 'user=~"$user"'  # without --users no series has the label, which `.*` matches too
+RUN = f'{USER}, run=~"$run"'
 SHARE = "percentunit"
 
 
-def rate(counter: str, by: str = "run") -> str:
+def rate(counter: str, by: str = "user, run") -> str:
     return f"sum by ({by}) (rate(headrace_{counter}_total{{{RUN}}}[$__rate_interval]))"
 
 
-def level(gauge: str, by: str = "run") -> str:
+def level(gauge: str, by: str = "user, run") -> str:
     return f"max by ({by}) (headrace_{gauge}{{{RUN}}})"
 
 
-def events(counter: str, by: str) -> str:
-    return f"sum by ({by}) (increase(headrace_{counter}_total[$__rate_interval]))"
+def events(counter: str, by: str, only: str = "") -> str:
+    return f"sum by ({by}) (increase(headrace_{counter}_total{{{only}}}[$__rate_interval]))"
+
+
+def flow(counter: str) -> str:
+    return f"sum(rate(headrace_{counter}_total[$__rate_interval]))"
+
+
+def with_user(legend: str) -> str:
+    return legend.replace("{{run}}", "{{user}} {{run}}")
 
 
 def latency(quantile: float) -> str:
@@ -34,14 +43,14 @@ def latency(quantile: float) -> str:
 # A job that is not in a loop has no share, and is left out.
 WAITING = f"{rate('wait_seconds')} / ({rate('active_seconds')} > 0)"
 PADDING = f"1 - {rate('tokens_served')} / ({rate('slots_served')} > 0)"
-LAG = level("rank_lag_seconds", "run, rank")
+LAG = level("rank_lag_seconds", "user, run, rank")
 LAST_RANK = (
-    f'label_replace(topk by (run) (1, {LAG} > 0), "who", "rank $1", "rank", "(.*)")'
-    f' or on (run) label_replace({level("rank_lag_seconds")}, "who", "none", "", "")'
+    f'label_replace(topk by (user, run) (1, {LAG} > 0), "who", "rank $1", "rank", "(.*)")'
+    f' or on (user, run) label_replace({level("rank_lag_seconds")}, "who", "none", "", "")'
 )
 MIXTURE_ERROR = (
-    f"max by (run) (abs(headrace_mixture_served_ratio{{{RUN}}} - headrace_mixture_asked_ratio))"
-    ' and on (run) headrace_run_info{mix!="sequential"} and on (run) headrace_trainers > 0'
+    f"max by (user, run) (abs(headrace_mixture_served_ratio{{{RUN}}} - headrace_mixture_asked_ratio))"
+    ' and on (user, run) headrace_run_info{mix!="sequential"} and on (user, run) headrace_trainers > 0'
 )
 
 
@@ -64,7 +73,7 @@ def answer(title: str, about: str, unit: str, query: str, legend: str, warn: flo
         .text_mode(kinds.BigValueTextMode.VALUE_AND_NAME)
         .orientation(kinds.VizOrientation.AUTO)
         .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
-        .with_target(prometheus.Dataquery().expr(query).legend_format(legend).ref_id("A").instant())
+        .with_target(prometheus.Dataquery().expr(query).legend_format(with_user(legend)).ref_id("A").instant())
     )
 
 
@@ -85,7 +94,7 @@ def graph(title: str, about: str, unit: str, *queries: tuple[str, str]) -> times
         .tooltip(common.VizTooltipOptions().mode(kinds.TooltipDisplayMode.MULTI).sort(kinds.SortOrder.DESCENDING))
     )
     for letter, (query, name) in zip("ABCD", queries):
-        panel.with_target(prometheus.Dataquery().expr(query).legend_format(name).ref_id(letter).range())
+        panel.with_target(prometheus.Dataquery().expr(query).legend_format(with_user(name)).ref_id(letter).range())
     return panel
 
 
@@ -114,6 +123,24 @@ def at_a_glance() -> list:
     ]  # fmt: skip
 
 
+def findings() -> list:
+    by = "user, run, kind, rank"
+    return [
+        graph(
+            "Findings",
+            "What the status page says is wrong, and when. Each kind has its remedy there.",
+            "none",
+            (f"{level('finding', by)} or on () vector(0)", "{{run}} {{kind}} {{rank}}"),
+        ).span(16),
+        graph(
+            "Others wait for",
+            "The share of the time that other ranks wait for this one in their collectives.",
+            SHARE,
+            (level("rank_late_ratio", "user, run, rank"), "{{run}} rank {{rank}}"),
+        ),
+    ]
+
+
 def trainers() -> list:
     by_rank = "{{run}} rank {{rank}}"
     return [
@@ -128,13 +155,13 @@ def trainers() -> list:
             "Waiting by rank",
             "Under DDP, a rank that waits holds up all the others. A large world shows only its worst ranks.",
             SHARE,
-            (level("rank_wait_ratio", "run, rank"), by_rank),
+            (level("rank_wait_ratio", "user, run, rank"), by_rank),
         ),
         graph(
             "Steps behind",
             "Ranks in lockstep are at most one step apart.",
             "short",
-            (level("rank_lag_steps", "run, rank"), by_rank),
+            (level("rank_lag_steps", "user, run, rank"), by_rank),
         ),
         graph("Tokens a second", "Real tokens that trainers received.", "short", (rate("tokens_served"), "{{run}}")),
         graph(
@@ -155,7 +182,7 @@ def trainers() -> list:
 
 
 def schedule() -> list:
-    by_source = "run, source"
+    by_source = "user, run, source"
     return [
         graph("Step", "Steps handed out.", "short", (level("step"), "{{run}}")),
         graph(
@@ -198,22 +225,19 @@ def feeding() -> list:
             "Bytes a second",
             "What is sent runs ahead of what is taken by what trainers prefetch.",
             "Bps",
-            ("sum(rate(headrace_sent_bytes_total[$__rate_interval]))", "sent by feeders"),
+            (flow("sent_bytes"), "sent by feeders"),
             (rate("served_bytes"), "taken by {{run}}"),
         ),
-        graph(
-            "Feeders",
-            "With no feeder, trainers read from the server's own process.",
-            "short",
-            ("sum(headrace_feeders)", "feeders"),
-            ("sum(headrace_open_reads)", "open reads"),
-        ),
+        graph("Open reads", "In all feeders.", "short", ("sum(headrace_open_reads)", "open reads")),
         graph(
             "Reconnects and restarts",
             "Neither loses or repeats a batch.",
             "short",
-            (f"sum by (run) (increase(headrace_reconnects_total{{{RUN}}}[$__rate_interval]))", "{{run}} reconnects"),
-            (events("feeder_restarts", "reason"), "feeder {{reason}}"),
+            (
+                f"sum by (user, run) (increase(headrace_reconnects_total{{{RUN}}}[$__rate_interval]))",
+                "{{run}} reconnects",
+            ),
+            (events("feeder_restarts", "reason", 'reason=~"died|silent"'), "feeder {{reason}}"),
         ),
         graph("Refusals", "The caller is told the cause.", "short", (events("refusals", "reason"), "{{reason}}")),
         graph(
@@ -223,6 +247,74 @@ def feeding() -> list:
             ("sum(headrace_plan_memory_bytes)", "plans, in all feeders"),
             ("sum(process_resident_memory_bytes and on (instance) headrace_build_info)", "the server's process"),
         ),
+    ]
+
+
+def scaling() -> list:
+    return [
+        graph(
+            "Feeders",
+            "Fewer listen than are wanted while new ones start. With none, the server feeds trainers itself.",
+            "short",
+            ("sum(headrace_feeders)", "listening"),
+            ("sum(headrace_wanted_feeders)", "wanted"),
+        ),
+        graph(
+            "Waiting of the worst run",
+            "With --feeders 2:16, this is what adds feeders.",
+            SHARE,
+            (f"max({WAITING})", "waiting"),
+        ),
+        graph(
+            "Feeders let go",
+            "idle: fewer were wanted. moved: another took its place, on a node with fewer.",
+            "short",
+            (events("feeder_restarts", "reason", 'reason=~"idle|moved"'), "{{reason}}"),
+        ),
+    ]
+
+
+def local_cache() -> list:
+    return [
+        graph(
+            "Where bytes come from",
+            "If much is evicted and fetched again, raise --local-cache-size. All is 0 with a cache in a folder.",
+            "Bps",
+            (flow("local_cache_hit_bytes"), "found on the machine"),
+            (flow("s3_read_bytes"), "read from S3"),
+            (flow("local_cache_evicted_bytes"), "evicted"),
+        ),
+        graph(
+            "The fullest local cache",
+            "It is meant to stay near its limit.",
+            "bytes",
+            ("max(headrace_local_cache_bytes)", "held"),
+            ("max(headrace_local_cache_limit_bytes)", "limit"),
+        ),
+        graph(
+            "Requests and faults",
+            "Retries mean that S3 throttles or fails. Failed writes mean a full or broken local disk.",
+            "ops",
+            (flow("s3_requests"), "requests to S3"),
+            (flow("s3_retries"), "retries"),
+            (flow("local_cache_failed_writes"), "failed local writes"),
+        ),
+    ]
+
+
+def users() -> list:
+    def load(counter: str) -> tuple[str, str]:
+        return f"sum by (user) (rate(headrace_user_{counter}_total{{{USER}}}[$__rate_interval]))", "{{user}}"
+
+    held = [
+        (f"sum by (user) (headrace_user_{own}{{{USER}}})", "{{user}} " + own) for own in ("jobs", "open_reads", "tasks")
+    ]
+    return [
+        graph("Bytes a second by user", "What feeders send.", "Bps", load("sent_bytes")),
+        graph(
+            "Feeders' threads by user", "How many work or wait for a user, on average.", "short", load("feeder_seconds")
+        ),
+        graph("Jobs, reads and tasks by user", "Tasks prepare and plan jobs.", "short", *held),
     ]
 
 
@@ -244,20 +336,21 @@ def preparation() -> list:
         ),
         graph(
             "Rows skipped in a pass",
-            "`headrace plan` gives them by source.",
+            "`headrace plan` gives them by source. Broken audio and files are found only as they are served.",
             "short",
-            (f"sum by (run, reason) (headrace_skipped_rows{{{RUN}}})", "{{run}} {{reason}}"),
+            (f"sum by (user, run, reason) (headrace_skipped_rows{{{RUN}}})", "{{run}} {{reason}}"),
+            (events("broken_rows", "user", USER), "{{user}} found broken when served"),
         ),
     ]
 
 
-def build() -> dict:
-    runs = (
-        dashboard.QueryVariable("run")
-        .id("run")
-        .label("Run")
+def choice(label: str, series: str) -> dashboard.QueryVariable:
+    return (
+        dashboard.QueryVariable(label)
+        .id(label)
+        .label(label.capitalize())
         .datasource(SOURCE)
-        .query("label_values(headrace_run_info, run)")
+        .query(f"label_values({series}, {label})")
         .refresh(models.VariableRefresh.ON_TIME_RANGE_CHANGED)
         .sort(models.VariableSort.ALPHABETICAL_ASC)
         .multi(True)
@@ -265,6 +358,9 @@ def build() -> dict:
         .all_value(".*")
         .current(models.VariableOption(text="All", value="$__all"))
     )
+
+
+def build() -> dict:
     source = dashboard.DatasourceVariable("datasource").id("datasource").label("Data source").type("prometheus")
     board = (
         dashboard.Dashboard("Headrace")
@@ -274,9 +370,10 @@ def build() -> dict:
         .time("now-30m", "now")
         .tooltip(models.DashboardCursorSync.CROSSHAIR)
         .with_variable(source)
-        .with_variable(runs)
+        .with_variable(choice("user", "headrace_user_jobs"))
+        .with_variable(choice("run", f"headrace_run_info{{{USER}}}"))
     )
-    for section in at_a_glance, trainers, schedule, feeding, preparation:
+    for section in at_a_glance, findings, trainers, schedule, feeding, scaling, local_cache, users, preparation:
         board.with_row(dashboard.Row(section.__name__.replace("_", " ").capitalize()))
         for panel in section():
             board.with_panel(panel)

@@ -10,7 +10,7 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: headrace, app.kubernetes.io/part-of: headrace}
     spec:
-      securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
+      securityContext: {runAsNonRoot: true, runAsUser: 10001}
       # Kubernetes would set HEADRACE_PORT to the Service's URL, and that is the variable of --port.
       enableServiceLinks: false
       containers:
@@ -22,7 +22,7 @@ spec:
             - headrace-ray-head-svc:6379
             - --host=0.0.0.0
             - --data-root=/data
-            - --feeder-ports=7080-7089
+            - --feeder-ports=7080-7099
             - --token-file=/secrets/HEADRACE_TOKEN
             - --status-token-file=/secrets/HEADRACE_STATUS_TOKEN
             - --tls-cert=/tls/tls.crt
@@ -31,6 +31,8 @@ spec:
           env:
             - name: RAY_AUTH_TOKEN
               valueFrom: {secretKeyRef: {name: headrace, key: RAY_AUTH_TOKEN}}
+          # The AWS_ variables and HF_TOKEN, if any. Ray's pods take the same, as any of them may read any file.
+          envFrom: [{secretRef: {name: headrace-storage, optional: true}}]
           ports: [{name: grpc, containerPort: 7070}, {name: https, containerPort: 7071}]
           resources: {requests: {cpu: "2", memory: 8Gi}, limits: {memory: 8Gi}}
           startupProbe: {httpGet: {path: /readyz, port: https, scheme: HTTPS}, periodSeconds: 2, failureThreshold: 150}
@@ -44,7 +46,7 @@ spec:
             - {name: shm, mountPath: /dev/shm}
       volumes:
         - {name: cache, persistentVolumeClaim: {claimName: headrace-cache}}
-        - {name: data, persistentVolumeClaim: {claimName: headrace-data}}
+        - {name: data, persistentVolumeClaim: {claimName: headrace-data, readOnly: true}}
         - {name: secrets, secret: {secretName: headrace}}
         - {name: tls, secret: {secretName: headrace-tls}}
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: 512Mi}}
@@ -64,4 +66,4 @@ spec:
   podSelector: {matchLabels: {app.kubernetes.io/part-of: headrace}}
   ingress:
     - from: [{podSelector: {matchLabels: {app.kubernetes.io/part-of: headrace}}}]
-    - ports: [{port: 7070}, {port: 7071}, {port: 7080, endPort: 7089}]
+    - ports: [{port: 7070}, {port: 7071}, {port: 7080, endPort: 7099}]

@@ -1,4 +1,5 @@
 # Every pod must see the same cache, on a file system that has flock: NFSv4, CephFS, or Lustre mounted with it.
+# User 10001 must be able to write to it: see cache-owner.yaml.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata: {name: headrace-cache}

@@ -3,168 +3,184 @@
 rule_files: [alerts.yml]
 evaluation_interval: 1m
 tests:
-  - name: A run that waits for a fifth of its time fires, and one that waits for a hundredth, or has ended, does not
+  - name: The finding `crashed` fires if it lasts, and not if it passes
     interval: 1m
     input_series:
-      - {series: 'headrace_wait_seconds_total{run="starved"}', values: 0+12x30}
-      - {series: 'headrace_active_seconds_total{run="starved"}', values: 0+60x30}
-      - {series: 'headrace_wait_seconds_total{run="fed"}', values: 0+0.6x30}
-      - {series: 'headrace_active_seconds_total{run="fed"}', values: 0+60x30}
-      - {series: 'headrace_wait_seconds_total{run="ended"}', values: 50x30}
-      - {series: 'headrace_active_seconds_total{run="ended"}', values: 60x30}
+      - {series: 'headrace_finding{user="ana", run="lm", kind="crashed", severity="critical", rank="1"}', values: 1x3}
+      - {series: 'headrace_finding{user="ana", run="brief", kind="crashed", severity="critical", rank="1"}', values: 1 stale}
     alert_rule_test:
-      - {alertname: HeadraceTrainersStarved, eval_time: 5m, exp_alerts: []}
-      - alertname: HeadraceTrainersStarved
-        eval_time: 20m
+      - {alertname: HeadraceRankLost, eval_time: 0m, exp_alerts: []}
+      - alertname: HeadraceRankLost
+        eval_time: 1m
         exp_alerts:
-          - exp_labels: {severity: warning, run: starved}
+          - exp_labels: {user: ana, run: lm, kind: crashed, severity: critical, rank: "1"}
             exp_annotations:
-              summary: "The trainers of starved wait for data 20% of their time."
-              runbook: docs/runbook.md#headracetrainersstarved
+              summary: "Rank 1 of ana/lm is gone: crashed."
+              runbook: docs/runbook.md#headraceranklost
 
-  - name: One starved rank of two is named, and ranks that all wait alike are not
+  - name: The finding `missing` fires if it lasts, and not if it passes
     interval: 1m
     input_series:
-      - {series: 'headrace_rank_wait_ratio{run="one", rank="0"}', values: 0x30}
-      - {series: 'headrace_rank_wait_ratio{run="one", rank="1"}', values: 0.4x30}
-      - {series: 'headrace_wait_seconds_total{run="one"}', values: 0+24x30}
-      - {series: 'headrace_active_seconds_total{run="one"}', values: 0+120x30}
-      - {series: 'headrace_rank_wait_ratio{run="all", rank="0"}', values: 0.4x30}
-      - {series: 'headrace_rank_wait_ratio{run="all", rank="1"}', values: 0.4x30}
-      - {series: 'headrace_wait_seconds_total{run="all"}', values: 0+48x30}
-      - {series: 'headrace_active_seconds_total{run="all"}', values: 0+120x30}
+      - {series: 'headrace_finding{user="ana", run="lm", kind="missing", severity="critical", rank="1"}', values: 1x7}
+      - {series: 'headrace_finding{user="ana", run="brief", kind="missing", severity="critical", rank="1"}', values: 1x2 stale}
     alert_rule_test:
-      - {alertname: HeadraceRankStarved, eval_time: 5m, exp_alerts: []}
-      - alertname: HeadraceRankStarved
-        eval_time: 20m
+      - {alertname: HeadraceRankMissing, eval_time: 4m, exp_alerts: []}
+      - alertname: HeadraceRankMissing
+        eval_time: 5m
         exp_alerts:
-          - exp_labels: {severity: warning, run: one, rank: "1"}
+          - exp_labels: {user: ana, run: lm, kind: missing, severity: critical, rank: "1"}
             exp_annotations:
-              summary: "Rank 1 of one waits for data far more than the others."
-              runbook: docs/runbook.md#headracerankstarved
+              summary: "Rank 1 of ana/lm has not connected."
+              runbook: docs/runbook.md#headracerankmissing
 
-  - name: A wait that goes on fires, and short waits do not
+  - name: The finding `blocked` fires if it lasts, and not if it passes
     interval: 1m
     input_series:
-      - {series: 'headrace_rank_blocked_seconds{run="stuck", rank="0"}', values: 0+60x10}
-      - {series: 'headrace_rank_blocked_seconds{run="slow", rank="0"}', values: 20x10}
+      - {series: 'headrace_finding{user="ana", run="lm", kind="blocked", severity="critical", rank="1"}', values: 1x4}
+      - {series: 'headrace_finding{user="ana", run="brief", kind="blocked", severity="critical", rank="1"}', values: 1 stale}
     alert_rule_test:
       - {alertname: HeadraceTrainerBlocked, eval_time: 1m, exp_alerts: []}
       - alertname: HeadraceTrainerBlocked
-        eval_time: 4m
+        eval_time: 2m
         exp_alerts:
-          - exp_labels: {severity: critical, run: stuck}
+          - exp_labels: {user: ana, run: lm, kind: blocked, severity: critical}
             exp_annotations:
-              summary: "A trainer of stuck has had no data for 4m 0s."
+              summary: "A trainer of ana/lm gets no data."
               runbook: docs/runbook.md#headracetrainerblocked
 
-  - name: The rank furthest behind is named, and one that saves a checkpoint is not
+  - name: The finding `stalled` fires if it lasts, and not if it passes
     interval: 1m
     input_series:
-      - {series: 'headrace_rank_lag_seconds{run="lm", rank="2"}', values: 0+30x20}
-      - {series: 'headrace_rank_lag_seconds{run="lm", rank="3"}', values: 0+60x20}
-      - {series: 'headrace_rank_lag_seconds{run="saving", rank="0"}', values: 0x10 60 120 180 240 300 0x5}
+      - {series: 'headrace_finding{user="ana", run="lm", kind="stalled", severity="critical", rank="1"}', values: 1x12}
+      - {series: 'headrace_finding{user="ana", run="brief", kind="stalled", severity="critical", rank="1"}', values: 1x3 stale}
     alert_rule_test:
-      - {alertname: HeadraceRankBehind, eval_time: 5m, exp_alerts: []}
-      - alertname: HeadraceRankBehind
-        eval_time: 15m
-        exp_alerts:
-          - exp_labels: {severity: warning, run: lm, rank: "3"}
-            exp_annotations:
-              summary: "Rank 3 of lm is behind the others."
-              runbook: docs/runbook.md#headracerankbehind
-
-  - name: A rank that stays away fires, and one that comes back does not
-    interval: 1m
-    input_series:
-      - {series: 'headrace_lost_ranks{run="lm"}', values: 0 0 1x10}
-      - {series: 'headrace_lost_ranks{run="back"}', values: 0 0 1 0x10}
-    alert_rule_test:
-      - {alertname: HeadraceRankLost, eval_time: 2m, exp_alerts: []}
-      - alertname: HeadraceRankLost
+      - {alertname: HeadraceRunStalled, eval_time: 4m, exp_alerts: []}
+      - alertname: HeadraceRunStalled
         eval_time: 5m
         exp_alerts:
-          - exp_labels: {severity: critical, run: lm}
+          - exp_labels: {user: ana, run: lm, kind: stalled, severity: critical, rank: "1"}
             exp_annotations:
-              summary: "lm has lost 1 of its ranks, and the others are still connected."
-              runbook: docs/runbook.md#headraceranklost
-
-  - name: Connected trainers that take nothing fire, and a run that goes on or has ended does not
-    interval: 1m
-    input_series:
-      - {series: 'headrace_batches_served_total{run="hung"}', values: 0+10x5 50x40}
-      - {series: 'headrace_trainers{run="hung"}', values: 8x46}
-      - {series: 'headrace_batches_served_total{run="busy"}', values: 0+10x46}
-      - {series: 'headrace_trainers{run="busy"}', values: 8x46}
-      - {series: 'headrace_batches_served_total{run="ended"}', values: 50x46}
-      - {series: 'headrace_trainers{run="ended"}', values: 0x46}
-    alert_rule_test:
-      - {alertname: HeadraceRunStalled, eval_time: 20m, exp_alerts: []}
-      - alertname: HeadraceRunStalled
-        eval_time: 40m
-        exp_alerts:
-          - exp_labels: {severity: warning, run: hung}
-            exp_annotations:
-              summary: "The trainers of hung are connected, and take no batches."
+              summary: "Rank 1 of ana/lm is connected, and takes no batches."
               runbook: docs/runbook.md#headracerunstalled
 
-  - name: Half padding fires, and a little does not
+  - name: The finding `starved` fires if it lasts, and not if it passes
     interval: 1m
     input_series:
-      - {series: 'headrace_tokens_served_total{run="loose"}', values: 0+500x60}
-      - {series: 'headrace_slots_served_total{run="loose"}', values: 0+1000x60}
-      - {series: 'headrace_tokens_served_total{run="tight"}', values: 0+980x60}
-      - {series: 'headrace_slots_served_total{run="tight"}', values: 0+1000x60}
+      - {series: 'headrace_finding{user="ana", run="lm", kind="starved", severity="warning"}', values: 1x12}
+      - {series: 'headrace_finding{user="ana", run="brief", kind="starved", severity="warning"}', values: 1x7 stale}
     alert_rule_test:
-      - {alertname: HeadraceMuchPadding, eval_time: 20m, exp_alerts: []}
+      - {alertname: HeadraceTrainersStarved, eval_time: 9m, exp_alerts: []}
+      - alertname: HeadraceTrainersStarved
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {user: ana, run: lm, kind: starved, severity: warning}
+            exp_annotations:
+              summary: "The trainers of ana/lm wait for data."
+              runbook: docs/runbook.md#headracetrainersstarved
+
+  - name: The finding `starved` of one rank fires if it lasts, and not if it passes
+    interval: 1m
+    input_series:
+      - {series: 'headrace_finding{user="ana", run="lm", kind="starved", severity="warning", rank="1"}', values: 1x12}
+      - {series: 'headrace_finding{user="ana", run="brief", kind="starved", severity="warning", rank="1"}', values: 1x7 stale}
+    alert_rule_test:
+      - {alertname: HeadraceRankStarved, eval_time: 9m, exp_alerts: []}
+      - alertname: HeadraceRankStarved
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {user: ana, run: lm, kind: starved, severity: warning, rank: "1"}
+            exp_annotations:
+              summary: "Rank 1 of ana/lm waits for data, and most ranks do not."
+              runbook: docs/runbook.md#headracerankstarved
+
+  - name: The finding `behind` fires if it lasts, and not if it passes
+    interval: 1m
+    input_series:
+      - {series: 'headrace_finding{user="ana", run="lm", kind="behind", severity="warning", rank="1"}', values: 1x12}
+      - {series: 'headrace_finding{user="ana", run="brief", kind="behind", severity="warning", rank="1"}', values: 1x7 stale}
+    alert_rule_test:
+      - {alertname: HeadraceRankBehind, eval_time: 9m, exp_alerts: []}
+      - alertname: HeadraceRankBehind
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {user: ana, run: lm, kind: behind, severity: warning, rank: "1"}
+            exp_annotations:
+              summary: "Rank 1 of ana/lm is slower than the others."
+              runbook: docs/runbook.md#headracerankbehind
+
+  - name: The finding `zero_rate` fires if it lasts, and not if it passes
+    interval: 1m
+    input_series:
+      - {series: 'headrace_finding{user="ana", run="lm", kind="zero_rate", severity="warning"}', values: 1x7}
+      - {series: 'headrace_finding{user="ana", run="brief", kind="zero_rate", severity="warning"}', values: 1x2 stale}
+    alert_rule_test:
+      - {alertname: HeadraceZeroRate, eval_time: 4m, exp_alerts: []}
+      - alertname: HeadraceZeroRate
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {user: ana, run: lm, kind: zero_rate, severity: warning}
+            exp_annotations:
+              summary: "The schedule of ana/lm leaves its learning rate at 0."
+              runbook: docs/runbook.md#headracezerorate
+
+  - name: The finding `broken_rows` fires if it lasts, and not if it passes
+    interval: 1m
+    input_series:
+      - {series: 'headrace_finding{user="ana", run="lm", kind="broken_rows", severity="warning"}', values: 1x7}
+      - {series: 'headrace_finding{user="ana", run="brief", kind="broken_rows", severity="warning"}', values: 1x2 stale}
+    alert_rule_test:
+      - {alertname: HeadraceBrokenRows, eval_time: 4m, exp_alerts: []}
+      - alertname: HeadraceBrokenRows
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {user: ana, run: lm, kind: broken_rows, severity: warning}
+            exp_annotations:
+              summary: "Over 1% of the rows of ana/lm are broken."
+              runbook: docs/runbook.md#headracebrokenrows
+
+  - name: The finding `much_padding` fires if it lasts, and not if it passes
+    interval: 1m
+    input_series:
+      - {series: 'headrace_finding{user="ana", run="lm", kind="much_padding", severity="info"}', values: 1x32}
+      - {series: 'headrace_finding{user="ana", run="brief", kind="much_padding", severity="info"}', values: 1x27 stale}
+    alert_rule_test:
+      - {alertname: HeadraceMuchPadding, eval_time: 29m, exp_alerts: []}
       - alertname: HeadraceMuchPadding
-        eval_time: 40m
-        exp_alerts:
-          - exp_labels: {severity: info, run: loose}
-            exp_annotations:
-              summary: "50% of what loose computes on is padding."
-              runbook: docs/runbook.md#headracemuchpadding
-
-  - name: A weighted run that is off fires, and one that is close, or sequential, does not
-    interval: 1m
-    input_series:
-      - {series: 'headrace_mixture_asked_ratio{run="off", source="code"}', values: 0.5x60}
-      - {series: 'headrace_mixture_served_ratio{run="off", source="code"}', values: 0.4x60}
-      - {series: 'headrace_run_info{run="off", mix="weighted"}', values: 1x60}
-      - {series: 'headrace_trainers{run="off"}', values: 8x60}
-      - {series: 'headrace_mixture_asked_ratio{run="close", source="code"}', values: 0.5x60}
-      - {series: 'headrace_mixture_served_ratio{run="close", source="code"}', values: 0.49x60}
-      - {series: 'headrace_run_info{run="close", mix="weighted"}', values: 1x60}
-      - {series: 'headrace_trainers{run="close"}', values: 8x60}
-      - {series: 'headrace_mixture_asked_ratio{run="turns", source="code"}', values: 0.5x60}
-      - {series: 'headrace_mixture_served_ratio{run="turns", source="code"}', values: 1x60}
-      - {series: 'headrace_run_info{run="turns", mix="sequential"}', values: 1x60}
-      - {series: 'headrace_trainers{run="turns"}', values: 8x60}
-    alert_rule_test:
-      - {alertname: HeadraceMixtureOff, eval_time: 20m, exp_alerts: []}
-      - alertname: HeadraceMixtureOff
-        eval_time: 40m
-        exp_alerts:
-          - exp_labels: {severity: warning, run: "off", source: code}
-            exp_annotations:
-              summary: "off is not served the share of code that it asks for."
-              runbook: docs/runbook.md#headracemixtureoff
-
-  - name: An opening that stands still fires, and a long one that moves does not
-    interval: 1m
-    input_series:
-      - {series: 'headrace_opening_seconds{run="stuck"}', values: 0+60x40}
-      - {series: 'headrace_opening_progress_ratio{run="stuck"}', values: 0.5x40}
-      - {series: 'headrace_opening_seconds{run="large"}', values: 0+60x40}
-      - {series: 'headrace_opening_progress_ratio{run="large"}', values: 0+0.01x40}
-    alert_rule_test:
-      - {alertname: HeadraceOpeningStuck, eval_time: 15m, exp_alerts: []}
-      - alertname: HeadraceOpeningStuck
         eval_time: 30m
         exp_alerts:
-          - exp_labels: {severity: warning, run: stuck}
+          - exp_labels: {user: ana, run: lm, kind: much_padding, severity: info}
             exp_annotations:
-              summary: "stuck is being opened, and makes no progress."
+              summary: "Over 30% of what ana/lm computes on is padding."
+              runbook: docs/runbook.md#headracemuchpadding
+
+  - name: The finding `mixture` fires if it lasts, and not if it passes
+    interval: 1m
+    input_series:
+      - {series: 'headrace_finding{user="ana", run="lm", kind="mixture", severity="warning"}', values: 1x32}
+      - {series: 'headrace_finding{user="ana", run="brief", kind="mixture", severity="warning"}', values: 1x27 stale}
+    alert_rule_test:
+      - {alertname: HeadraceMixtureOff, eval_time: 29m, exp_alerts: []}
+      - alertname: HeadraceMixtureOff
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {user: ana, run: lm, kind: mixture, severity: warning}
+            exp_annotations:
+              summary: "ana/lm is not served the mixture that it asks for."
+              runbook: docs/runbook.md#headracemixtureoff
+
+  - name: The finding `opening_stuck` fires if it lasts, and not if it passes
+    interval: 1m
+    input_series:
+      - {series: 'headrace_finding{user="ana", run="lm", kind="opening_stuck", severity="warning"}', values: 1x7}
+      - {series: 'headrace_finding{user="ana", run="brief", kind="opening_stuck", severity="warning"}', values: 1x2 stale}
+    alert_rule_test:
+      - {alertname: HeadraceOpeningStuck, eval_time: 4m, exp_alerts: []}
+      - alertname: HeadraceOpeningStuck
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {user: ana, run: lm, kind: opening_stuck, severity: warning}
+            exp_annotations:
+              summary: "ana/lm is being opened, and makes no progress."
               runbook: docs/runbook.md#headraceopeningstuck
 
   - name: A server that stays down fires, and one that restarts does not
@@ -197,38 +213,6 @@ tests:
               summary: "The server at looping started 3 times in 30 minutes."
               runbook: docs/runbook.md#headraceserverrestarting
 
-  - name: Losing all feeders fires, and never having any does not
-    interval: 1m
-    input_series:
-      - {series: 'headrace_feeders{instance="lost", job="headrace"}', values: 2 2 0x20}
-      - {series: 'headrace_feeders{instance="alone", job="headrace"}', values: 0x22}
-      - {series: 'headrace_feeders{instance="well", job="headrace"}', values: 2x22}
-    alert_rule_test:
-      - {alertname: HeadraceNoFeeders, eval_time: 4m, exp_alerts: []}
-      - alertname: HeadraceNoFeeders
-        eval_time: 10m
-        exp_alerts:
-          - exp_labels: {severity: critical, instance: lost, job: headrace}
-            exp_annotations:
-              summary: "The server at lost has no feeder left, and serves all trainers itself."
-              runbook: docs/runbook.md#headracenofeeders
-
-  - name: Feeders that keep dying fire, and those moved to new nodes do not
-    interval: 1m
-    input_series:
-      - {series: 'headrace_feeder_restarts_total{instance="dying", job="headrace", reason="died"}', values: 0x15 1 2 2x5}
-      - {series: 'headrace_feeder_restarts_total{instance="dying", job="headrace", reason="silent"}', values: 0x17 1 2x4}
-      - {series: 'headrace_feeder_restarts_total{instance="growing", job="headrace", reason="moved"}', values: 0+1x22}
-    alert_rule_test:
-      - {alertname: HeadraceFeedersRestarting, eval_time: 16m, exp_alerts: []}
-      - alertname: HeadraceFeedersRestarting
-        eval_time: 21m
-        exp_alerts:
-          - exp_labels: {severity: warning, instance: dying, job: headrace}
-            exp_annotations:
-              summary: "The feeders of dying keep dying or falling silent."
-              runbook: docs/runbook.md#headracefeedersrestarting
-
   - name: Lasting refusals fire, and one wrong token or faulty jobs do not
     interval: 1m
     input_series:
@@ -245,19 +229,77 @@ tests:
               summary: "The server at full keeps refusing calls: limit."
               runbook: docs/runbook.md#headracecallsrefused
 
-  - name: A disk with 2% free fires, and one with half free does not
+  - name: The finding `no_feeders` fires if it lasts, and not if it passes
     interval: 1m
     input_series:
-      - {series: 'headrace_cache_free_bytes{instance="full", job="headrace"}', values: 20x20}
-      - {series: 'headrace_cache_disk_bytes{instance="full", job="headrace"}', values: 1000x20}
-      - {series: 'headrace_cache_free_bytes{instance="roomy", job="headrace"}', values: 500x20}
-      - {series: 'headrace_cache_disk_bytes{instance="roomy", job="headrace"}', values: 1000x20}
+      - {series: 'headrace_finding{instance="a", kind="no_feeders", severity="critical"}', values: 1x7}
+      - {series: 'headrace_finding{instance="brief", kind="no_feeders", severity="critical"}', values: 1x2 stale}
     alert_rule_test:
-      - {alertname: HeadraceCacheDiskFull, eval_time: 5m, exp_alerts: []}
-      - alertname: HeadraceCacheDiskFull
-        eval_time: 15m
+      - {alertname: HeadraceNoFeeders, eval_time: 4m, exp_alerts: []}
+      - alertname: HeadraceNoFeeders
+        eval_time: 5m
         exp_alerts:
-          - exp_labels: {severity: warning, instance: full, job: headrace}
+          - exp_labels: {instance: a, kind: no_feeders, severity: critical}
             exp_annotations:
-              summary: "The cache's disk at full has 2% free."
+              summary: "The server at a has no feeder left, and serves all trainers itself."
+              runbook: docs/runbook.md#headracenofeeders
+
+  - name: The finding `feeders_restarting` fires if it lasts, and not if it passes
+    interval: 1m
+    input_series:
+      - {series: 'headrace_finding{instance="a", kind="feeders_restarting", severity="warning"}', values: 1x3}
+      - {series: 'headrace_finding{instance="brief", kind="feeders_restarting", severity="warning"}', values: 1 stale}
+    alert_rule_test:
+      - {alertname: HeadraceFeedersRestarting, eval_time: 0m, exp_alerts: []}
+      - alertname: HeadraceFeedersRestarting
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {instance: a, kind: feeders_restarting, severity: warning}
+            exp_annotations:
+              summary: "The feeders of a keep dying or falling silent."
+              runbook: docs/runbook.md#headracefeedersrestarting
+
+  - name: The finding `cache_disk` fires if it lasts, and not if it passes
+    interval: 1m
+    input_series:
+      - {series: 'headrace_finding{instance="a", kind="cache_disk", severity="warning"}', values: 1x12}
+      - {series: 'headrace_finding{instance="brief", kind="cache_disk", severity="warning"}', values: 1x7 stale}
+    alert_rule_test:
+      - {alertname: HeadraceCacheDiskFull, eval_time: 9m, exp_alerts: []}
+      - alertname: HeadraceCacheDiskFull
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {instance: a, kind: cache_disk, severity: warning}
+            exp_annotations:
+              summary: "The cache's disk at a has less than 5% free."
               runbook: docs/runbook.md#headracecachediskfull
+
+  - name: The finding `local_cache` fires if it lasts, and not if it passes
+    interval: 1m
+    input_series:
+      - {series: 'headrace_finding{instance="a", kind="local_cache", severity="warning"}', values: 1x22}
+      - {series: 'headrace_finding{instance="brief", kind="local_cache", severity="warning"}', values: 1x17 stale}
+    alert_rule_test:
+      - {alertname: HeadraceLocalCacheFailing, eval_time: 19m, exp_alerts: []}
+      - alertname: HeadraceLocalCacheFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, kind: local_cache, severity: warning}
+            exp_annotations:
+              summary: "A machine of a cannot write to its local cache."
+              runbook: docs/runbook.md#headracelocalcachefailing
+
+  - name: The finding `users_file` fires if it lasts, and not if it passes
+    interval: 1m
+    input_series:
+      - {series: 'headrace_finding{instance="a", kind="users_file", severity="warning"}', values: 1x4}
+      - {series: 'headrace_finding{instance="brief", kind="users_file", severity="warning"}', values: 1 stale}
+    alert_rule_test:
+      - {alertname: HeadraceUsersFileBroken, eval_time: 1m, exp_alerts: []}
+      - alertname: HeadraceUsersFileBroken
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {instance: a, kind: users_file, severity: warning}
+            exp_annotations:
+              summary: "The users file of a is faulty, so its changes are not in force."
+              runbook: docs/runbook.md#headraceusersfilebroken

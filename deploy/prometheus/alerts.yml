@@ -1,93 +1,92 @@
-# docs/runbook.md says what to do about each alert, and alerts.test.yml shows each one silent and firing.
+# Most alerts are findings of the status page that have lasted, and they carry the finding's `kind` and `severity`.
+# docs/runbook.md says what to do about each, and alerts.test.yml shows each one silent and firing.
 groups:
   - name: headrace-runs
     rules:
-      - alert: HeadraceTrainersStarved
-        expr: |
-          sum by (run) (rate(headrace_wait_seconds_total[5m]))
-            / sum by (run) (rate(headrace_active_seconds_total[5m])) > 0.05
-        for: 10m
-        labels: {severity: warning}
+      - alert: HeadraceRankLost
+        expr: max by (user, run, rank, kind, severity) (headrace_finding{kind=~"crashed|lost|left|silent"})
+        for: 1m
         annotations:
-          summary: "The trainers of {{ $labels.run }} wait for data {{ $value | humanizePercentage }} of their time."
+          summary: "Rank {{ $labels.rank }} of {{ with $labels.user }}{{ . }}/{{ end }}{{ $labels.run }} is gone: {{ $labels.kind }}."
+          runbook: docs/runbook.md#headraceranklost
+
+      - alert: HeadraceRankMissing
+        expr: max by (user, run, rank, kind, severity) (headrace_finding{kind="missing"})
+        for: 5m
+        annotations:
+          summary: "Rank {{ $labels.rank }} of {{ with $labels.user }}{{ . }}/{{ end }}{{ $labels.run }} has not connected."
+          runbook: docs/runbook.md#headracerankmissing
+
+      - alert: HeadraceTrainerBlocked
+        expr: max by (user, run, kind, severity) (headrace_finding{kind="blocked"})
+        for: 2m
+        annotations:
+          summary: "A trainer of {{ with $labels.user }}{{ . }}/{{ end }}{{ $labels.run }} gets no data."
+          runbook: docs/runbook.md#headracetrainerblocked
+
+      # Before NCCL's default timeout of 10 minutes ends the ranks that only wait.
+      - alert: HeadraceRunStalled
+        expr: max by (user, run, rank, kind, severity) (headrace_finding{kind="stalled"})
+        for: 5m
+        annotations:
+          summary: "{{ with $labels.rank }}Rank {{ . }}{{ else }}Every rank{{ end }} of {{ with $labels.user }}{{ . }}/{{ end }}{{ $labels.run }} is connected, and takes no batches."
+          runbook: docs/runbook.md#headracerunstalled
+
+      # The next three come and go near their thresholds, so a short gap does not start the wait anew.
+      - alert: HeadraceTrainersStarved
+        expr: max by (user, run, rank, kind, severity) (max_over_time(headrace_finding{kind="starved", rank=""}[1m]))
+        for: 10m
+        annotations:
+          summary: "The trainers of {{ with $labels.user }}{{ . }}/{{ end }}{{ $labels.run }} wait for data."
           runbook: docs/runbook.md#headracetrainersstarved
 
       - alert: HeadraceRankStarved
-        expr: |
-          max by (run, rank) (avg_over_time(headrace_rank_wait_ratio[5m])) > 0.1
-            > on (run) group_left 1.5 * sum by (run) (rate(headrace_wait_seconds_total[5m]))
-              / sum by (run) (rate(headrace_active_seconds_total[5m]))
+        expr: max by (user, run, rank, kind, severity) (max_over_time(headrace_finding{kind="starved", rank!=""}[1m]))
         for: 10m
-        labels: {severity: warning}
         annotations:
-          summary: "Rank {{ $labels.rank }} of {{ $labels.run }} waits for data far more than the others."
+          summary: "Rank {{ $labels.rank }} of {{ with $labels.user }}{{ . }}/{{ end }}{{ $labels.run }} waits for data, and most ranks do not."
           runbook: docs/runbook.md#headracerankstarved
 
-      - alert: HeadraceTrainerBlocked
-        expr: max by (run) (headrace_rank_blocked_seconds) > 60
-        for: 1m
-        labels: {severity: critical}
-        annotations:
-          summary: "A trainer of {{ $labels.run }} has had no data for {{ $value | humanizeDuration }}."
-          runbook: docs/runbook.md#headracetrainerblocked
-
-      # Only the rank furthest behind, so that a large world raises one alert.
       - alert: HeadraceRankBehind
-        expr: topk by (run) (1, max by (run, rank) (headrace_rank_lag_seconds)) > 120
-        for: 5m
-        labels: {severity: warning}
+        expr: max by (user, run, rank, kind, severity) (max_over_time(headrace_finding{kind="behind"}[1m]))
+        for: 10m
         annotations:
-          summary: "Rank {{ $labels.rank }} of {{ $labels.run }} is behind the others."
+          summary: "Rank {{ $labels.rank }} of {{ with $labels.user }}{{ . }}/{{ end }}{{ $labels.run }} is slower than the others."
           runbook: docs/runbook.md#headracerankbehind
 
-      - alert: HeadraceRankLost
-        expr: max by (run) (headrace_lost_ranks) > 0
-        for: 2m
-        labels: {severity: critical}
+      - alert: HeadraceZeroRate
+        expr: max by (user, run, rank, kind, severity) (headrace_finding{kind="zero_rate"})
+        for: 5m
         annotations:
-          summary: "{{ $labels.run }} has lost {{ $value }} of its ranks, and the others are still connected."
-          runbook: docs/runbook.md#headraceranklost
+          summary: "The schedule of {{ with $labels.user }}{{ . }}/{{ end }}{{ $labels.run }} leaves its learning rate at 0."
+          runbook: docs/runbook.md#headracezerorate
 
-      - alert: HeadraceRunStalled
-        expr: |
-          sum by (run) (increase(headrace_batches_served_total[15m])) == 0
-            and on (run) headrace_trainers > 0
-        for: 15m
-        labels: {severity: warning}
+      - alert: HeadraceBrokenRows
+        expr: max by (user, run, rank, kind, severity) (headrace_finding{kind="broken_rows"})
+        for: 5m
         annotations:
-          summary: "The trainers of {{ $labels.run }} are connected, and take no batches."
-          runbook: docs/runbook.md#headracerunstalled
+          summary: "Over 1% of the rows of {{ with $labels.user }}{{ . }}/{{ end }}{{ $labels.run }} are broken."
+          runbook: docs/runbook.md#headracebrokenrows
 
       - alert: HeadraceMuchPadding
-        expr: |
-          1 - sum by (run) (rate(headrace_tokens_served_total[15m]))
-            / sum by (run) (rate(headrace_slots_served_total[15m])) > 0.3
+        expr: max by (user, run, rank, kind, severity) (headrace_finding{kind="much_padding"})
         for: 30m
-        labels: {severity: info}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of what {{ $labels.run }} computes on is padding."
+          summary: "Over 30% of what {{ with $labels.user }}{{ . }}/{{ end }}{{ $labels.run }} computes on is padding."
           runbook: docs/runbook.md#headracemuchpadding
 
-      # Only a weighted mixture is promised at every step. The others come right at the end of an epoch.
       - alert: HeadraceMixtureOff
-        expr: |
-          max by (run, source) (abs(headrace_mixture_served_ratio - headrace_mixture_asked_ratio)) > 0.05
-            and on (run) headrace_run_info{mix="weighted"}
-            and on (run) headrace_trainers > 0
+        expr: max by (user, run, rank, kind, severity) (headrace_finding{kind="mixture"})
         for: 30m
-        labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.run }} is not served the share of {{ $labels.source }} that it asks for."
+          summary: "{{ with $labels.user }}{{ . }}/{{ end }}{{ $labels.run }} is not served the mixture that it asks for."
           runbook: docs/runbook.md#headracemixtureoff
 
       - alert: HeadraceOpeningStuck
-        expr: |
-          max by (run) (headrace_opening_seconds) > 900
-            and on (run) changes(headrace_opening_progress_ratio[15m]) == 0
+        expr: max by (user, run, rank, kind, severity) (headrace_finding{kind="opening_stuck"})
         for: 5m
-        labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.run }} is being opened, and makes no progress."
+          summary: "{{ with $labels.user }}{{ . }}/{{ end }}{{ $labels.run }} is being opened, and makes no progress."
           runbook: docs/runbook.md#headraceopeningstuck
 
   - name: headrace-server
@@ -107,22 +106,6 @@ groups:
           summary: "The server at {{ $labels.instance }} started {{ $value }} times in 30 minutes."
           runbook: docs/runbook.md#headraceserverrestarting
 
-      # A server that is started with `--feeders 0` never had any.
-      - alert: HeadraceNoFeeders
-        expr: headrace_feeders == 0 and max_over_time(headrace_feeders[1d]) > 0
-        for: 5m
-        labels: {severity: critical}
-        annotations:
-          summary: "The server at {{ $labels.instance }} has no feeder left, and serves all trainers itself."
-          runbook: docs/runbook.md#headracenofeeders
-
-      - alert: HeadraceFeedersRestarting
-        expr: sum without (reason) (increase(headrace_feeder_restarts_total{reason!="moved"}[15m])) >= 3
-        labels: {severity: warning}
-        annotations:
-          summary: "The feeders of {{ $labels.instance }} keep dying or falling silent."
-          runbook: docs/runbook.md#headracefeedersrestarting
-
       # A faulty job is its author's business, and they are told. These are the operator's.
       - alert: HeadraceCallsRefused
         expr: increase(headrace_refusals_total{reason=~"token|limit|cache|internal"}[10m]) > 0
@@ -132,10 +115,37 @@ groups:
           summary: "The server at {{ $labels.instance }} keeps refusing calls: {{ $labels.reason }}."
           runbook: docs/runbook.md#headracecallsrefused
 
-      - alert: HeadraceCacheDiskFull
-        expr: headrace_cache_free_bytes / headrace_cache_disk_bytes < 0.05
-        for: 10m
-        labels: {severity: warning}
+      - alert: HeadraceNoFeeders
+        expr: headrace_finding{kind="no_feeders"}
+        for: 5m
         annotations:
-          summary: "The cache's disk at {{ $labels.instance }} has {{ $value | humanizePercentage }} free."
+          summary: "The server at {{ $labels.instance }} has no feeder left, and serves all trainers itself."
+          runbook: docs/runbook.md#headracenofeeders
+
+      - alert: HeadraceFeedersRestarting
+        expr: headrace_finding{kind="feeders_restarting"}
+        for: 1m
+        annotations:
+          summary: "The feeders of {{ $labels.instance }} keep dying or falling silent."
+          runbook: docs/runbook.md#headracefeedersrestarting
+
+      - alert: HeadraceCacheDiskFull
+        expr: headrace_finding{kind="cache_disk"}
+        for: 10m
+        annotations:
+          summary: "The cache's disk at {{ $labels.instance }} has less than 5% free."
           runbook: docs/runbook.md#headracecachediskfull
+
+      - alert: HeadraceLocalCacheFailing
+        expr: headrace_finding{kind="local_cache"}
+        for: 20m
+        annotations:
+          summary: "A machine of {{ $labels.instance }} cannot write to its local cache."
+          runbook: docs/runbook.md#headracelocalcachefailing
+
+      - alert: HeadraceUsersFileBroken
+        expr: headrace_finding{kind="users_file"}
+        for: 2m
+        annotations:
+          summary: "The users file of {{ $labels.instance }} is faulty, so its changes are not in force."
+          runbook: docs/runbook.md#headraceusersfilebroken
