@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 from benchmarks.corpus import corpus
 
 ROOT = Path(__file__).parents[1]
+PARTS = "client", "server", "protos"
 TRIES = 5
 CHATS = 6000
 CHAT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -72,19 +73,26 @@ def _run(kind: str, job: dict) -> float:
         return time.process_time() - start
 
 
+def unpack(commit: str, folder: Path | str) -> None:
+    archive = subprocess.check_output(["git", "archive", commit, *PARTS], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+
+
+def python_path(tree: Path) -> str:
+    return os.pathsep.join([*(str(tree / part) for part in PARTS), str(ROOT)])
+
+
 def measure(tree: Path, kind: str, job: dict) -> float:
     with tempfile.TemporaryDirectory() as cache:
-        paths = os.pathsep.join([*(str(tree / part) for part in ("client", "server", "protos")), str(ROOT)])
         program = f"from benchmarks.against import _run; print(_run({kind!r}, {job!r}))"
-        settings = os.environ | {"PYTHONPATH": paths, "HEADRACE_CACHE": cache, "HEADRACE_SERVER": ""}
+        settings = os.environ | {"PYTHONPATH": python_path(tree), "HEADRACE_CACHE": cache, "HEADRACE_SERVER": ""}
         return float(subprocess.check_output([sys.executable, "-c", program], env=settings))
 
 
 def main(commit: str, *names: str) -> None:
     print(f"| task | CPU-seconds | at {commit} | ratio |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        archive = subprocess.check_output(["git", "archive", commit, "client", "server", "protos"], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", scratch], input=archive, check=True)
+        unpack(commit, scratch)
         for name in names or TASKS:
             kind, job = TASKS[name][0], TASKS[name][1](Path(scratch))
             tries = [[measure(tree, kind, job) for tree in (ROOT, Path(scratch))] for _ in range(TRIES)]

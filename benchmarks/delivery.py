@@ -4,6 +4,7 @@ Each loader has a process of its own. They take turns, several times over, so th
 falls on all alike, and the median counts. Arguments choose among the peers.
 """
 
+import atexit
 import contextlib
 import itertools
 import logging
@@ -13,20 +14,31 @@ import statistics
 import sys
 import tempfile
 import time
+from typing import NamedTuple
 
 import numpy as np
+import psutil
+import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from benchmarks.corpus import DATA, corpus, lengths_of
-from benchmarks.peers import PEERS
+from benchmarks.peers import GATHERING, PEERS, STREAMING
+from benchmarks.usage import cpu_seconds
 from tests.support.servers import Server
 
 LONGEST, SLOTS, SMALL_SLOTS = 1024, 16_384, 2048
 TURNS, TURN_SECONDS = 5, 1.5
 # Twice the most that a Loader prefetches, so that no turn lives on what was fetched while the others ran.
 WARM_TOKENS = 130_000_000
-EPOCHS = 400
+EPOCHS = 600
+
+
+class Turn(NamedTuple):
+    rate: float  # real tokens a second
+    share: float  # of the slots that are real
+    own_cpu: float  # seconds a token, of the trainer's process
+    all_cpu: float  # and of the loader's other processes too
 
 
 def dictionary_job(slots: int, **keys) -> dict:
@@ -45,22 +57,26 @@ def headrace_batches(server: str | None, slots: int, cleanup: contextlib.ExitSta
 def peer_batches(name: str, slots: int, cleanup: contextlib.ExitStack):
     table = pq.read_table(corpus("dictionary"), columns=["input_ids"])
     table = table.filter(pc.less_equal(pc.list_value_length(table[0]), LONGEST))
+    table = table.cast(pa.schema({"input_ids": pa.list_(pa.uint16())}))
     epoch = PEERS[name](table, pc.list_value_length(table[0]).to_numpy(), slots, cleanup)
     return (batch for _ in itertools.count() for batch in epoch())
 
 
-def consume(batches, tokens_wanted: float = 0, seconds: float = 0) -> tuple[float, float]:
-    """Reads every mask. Returns real tokens a second, and their share of the slots."""
+def consume(batches, tokens_wanted: float = 0, seconds: float = 0, others=()) -> Turn:
+    """Reads every mask."""
     tokens = slots = 0
-    start = time.perf_counter()
+    others_cpu, own_cpu, start = cpu_seconds(others), time.process_time(), time.perf_counter()
     for _, mask in batches:
         tokens, slots = tokens + np.count_nonzero(mask), slots + mask.size
-        if tokens >= tokens_wanted and time.perf_counter() - start >= seconds:
-            return tokens / (time.perf_counter() - start), tokens / slots
+        if tokens >= tokens_wanted and (took := time.perf_counter() - start) >= seconds:
+            own_cpu = time.process_time() - own_cpu
+            all_cpu = own_cpu + cpu_seconds(others) - others_cpu
+            return Turn(tokens / took, tokens / slots, own_cpu / tokens, all_cpu / tokens)
     raise RuntimeError("the run ended early; raise EPOCHS")
 
 
-def take_turns(make, arguments, pipe) -> None:
+def take_turns(make, arguments, server: int | None, pipe) -> None:
+    """`server` is the process of the server that it reads from, if any."""
     logging.disable(logging.WARNING)
     with contextlib.ExitStack() as cleanup:
         batches = make(*arguments, cleanup)
@@ -71,15 +87,18 @@ def take_turns(make, arguments, pipe) -> None:
         pipe.send(None)
         cleanup.callback(batches.close)
         while pipe.recv():
-            consume(batches, WARM_TOKENS if make is headrace_batches else 0)
-            pipe.send(consume(batches, epoch_tokens, TURN_SECONDS))
+            others = psutil.Process(server).children(recursive=True) + [psutil.Process(server)] * bool(server)
+            consume(batches, WARM_TOKENS if make is headrace_batches else epoch_tokens)
+            pipe.send(consume(batches, epoch_tokens, TURN_SECONDS, others))
 
 
-def compare(loaders: dict) -> dict[str, tuple[float, float]]:
+def compare(loaders: dict, server: Server) -> dict[str, Turn]:
     context, running = multiprocessing.get_context("spawn"), {}
+    atexit.register(lambda: [pipe.close() for _, pipe in running.values()])  # or a failure would wait for the others
     for name, (make, *arguments) in loaders.items():
         ours, theirs = context.Pipe()
-        running[name] = context.Process(target=take_turns, args=(make, arguments, theirs)), ours
+        pid = server.process.pid if server.address in arguments else None
+        running[name] = context.Process(target=take_turns, args=(make, arguments, pid, theirs)), ours
         running[name][0].start()
         theirs.close()
         ours.recv()
@@ -91,7 +110,7 @@ def compare(loaders: dict) -> dict[str, tuple[float, float]]:
     for process, pipe in running.values():
         pipe.send(False)
         process.join()
-    return {name: tuple(map(statistics.median, zip(*turns))) for name, turns in results.items()}
+    return {name: Turn(*map(statistics.median, zip(*turns))) for name, turns in results.items()}
 
 
 def main() -> None:
@@ -104,12 +123,22 @@ def main() -> None:
                 f"the same, at {SMALL_SLOTS:,} slots": (headrace_batches, server.address, SMALL_SLOTS),
                 "Headrace, in the process": (headrace_batches, None, SLOTS),
             }
-            | {name: (peer_batches, name, SLOTS) for name in sys.argv[1:] or PEERS}
+            | {name: (peer_batches, name, SLOTS) for name in sys.argv[1:] or PEERS},
+            server,
         )
-    ours = next(iter(results.values()))[0]
-    print("| loader | M real tokens/s | real share of slots | the first line over this one |\n|---|---|---|---|")
-    for name, (rate, share) in results.items():
-        print(f"| {name} | {rate / 1e6:.1f} | {share:.1%} | {ours / rate:.2f} |")
+    ours = next(iter(results.values()))
+    print("| loader | M real tokens/s | real share of slots | CPU-s a billion tokens: trainer | in all |")
+    print("|---" * 5 + "|")
+    for name, own in results.items():
+        print(
+            f"| {name} | {own.rate / 1e6:.1f} | {own.share:.1%} | {own.own_cpu * 1e9:.1f} | {own.all_cpu * 1e9:.1f} |"
+        )
+    for kind, names in {"gathers rows": GATHERING, "streams whole batches": STREAMING}.items():
+        if best := max(results.keys() & names, key=lambda name: results[name].rate, default=None):
+            print(
+                f"\nAgainst {best}, the fastest that {kind}: {ours.rate / results[best].rate:.2f} times the rate, "
+                f"for {ours.own_cpu / results[best].own_cpu:.2f} of the trainer's CPU."
+            )
 
 
 if __name__ == "__main__":

@@ -102,8 +102,13 @@ def seconds_per_frame() -> float:
 
 
 def seconds_per_step(side: Side) -> float:
-    """The median step needs no new frame, so handing it out is little more than counting it."""
-    return statistics.median(timeit.repeat(side.steps.__next__, number=1, repeat=2000))
+    """The median step needs no new frame. Apart from its padding, handing it out is little more than counting it."""
+
+    def without_padding() -> float:
+        before, seconds = side.loader.stats.pad_seconds, timeit.timeit(side.steps.__next__, number=1)
+        return seconds - (side.loader.stats.pad_seconds - before)
+
+    return statistics.median(without_padding() for _ in range(2000))
 
 
 def frames_per_step(side: Side) -> float:

@@ -1,16 +1,17 @@
-"""How fast files are prepared, beside pyarrow's bare decoding and `datasets.map`, and how that scales.
+"""How fast files are prepared, beside pyarrow's bare decoding, and how that scales.
 
 Each figure is the best of a few fresh processes, each with an empty cache. The files are in the page cache.
 `python -m benchmarks.preparation` prints the table.
 """
 
+import functools
 import json
 import multiprocessing
 import os
 import re
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,6 +30,8 @@ TEXT = {"tokenizer": TOKENIZER, "columns": {"input_ids": {"text": "text"}}}
 class Figure(NamedTuple):
     seconds: float
     megabytes: float  # the process's peak
+    cpu_seconds: float  # with those of its children
+    summary: Any = None  # of what the task made
 
 
 def decode(path: Path, cache: str, threads: int) -> Callable[[], object]:
@@ -54,23 +57,6 @@ def prepare(path: Path, cache: str, threads: int, settings: dict[str, Any]) -> C
     return lambda: prepare_source(own, "data", source, use, list_source(source, Roots(), own), runner)
 
 
-def map_with_datasets(path: Path, cache: str, processes: int | None) -> Callable[[], object]:
-    """The text is already loaded as Arrow, and only the ids are written: both favour `datasets`."""
-    import datasets
-    from transformers import AutoTokenizer, logging
-
-    datasets.disable_progress_bars()
-    logging.set_verbosity_error()
-    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
-    texts = datasets.Dataset.from_parquet(str(path), columns=["text"], cache_dir=cache)
-    return lambda: texts.map(
-        lambda batch: tokenizer(batch["text"], return_attention_mask=False),
-        batched=True,
-        remove_columns=["text"],
-        num_proc=processes,
-    )
-
-
 def open_job(path: Path, cache: str, prepared: str) -> Callable[[], object]:
     """Up to the step count, with the imports of the planner and the readers."""
     import headrace
@@ -80,22 +66,45 @@ def open_job(path: Path, cache: str, prepared: str) -> Callable[[], object]:
     return lambda: len(headrace.Loader(job))
 
 
-def _run(setup: Callable[..., Callable[[], object]], path: Path, *arguments: Any) -> Figure:
+def read_rows(path: Path, cache: str) -> Callable[[], object]:
+    """Up to the last batch. The imports are done before, by a job on other rows."""
+    import headrace
+
+    def read(**source: Any) -> int:
+        with headrace.Loader(
+            {"sources": {"data": source}, "loss": "causal", "batch": {"max_tokens": 65_536}}
+        ) as loader:
+            return sum(len(batch.row_ids) for step in loader for batch in step)
+
+    os.environ["HEADRACE_CACHE"] = cache
+    read(data=[{"input_ids": [1, 2]}])
+    return lambda: read(path=path)
+
+
+def _run(
+    summary: Callable[[Any], Any] | None, setup: Callable[..., Callable[[], object]], path: Path, *arguments: Any
+) -> Figure:
     with tempfile.TemporaryDirectory() as cache:
         task = setup(path, cache, *arguments)
-        start = time.perf_counter()
-        task()
-        seconds = time.perf_counter() - start
-    # Not getrusage, whose peak a process inherits from its parent.
-    return Figure(seconds, int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1000)
+        start, cpu_start = time.perf_counter(), _cpu_seconds()
+        made = task()
+        seconds, cpu_seconds = time.perf_counter() - start, _cpu_seconds() - cpu_start
+        # Not getrusage, whose peak a process inherits from its parent.
+        peak = int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+        return Figure(seconds, peak / 1000, cpu_seconds, summary and summary(made))
 
 
-def measure(*cases: tuple[Any, ...], tries: int = TRIES) -> list[Figure]:
+def _cpu_seconds() -> float:
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
+
+
+def measure(*cases: tuple[Any, ...], tries: int = TRIES, summary: Callable[[Any], Any] | None = None) -> list[Figure]:
     """The cases take turns, so that a busy moment does not fall on one alone."""
 
     def once(case: tuple[Any, ...]) -> Figure:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(_run, *case).result()
+            return pool.submit(_run, summary, *case).result()
 
     return [min(figures) for figures in zip(*([once(case) for case in cases] for _ in range(tries)))]
 
@@ -109,6 +118,33 @@ def write_copies(table: pa.Table, path: Path, copies: int) -> Path:
         lines = "".join(json.dumps(row) + "\n" for row in table.to_pylist())
         path.write_bytes(pa.compress(lines.encode(), "gzip", asbytes=True) * copies)
     return path
+
+
+def write_arrow(new: Any, table: pa.Table, path: Path, batch_rows: int) -> Path:
+    with new(path := path.with_suffix(".arrow"), table.schema) as writer:
+        writer.write_table(table, batch_rows)
+    return path
+
+
+def write_parquet(table: pa.Table, path: Path, batch_rows: int) -> Path:
+    pq.write_table(table, path := path.with_suffix(".parquet"), batch_rows)
+    return path
+
+
+SMALL_BATCHES = {
+    "record batches of an Arrow stream": functools.partial(write_arrow, pa.ipc.new_stream),
+    "record batches of an Arrow file": functools.partial(write_arrow, pa.ipc.new_file),
+    "Parquet row groups": write_parquet,
+}
+
+
+def small_batches(table: pa.Table, folder: Path, tries: int = TRIES) -> Iterator[list[str]]:
+    rows = table.slice(0, 100_000).combine_chunks()
+    for name, write in SMALL_BATCHES.items():
+        paths = [write(rows, folder / f"{name}-{size}", size) for size in (20, len(rows))]
+        many, one = (own.cpu_seconds for own in measure(*((read_rows, path) for path in paths), tries=tries))
+        task = f"opening and reading {len(rows):,} rows in {len(rows) // 20:,} {name}"
+        yield [task, f"{many:.2f} CPU-s", f"in one: {one:.2f} CPU-s", f"{many / one:.1f}"]
 
 
 def main(folder: Path) -> None:
@@ -126,12 +162,8 @@ def main(folder: Path) -> None:
         rates = [f"{30 * millions / each.seconds:.0f} M tokens/s" for each in (ours, bare)]
         task = f"tokenized Parquet, {threads} thread{'s' * (threads > 1)}"
         row(task, rates[0], f"pyarrow's decoding: {rates[1]}", f"{bare.seconds / ours.seconds:.2f}")
-    mapped = [(map_with_datasets, dictionary, processes) for processes in (None, CORES)]
-    ours, *peers = measure((prepare, dictionary, CORES, TEXT), *mapped, tries=2)
-    for peer, how in zip(peers, ["", f", num_proc={CORES}"]):
-        rates = [f"{millions / each.seconds:.2f} M tokens/s" for each in (ours, peer)]
-        beside = f"`datasets.map(batched=True{how})`: {rates[1]}"
-        row(f"tokenizing, {CORES} cores", rates[0], beside, f"{peer.seconds / ours.seconds:.2f}")
+    for cells in small_batches(table, folder):
+        row(*cells)
     first, again = (measure((open_job, dictionary, str(folder / "cache")), tries=tries)[0] for tries in (1, TRIES))
     task = f"opening {table.num_rows:,} prepared rows of text"
     row(

@@ -15,10 +15,10 @@ import grpc
 import numpy as np
 
 import headrace
-from benchmarks.corpus import DATA, lengths_of
+from benchmarks.corpus import lengths_of
 from benchmarks.delivery import SLOTS, dictionary_job
-from benchmarks.memory import memory_of, own_memory_of, sampling
 from benchmarks.synthetic import write_rows
+from benchmarks.usage import memory_of, own_memory_of, sampling
 from headrace._transport.channels import OPTIONS
 from headrace._transport.tuning import Tuning
 from headrace._wire.frames import READ_METHOD, WireFrame
@@ -48,12 +48,6 @@ def write_short_rows(folder: Path, files: int) -> None:
 
 
 def start(folder: Path):
-    seconds = []
-    for _ in range(3):
-        began = time.perf_counter()
-        with Server(folder, "--data-root", DATA):
-            seconds.append(time.perf_counter() - began)
-    yield "`headrace serve` is ready", f"{statistics.median(seconds):.1f} s"
     command = [sys.executable, "-c", FIRST_BATCH.format(job=dictionary_job(SLOTS, epochs=3))]
     env = os.environ | {"HEADRACE_CACHE": str(folder / "cache")}
     seconds = [float(subprocess.run(command, env=env, capture_output=True, check=True).stdout) for _ in range(6)]

@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from benchmarks.corpus import lengths_of
+
 FEATURES = 80
 
 
@@ -18,11 +20,17 @@ def write_rows(path: Path, lengths: np.ndarray, speech: bool = False) -> int:
         }
     else:
         flat = random.integers(1, 50_000, offsets[-1], np.uint16)
-        columns = {"input_ids": pa.ListArray.from_arrays(offsets, flat)}
+        columns = {"input_ids": pa.LargeListArray.from_arrays(offsets, flat)}
     table = pa.table(columns)
     with pa.ipc.new_file(path, table.schema) as writer:
         writer.write_table(table, max(1, len(lengths) * 2**22 // flat.nbytes))
     return flat.nbytes
+
+
+def short_text_lengths(count: int) -> np.ndarray:
+    """The dictionary's, up to 1,024 tokens, over and over."""
+    lengths = lengths_of("dictionary")
+    return np.resize(lengths[lengths <= 1024], count)
 
 
 def utterance_lengths(count: int) -> np.ndarray:

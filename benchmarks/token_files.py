@@ -22,7 +22,8 @@ import numpy as np
 import psutil
 
 import headrace
-from benchmarks.memory import own_memory_of, sampling
+from benchmarks.peers import import_mosaic
+from benchmarks.usage import cpu_seconds, own_memory_of, sampling
 from headrace_server.ingest.stores import STORES
 from headrace_server.storage.cache import Cache
 from tests.support.s3 import running_s3
@@ -97,11 +98,9 @@ def mosaic_batches(folder: Path, _, workers: int):
     import torch
     from torch.utils.data import DataLoader
 
-    sys.modules["streaming.vision"] = types.ModuleType("vision")  # it would import torchvision
-    from streaming import MDSWriter, StreamingDataset
-
+    streaming = import_mosaic()
     if not (copy := folder / "mosaic").exists():
-        with MDSWriter(out=str(copy), columns={"tokens": "bytes"}) as writer:
+        with streaming.MDSWriter(out=str(copy), columns={"tokens": "bytes"}) as writer:
             for path in sorted(folder.glob("pairs/*.bin"))[:MOSAIC_FILES]:
                 for chunk in np.fromfile(path, np.uint16, FILE_TOKENS // CHUNK * CHUNK).reshape(-1, CHUNK):
                     writer.write({"tokens": chunk.tobytes()})
@@ -110,7 +109,7 @@ def mosaic_batches(folder: Path, _, workers: int):
         ids = np.frombuffer(b"".join(each["tokens"] for each in samples), np.uint16).reshape(-1, CHUNK)
         return torch.from_numpy(ids.astype(np.int64))
 
-    data = StreamingDataset(local=str(copy), shuffle=True, batch_size=ROWS)
+    data = streaming.StreamingDataset(local=str(copy), shuffle=True, batch_size=ROWS)
     loader = DataLoader(data, ROWS, collate_fn=collate, **_workers(workers))
     return (batch for _ in itertools.count() for batch in loader)
 
@@ -148,14 +147,6 @@ def take_turns(pipe, make, folder: Path, *arguments) -> None:
         pipe.send(time.perf_counter() - start)
         while request := pipe.recv():
             pipe.send(consume(batches, *request))
-
-
-def cpu_seconds(processes) -> float:
-    total = 0.0
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            total += sum(process.cpu_times()[:2])
-    return total
 
 
 def load_pages(folder: Path) -> None:

@@ -9,7 +9,9 @@ the best of several settings. Lhotse and transformers are run; the rules of fair
 
 import argparse
 import bisect
+import contextlib
 import heapq
+import itertools
 import json
 import warnings
 from collections.abc import Iterator
@@ -99,20 +101,26 @@ def fairseq(lengths: np.ndarray, max_tokens: int) -> Batches:
     return [batches[at] for at in np.random.default_rng(0).permutation(len(batches))]
 
 
-def lhotse(lengths: np.ndarray, max_tokens: int) -> Iterator[Batches]:
-    """Its sampler draws a step's batches in turn and keeps one, so one sampler shows what every rank gets."""
+def lhotse(lengths: np.ndarray, max_tokens: int, ranks: int) -> Iterator[Batches]:
+    """Its sampler draws a step's batches in turn and keeps one, so one sampler shows what every rank gets.
+
+    It is told the world size, so that it draws the batches of a step from one bucket.
+    """
     from lhotse import CutSet
     from lhotse.dataset.sampling import DynamicBucketingSampler
     from lhotse.testing.dummies import dummy_cut
 
     shuffled = np.random.default_rng(0).permutation(lengths).tolist()
     cuts = CutSet([dummy_cut(number, duration=float(length)) for number, length in enumerate(shuffled)])
-    for buckets, quadratic in ((30, None), (100, None), (30, 4608), (100, 4608)):
+    for buckets, quadratic in itertools.product((10, 30, 100), (None, 4608)):
         limits = {"max_duration": max_tokens, "quadratic_duration": quadratic, "num_buckets": buckets}
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), contextlib.suppress(StopIteration):
             warnings.simplefilter("ignore")
-            sampler = DynamicBucketingSampler(cuts, buffer_size=len(cuts), world_size=1, rank=0, **limits)
-            yield [np.array([round(cut.duration) for cut in batch]) for batch in sampler]
+            sampler = iter(DynamicBucketingSampler(cuts, buffer_size=len(cuts), world_size=ranks, rank=0, **limits))
+            batches = []
+            while True:
+                batches.append(np.array([round(cut.duration) for cut in sampler._next_batch()]))
+        yield from (batches, share_last_step(batches, ranks))
 
 
 def share_last_step(batches: Batches, ranks: int) -> Batches:
@@ -152,12 +160,11 @@ def main() -> None:
     print(f"| useful compute (steps): data, longest row, `max_tokens` | ranks | {peers} |\n{'|---' * 8}|")
     for name, lengths, longest, max_tokens in cases:
         lengths = lengths[lengths <= longest].astype(np.int64)
-        bucketed = list(lhotse(lengths, max_tokens))
         for ranks in RANKS:
             scores = [
                 max(score(lengths, batches, ranks) for batches in hugging_face(lengths, max_tokens, ranks)),
                 score(lengths, fairseq(lengths, max_tokens), ranks),
-                max(score(lengths, own, ranks) for each in bucketed for own in (each, share_last_step(each, ranks))),
+                max(score(lengths, batches, ranks) for batches in lhotse(lengths, max_tokens, ranks)),
                 score(lengths, headrace(lengths, max_tokens, ranks, "padded"), ranks),
                 score(lengths, multipack(lengths, max_tokens, ranks), ranks, packed=True),
                 score(lengths, headrace(lengths, max_tokens, ranks, "packed"), ranks, packed=True),

@@ -1,9 +1,18 @@
-"""Measures the memory of a set of processes."""
+"""Measures the memory and the CPU time of a set of processes."""
 
 import contextlib
 import threading
 
 import psutil
+
+
+def cpu_seconds(processes) -> float:
+    """With that of their children that have ended."""
+    total = 0.0
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4])
+    return total
 
 
 def memory_of(processes) -> int:
