@@ -61,7 +61,7 @@ def test_a_stop_token_that_is_cut_off_is_told_however_little_is_lost(tmp_path):
     rows = [{"messages": own} for own in chats + [chat("a", "b")] * 300]
     source = text_source(tmp_path, rows, {"input_ids": {"chat": "messages"}}) | {"too_long": "truncate"}
     told = batches_and_warnings(job_of(source | {"max_length": 10}))[1]
-    assert "ends 1 row within a trained answer and cuts its stop token off" in told and "never served" not in told
+    assert "cuts the stop token off 1 row," in told and "never served" not in told
 
 
 @pytest.mark.parametrize("eos", [True, False])

@@ -11,9 +11,9 @@ import sys
 import time
 from pathlib import Path
 
-ORDER = ["ray-head", "ray-worker", "headrace", "prometheus", "trainer"]
 folder = Path(sys.argv[1])
 services = json.loads((folder / "services.json").read_text())
+ORDER = [name for name in ("s3", "ray-head", "ray-worker", "headrace", "prometheus", "trainer") if name in services]
 addresses = {name: f"10.77.0.{number}" for number, name in enumerate(ORDER, 2)}
 
 
@@ -22,8 +22,13 @@ def run(line):
 
 
 def on(name, command):
-    """Each host has a Ray folder of its own."""
-    own = ["sh", "-c", 'mkdir -p /tmp/ray && mount --bind "$0" /tmp/ray && exec "$@"', folder / f"ray-of-{name}"]
+    """Each host has a Ray folder of its own, and its volumes that have no name."""
+    mounts = {"ray": "/tmp/ray"} | {Path(path).name: path for path in services[name]["own_volumes"]}
+    lines = [
+        f"mkdir -p {folder}/{each}-of-{name} {path}; mount --bind {folder}/{each}-of-{name} {path}"
+        for each, path in mounts.items()
+    ]
+    own = ["sh", "-ec", "; ".join([*lines, 'exec "$@"']), "sh"]
     return {"args": ["ip", "netns", "exec", name, *own, *command], "env": os.environ | services[name]["environment"]}
 
 
@@ -34,7 +39,6 @@ for name in "hosts", "resolv.conf":
 run("mount -t tmpfs none /run")
 run("ip link add switch up type bridge")
 for number, (name, address) in enumerate(addresses.items()):
-    (folder / f"ray-of-{name}").mkdir()
     run(f"ip netns add {name}")
     run(f"ip link add link{number} up master switch type veth peer name eth0 netns {name}")
     for line in "link set lo up", "link set eth0 up", f"address add {address}/24 dev eth0":
@@ -55,3 +59,5 @@ deadline = time.monotonic() + 30
 while b"demo" not in subprocess.run(**on("prometheus", query), capture_output=True).stdout:
     assert time.monotonic() < deadline, "Prometheus did not see the trainer's tokens"
     time.sleep(0.5)
+query[-1] = "{__name__=~'headrace_(s3_requests_total|user_sent_bytes_total)'} > 0"
+print(subprocess.check_output(**on("prometheus", query), text=True))

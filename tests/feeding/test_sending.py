@@ -24,7 +24,7 @@ class Frames:
     def __init__(self, lost_at=None):
         self.built, self._lost_at = [], lost_at
 
-    def read(self, request):
+    def read(self, request, user):
         for step in range(3):
             if step == self._lost_at:
                 raise StaleRunError("lost")
@@ -110,6 +110,13 @@ def test_starved_reads_double_unless_the_link_is_slow_or_the_world_large(ranks, 
     ] == mebibytes
 
 
+def test_reads_shrink_slowly_once_the_trainer_no_longer_waits_but_at_once_on_a_slow_link():
+    size = 64 * 2**20
+    sizes = [(size := Tuning().next_read_bytes(1, size, 0.1, starved=False)) / 2**20 for _ in range(12)]
+    assert sizes[:2] == [56, 49] and sizes[-2:] == [16, 16]
+    assert Tuning().next_read_bytes(1, 64 * 2**20, 5, starved=False) == 16 * 2**20
+
+
 def test_a_client_with_grpcs_default_limit_can_take_the_frames_of_a_usual_read():
     assert [frame_size(2**power) / 2**20 for power in (20, 22, 24, 26)] == [1, 3.75, 3.75, 15]
 
@@ -137,4 +144,4 @@ def test_reads_grow_only_after_the_trainer_had_to_wait(tmp_path, monkeypatch):
         asyncio.run(until(lambda: len(asked) == 4))
         may_answer.release()
         assert len(list(steps)) == 2
-    assert asked == [1, 2**24, 2**25, 2**24]
+    assert asked == [1, 2**24, 2**25, 2**25 * 7 // 8]

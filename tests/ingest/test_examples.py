@@ -124,7 +124,9 @@ def test_speech_features_with_token_labels(data):
     write_parquet(
         data / "speech" / "0.parquet", {"audio": audio, "transcript": transcripts, "speaker": list("ab") * 20}
     )
-    labels, batches = reference("openai/whisper-tiny")(transcripts)["input_ids"], batches_of("speech")
+    texts = [f"<|en|><|transcribe|><|notimestamps|>{text}<|endoftext|>" for text in transcripts]
+    labels = reference("openai/whisper-tiny")(texts, add_special_tokens=False)["input_ids"]
+    batches = batches_of("speech_features")
     for batch in batches:
         own = [torch.tensor(features[at], dtype=torch.float32) for at in batch.row_ids]
         expected = {

@@ -107,7 +107,7 @@ def test_only_row_groups_that_may_match_are_read(tmp_path, monkeypatch):
         tmp_path / "a.parquet", [{"n": n, "a": {"b": f"{n:03}"}} for n in range(100)], row_group_size=10
     )
     read, batches = [], parquet._Reader.batches
-    monkeypatch.setattr(parquet._Reader, "batches", lambda own, number: read.append(number) or batches(own, number))
+    monkeypatch.setattr(parquet._Reader, "batches", lambda own, groups: read.extend(groups) or batches(own, groups))
     assert list(served_by_id(path, columns=["n"], where={"n": {"min": 25}, "a.b": ["007", "029", "080"]})) == [29, 80]
     assert read == [2, 8]
 

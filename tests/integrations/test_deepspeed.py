@@ -20,7 +20,8 @@ from headrace.integrations.packing import check_packing
 from headrace.integrations.trl import SFTTrainer
 from tests.integrations import trl_support
 from tests.integrations.processes import on_processes
-from tests.integrations.reference import CLIP, RATE, STOP, optimizer_for, tiny_model, weights_of
+from tests.integrations.reference import CLIP, RATE, STOP, Reference, optimizer_for, tiny_model, weights_of
+from tests.integrations.test_changes import AT, Changing
 from tests.integrations.test_trainer import WithMomentum, logged, trainer_for
 from tests.support.data import row_ids
 
@@ -100,6 +101,24 @@ def test_the_trainer_matches_one_big_batch_and_resumes(on_two, reference, tmp_pa
         assert evaluation["eval_loss"] == pytest.approx(reference.valid_loss, abs=1e-5)
         assert logged(history, "loss") == pytest.approx(reference.losses, abs=1e-4)
         assert logged(history, "learning_rate") == pytest.approx([RATE * a.lr_factor for a, _ in reference.pairs])
+
+
+def with_a_change(job, folder, keys):
+    deepspeed, results = start(), []
+    for checkpoint in None, str(folder / f"checkpoint-{STOP}"):
+        saving = {"save_strategy": "steps", "save_steps": STOP, "callbacks": [changing := Changing(keys)]}
+        trainer = sharded_trainer(job, folder, config_of(2), **saving)
+        changing.loader = trainer.loader
+        trainer.train(checkpoint)
+        results.append(whole_weights(deepspeed, trainer.model))
+    return results
+
+
+def test_the_trainer_follows_a_change_and_resumes_after_it(on_two, reference, tmp_path):
+    keys = {"batch": {"max_rows": 2}}
+    changed = Reference(reference.job | {"changes": [{"step": AT, **keys}]})
+    for weights in on_two(with_a_change, reference.job, tmp_path, keys)[0]:
+        changed.check(weights)
 
 
 def with_trl(model, folder):

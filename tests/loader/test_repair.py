@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import headrace
+from headrace_server.core.tasks import TaskRunner
 from headrace_server.runs import opening
 from headrace_server.storage import mapped as mapped
 from headrace_server.storage.cache import OPENING, Cache
@@ -73,10 +74,14 @@ def test_data_that_changed_after_the_cache_lost_it_stops_the_run(tmp_path, cache
             loader.step(1)
 
 
+def runner_in(arguments):
+    return next(own for own in arguments if isinstance(own, TaskRunner))
+
+
 @pytest.mark.slow
 def test_a_slow_first_run_shows_its_progress(tmp_path, monkeypatch, capsys):
     def slowly(*arguments, prepare=opening.prepare_source):
-        arguments[-1].announce("preparing train", 1, 4)
+        runner_in(arguments).announce("preparing train", 1, 4)
         time.sleep(1.8)
         return prepare(*arguments)
 
@@ -99,7 +104,7 @@ def test_a_frozen_holder_of_the_cache_runs_into_the_timeout(tmp_path, request, a
 def test_a_rank_waits_past_its_timeout_for_another_that_is_still_preparing(tmp_path, monkeypatch):
     def slowly(*arguments, prepare=opening.prepare_source):
         for _ in range(30):
-            arguments[-1].announce("preparing train")
+            runner_in(arguments).announce("preparing train")
             time.sleep(0.1)
         return prepare(*arguments)
 

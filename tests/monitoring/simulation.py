@@ -1,11 +1,15 @@
 """A monitor that is told of made-up trainers, on a clock of its own."""
 
 import itertools
+import random
+from concurrent.futures import Future
 
+from headrace.errors import DataError
 from headrace.job import Job
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.coordinator.registry import Lease, Trainer
 from headrace_server.core.tasks import TaskRunner, in_background
+from headrace_server.core.users import OPERATOR
 from headrace_server.ingest.files import Roots
 from headrace_server.monitoring.metrics import exposition
 from headrace_server.monitoring.monitor import Monitor
@@ -24,10 +28,12 @@ class SimulatedServer:
         self.path = write_tokens(folder / "rows.parquet", random_lengths(2000))
         self._names = map(str, itertools.count())
 
-    def open(self, **keys):
+    def open(self, user=OPERATOR, **keys):
         job = Job.load({"name": "lm", "sources": self.path, "batch": {"max_rows": 2}, "steps": 5000} | keys)
         spec, runner = RunSpec(job, 1), TaskRunner()
-        lease = Lease(spec, runner, in_background(lambda: Opener(LoadedRuns(self.cache, Roots())).open(spec, runner)))
+        runs = LoadedRuns(self.cache, Roots())
+        runs = runs.of(user) if user.name else runs
+        lease = Lease(spec, runner, in_background(lambda: Opener(runs).open(spec, runner)), user=user)
         lease.opened.close()
         return lease
 
@@ -46,6 +52,25 @@ class SimulatedServer:
         self.monitor.trainer_reported(trainer, pb.ReportRequest(step=step, **fields))
         if fields.get("leaving"):
             self.monitor.trainer_left(trainer)
+
+    def report_for(self, trainers, seconds, step_of, **fields):
+        """Each trainer reports once a second, at a moment of its own. A field is a function of rank and time."""
+        chance, start = random.Random(0), int(self.now) + 1
+        moments = sorted((chance.random(), number) for number in range(len(trainers)))
+        for second, (moment, number) in itertools.product(range(start, start + seconds), moments):
+            self.now, rank = second + moment, trainers[number].rank_spec.rank
+            own = {name: of(rank, self.now) for name, of in fields.items()}
+            self.report(trainers[number], step=int(step_of(rank, self.now)), **own)
+
+    def train(self, trainers, seconds, step_of=lambda rank, now: 5 * now, **fields):
+        """As trainers that are in their loops."""
+        self.report_for(trainers, seconds, step_of, active_seconds=lambda rank, now: now, **fields)
+
+    def refuse(self, name, error="no such file", user=OPERATOR):
+        job = Job.load({"name": name, "sources": "absent", "batch": {"max_rows": 2}})
+        self.monitor.opening_began(opening := Lease(RunSpec(job, 1), TaskRunner(), Future(), user=user))
+        opening.future.set_exception(DataError(error))
+        self.monitor.opening_ended(opening)
 
     def scrape(self):
         return exposition(self.monitor)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -39,6 +40,26 @@ def values(text, name, by, **labels):
 
 def value(text, name, **labels):
     return values(text, name, "run", **labels).get(labels.get("run"))
+
+
+def assert_alerts(scrape, folder, expected, but="none"):
+    """Has promtool check which alerts fire, as (name, run, rank), if a server gives this scrape for an hour."""
+
+    def series(name, labels):
+        return name + "{" + ", ".join(f"{key}={json.dumps(text)}" for key, text in labels.items() if text) + "}"
+
+    inputs = [{"series": series(own.name, own.labels), "values": f"{own.value}x60"} for own in samples_in(scrape)]
+    wanted = [{"alertname": f"Headrace{name}", "run": run, "rank": rank} for name, run, rank in expected]
+    case = {
+        "expr": f'group by (alertname, run, rank) (ALERTS{{alertstate="firing", alertname!~".*{but}"}})',
+        "eval_time": "1h",
+        "exp_samples": [{"labels": series("", labels), "value": 1} for labels in wanted],
+    }
+    tests = [{"interval": "1m", "input_series": inputs, "promql_expr_test": [case]}]
+    rules = [str(ROOT / "deploy/prometheus/alerts.yml")]
+    (file := folder / "alerts.test.yml").write_text(json.dumps({"rule_files": rules, "tests": tests}))
+    result = subprocess.run(["promtool", "test", "rules", file], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def run_command(*arguments):

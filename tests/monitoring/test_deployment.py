@@ -8,6 +8,7 @@ import subprocess
 import pytest
 import yaml
 
+from headrace_server.core.findings import OF_JOBS, OF_PLANS, OF_SERVERS
 from headrace_server.monitoring.metrics import exposition
 from headrace_server.monitoring.monitor import Monitor
 from headrace_server.storage.cache import Cache
@@ -23,7 +24,7 @@ def metrics():
 
 
 def named_in(path):
-    return {name.removesuffix("_bucket") for name in re.findall(r"\bheadrace_[a-z_]+", path.read_text())}
+    return {name.removesuffix("_bucket") for name in re.findall(r"\bheadrace_[a-z0-9_]+", path.read_text())}
 
 
 @needs("promtool")
@@ -45,6 +46,14 @@ def test_each_alert_has_its_entry_in_the_runbook():
         r["alert"] for r in RULES
     ]
     assert all(rule["annotations"]["runbook"] == f"docs/runbook.md#{rule['alert'].lower()}" for rule in RULES)
+
+
+def test_each_finding_but_a_refusal_has_an_alert_and_all_are_documented():
+    alerted = {kind for rule in RULES for own in re.findall(r'kind=~?"(.*?)"', rule["expr"]) for kind in own.split("|")}
+    assert alerted == {*OF_JOBS, *OF_SERVERS} - {"refused"}
+    for page, kinds in ("monitoring.md", OF_JOBS | OF_SERVERS), ("inspecting.md", OF_PLANS):
+        rows = re.findall(r"^\| `(\w+)` \| (critical|warning|info) \|", (ROOT / "docs" / page).read_text(), re.M)
+        assert dict(rows) == kinds
 
 
 def test_only_metrics_that_exist_are_used_and_all_are_documented(metrics):

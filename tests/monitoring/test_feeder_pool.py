@@ -19,7 +19,8 @@ pytestmark = pytest.mark.slow
 
 
 def freeze_a_feeder():
-    from headrace_server.cluster.feeders import FeederPool, FeederSettings, Timing
+    from headrace_server.cluster.feeder_actor import FeederSettings
+    from headrace_server.cluster.feeders import FeederPool, Timing
     from headrace_server.cluster.nodes import NodeCheck
 
     now, timing = [0], Timing(lambda: now[0], replace_seconds=10_000, start_seconds=10**9)

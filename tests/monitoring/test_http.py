@@ -72,7 +72,7 @@ def test_a_slow_page_holds_up_no_probe():
     asked, probed = threading.Event(), threading.Event()
 
     class SlowMonitor:
-        def jobs(self, history):
+        def jobs(self, history, viewer):
             asked.set()
             return probed.wait(120)
 

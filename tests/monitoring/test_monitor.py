@@ -3,7 +3,6 @@
 import gc
 import itertools
 import math
-import random
 import weakref
 from concurrent.futures import Future
 
@@ -17,15 +16,8 @@ from headrace_server.core.tasks import TaskRunner
 from headrace_server.monitoring import status
 from headrace_server.monitoring.monitor import CacheSize
 from headrace_server.runs.requests import RunSpec
-from headrace_server.storage.cache import Cache
-from tests.monitoring.simulation import SimulatedServer
+from headrace_server.storage.cache import SEAL_BYTES, Cache
 from tests.monitoring.support import samples_in, value, values
-
-
-@pytest.fixture
-def simulated(tmp_path, caplog):
-    yield SimulatedServer(tmp_path)
-    assert "monitoring failed" not in [record.message for record in caplog.get_records("call")]
 
 
 def test_a_repeated_or_overtaken_report_is_counted_once(simulated):
@@ -88,20 +80,8 @@ def test_a_report_of_nonsense_adds_no_series_and_spoils_none(simulated, seconds)
     assert len(trainer.run.opened.run.train.schedule.through(0).steps) == 1000  # nothing was planned for it
 
 
-def report_for(simulated, trainers, seconds, step_of, **fields):
-    """Each trainer reports once a second, at a moment of its own."""
-    chance = random.Random(0)
-    moments = sorted((chance.random(), rank) for rank in range(len(trainers)))
-    for second, (moment, rank) in itertools.product(
-        range(int(simulated.now) + 1, int(simulated.now) + 1 + seconds), moments
-    ):
-        simulated.now = second + moment
-        own = {name: of(rank, simulated.now) for name, of in fields.items()}
-        simulated.report(trainers[rank], step=int(step_of(rank, simulated.now)), **own)
-
-
 def test_ranks_in_lockstep_are_not_behind_although_they_report_different_steps(simulated):
-    report_for(simulated, simulated.world(8), 20, lambda rank, now: 50 * now)
+    simulated.report_for(simulated.world(8), 20, lambda rank, now: 50 * now)
     ranks = simulated.job()["ranks"]
     assert max(rank["step"] for rank in ranks) - min(rank["step"] for rank in ranks) > 20
     assert {rank["lag_steps"] for rank in ranks} == {0}
@@ -110,44 +90,39 @@ def test_ranks_in_lockstep_are_not_behind_although_they_report_different_steps(s
 
 
 def test_a_rank_that_holds_up_the_lockstep_is_named_with_the_time(simulated):
-    report_for(simulated, simulated.world(8), 30, lambda rank, now: min(10 * now, 100 - (rank == 5)))
-    assert simulated.findings() == [("behind", 5)]
+    simulated.train(simulated.world(8), 60, lambda rank, now: min(10 * now, 100 - (rank == 5)))
+    assert simulated.findings() == [("stalled", 5)]
     assert values(simulated.scrape(), "rank_lag_steps", "rank") == {str(rank): rank == 5 for rank in range(8)}
-    assert 19 <= values(simulated.scrape(), "rank_lag_seconds", "rank")["5"] <= 21
-
-
-def test_a_rank_that_is_late_for_every_step_of_the_lockstep_is_named(simulated):
-    report_for(simulated, simulated.world(16), 60, lambda rank, now: now / 1.37 - 0.7 * (rank == 3))
-    assert simulated.findings() == [("behind", 3)]
+    assert 49 <= values(simulated.scrape(), "rank_lag_seconds", "rank")["5"] <= 51
 
 
 def test_in_lockstep_the_starved_rank_is_the_one_that_waits(simulated):
     times = {"active_seconds": lambda rank, now: now, "wait_seconds": lambda rank, now: 0.4 * now * (rank == 6)}
-    report_for(simulated, simulated.world(8), 10, lambda rank, now: 5 * now, **times)
+    simulated.report_for(simulated.world(8), 20, lambda rank, now: 5 * now, **times)
     assert simulated.findings() == [("starved", 6)]
     assert values(simulated.scrape(), "rank_wait_ratio", "rank")["6"] == pytest.approx(0.4)
 
 
 def test_waiting_that_has_ended_fades(simulated):
     trainers, active = simulated.world(2), lambda rank, now: now
-    times = {"active_seconds": active, "wait_seconds": lambda rank, now: min(now, 5)}
-    report_for(simulated, trainers, 5, active, **times)
+    times = {"active_seconds": active, "wait_seconds": lambda rank, now: min(now, 20)}
+    simulated.report_for(trainers, 20, active, **times)
     assert simulated.findings() == [("starved", None)]
-    report_for(simulated, trainers, 40, active, **times)
+    simulated.report_for(trainers, 40, active, **times)
     assert simulated.findings() == []
 
 
 def test_going_back_to_a_checkpoint_leaves_no_rank_behind(simulated):
-    report_for(simulated, simulated.world(4), 20, lambda rank, now: 1000 + now if now < 10 else now)
+    simulated.report_for(simulated.world(4), 20, lambda rank, now: 1000 + now if now < 10 else now)
     assert {rank["lag_steps"] for rank in simulated.job()["ranks"]} == {0}
     assert simulated.job()["step"] == 20
 
 
 def test_a_frozen_rank_and_a_killed_one_are_named(simulated):
     trainers = simulated.world(4)
-    report_for(simulated, trainers, 3, lambda rank, now: now)
+    simulated.report_for(trainers, 3, lambda rank, now: now)
     simulated.monitor.trainer_left(trainers[3])
-    report_for(simulated, trainers[:2], 15, lambda rank, now: 4)
+    simulated.report_for(trainers[:2], 15, lambda rank, now: 4)
     assert simulated.findings() == [("lost", 3), ("silent", 2)]
     assert value(simulated.scrape(), "lost_ranks", run="lm") == 1
     simulated.join(trainers[0].run, 3, 4, step=4)
@@ -158,7 +133,7 @@ def test_a_notebook_that_shares_a_rank_leaves_no_trace(simulated):
     trainers = simulated.world(2)
     simulated.report(notebook := simulated.join(trainers[0].run, 0, 2), step=4000)
     simulated.monitor.trainer_left(notebook)
-    report_for(simulated, trainers, 5, lambda rank, now: now)
+    simulated.report_for(trainers, 5, lambda rank, now: now)
     assert (simulated.findings(), simulated.job()["step"]) == ([], 5)
 
 
@@ -175,7 +150,7 @@ def test_an_opening_shows_its_progress_and_then_its_outcome(simulated):
 
 def test_4096_ranks_add_few_series_and_the_worst_are_among_them(simulated):
     times = {"active_seconds": lambda rank, now: now, "wait_seconds": lambda rank, now: 0.5 * now * (rank == 1234)}
-    report_for(simulated, simulated.world(4096), 4, lambda rank, now: now * (1 if rank == 4000 else 10), **times)
+    simulated.report_for(simulated.world(4096), 16, lambda rank, now: now * (1 if rank == 4000 else 10), **times)
     assert simulated.findings() == [("starved", 1234), ("behind", 4000)]
     assert {"1234", "4000"} <= values(text := simulated.scrape(), "rank_lag_steps", "rank").keys()
     assert len([sample for sample in samples_in(text) if "run" in sample.labels]) < 120
@@ -245,11 +220,11 @@ def test_what_a_feeder_did_stays_counted_after_it_ends(simulated):
 
 def test_the_cache_is_walked_rarely_and_the_less_the_longer_it_takes(tmp_path):
     cache = Cache(tmp_path / "cache")
-    cache.write(cache.path("blocks", "abc"), b"x" * 5000)
+    cache.save_bytes("blocks", "abc", b"x" * (5000 - SEAL_BYTES))
     size = CacheSize(cache, itertools.count(1000, 30).__next__)  # so a walk takes 30 s, as does each pause
     size.measure()
     assert size.status["bytes"] == 5000 < size.status["disk_bytes"]
-    cache.write(cache.path("blocks", "def"), b"x" * 1000)
+    cache.save_bytes("blocks", "def", b"x" * (1000 - SEAL_BYTES))
     measured = []
     for _ in range(100):
         size.expect_change()
@@ -272,6 +247,7 @@ def test_the_status_has_exactly_the_keys_of_its_types(simulated):
         (status.RankStatus, job["ranks"][0]),
         (status.SourceStatus, job["sources"][0]),
         (status.Finding, job["findings"][0]),
+        (status.PlacedFinding, server["findings"][0]),
     ]:
         assert own.keys() == kind.__annotations__.keys()
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import string
 import subprocess
 import sys
 import threading
@@ -18,7 +19,9 @@ import headrace
 from headrace._transport.tuning import Tuning
 from tests.monitoring.support import DASHBOARD, HOSTILE, ROOT, Training, ask, needs, run_command, value, values
 from tests.support.data import random_lengths, write_tokens
+from tests.support.s3 import file_system, running_s3
 from tests.support.servers import Server, wait_until
+from tests.support.users import token_of, write_users
 
 pytestmark = pytest.mark.slow
 
@@ -31,13 +34,20 @@ COUNTERS = {f"{name}_served_total": name for name in ("tokens", "rows", "batches
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """One of their own, as these tests freeze and kill its feeders."""
-    with Server(tmp_path_factory.mktemp("server"), "--data-root", tmp_path_factory.getbasetemp()) as running:
+    flags = "--data-root", tmp_path_factory.getbasetemp(), "--pause-seconds", 1
+    with Server(tmp_path_factory.mktemp("server"), *flags) as running:
         yield running
 
 
 @pytest.fixture
 def query(server, tmp_path):
-    scrape = {"job_name": "headrace", "static_configs": [{"targets": [f"127.0.0.1:{server.http_port}"]}]}
+    with scraping(server, tmp_path) as ask_prometheus:
+        yield ask_prometheus
+
+
+@contextlib.contextmanager
+def scraping(server, tmp_path, **keys):
+    scrape = {"job_name": "headrace", "static_configs": [{"targets": [f"127.0.0.1:{server.http_port}"]}]} | keys
     settings = {
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
         "rule_files": [str(ROOT / "deploy/prometheus/alerts.yml")],
@@ -76,6 +86,10 @@ def job_of(folder, name, longest=60, **keys):
     return {"name": name, "sources": path, "epochs": "endless", "batch": {"max_tokens": 512}} | keys
 
 
+def filled_in(query, **variables):
+    return string.Template(query).safe_substitute(variables, __rate_interval="1m")
+
+
 def findings(server, name):
     jobs = ask("jobs", "--server", server.address)["jobs"]
     return [(each["kind"], each["rank"]) for job in jobs if job["name"] == name for each in job["findings"]]
@@ -97,7 +111,7 @@ def test_every_query_of_the_dashboard_has_data_and_the_counters_equal_what_train
     queries = [(panel["title"], target["expr"]) for panel in panels for target in panel.get("targets", [])]
 
     def without_data():
-        filled = [(title, each.replace("$run", "loaded").replace("$__rate_interval", "1m")) for title, each in queries]
+        filled = [(title, filled_in(each, run="loaded", user=".*")) for title, each in queries]
         return [(title, each) for title, each in filled if not any(number == number for _, number in query(each))]
 
     def between(rank, step):
@@ -132,6 +146,43 @@ def test_every_query_of_the_dashboard_has_data_and_the_counters_equal_what_train
     assert "monitoring failed" not in server.log
 
 
+@needs("prometheus")
+@needs("weed")
+def test_the_dashboard_shows_scaling_the_local_cache_and_each_users_load(tmp_path):
+    panels = {panel["title"]: panel.get("targets", []) for panel in json.loads(DASHBOARD.read_text())["panels"]}
+    (tmp_path / "status-token").write_text("status")
+    flags = ["--users", write_users(tmp_path / "users.yaml", ana=[tmp_path], bob=[tmp_path], cy=[tmp_path])]
+    flags += ["--status-token-file", tmp_path / "status-token", "--feeders", "1:2", "--cache", "s3://headrace/cache"]
+    flags += ["--local-cache", tmp_path / "local", "--local-cache-size", "50MB"]
+    (tmp_path / "s3").mkdir()
+    job = job_of(tmp_path, "alike")
+
+    def shown(title, user=".*"):
+        """For each of a panel's queries, its values by user."""
+        answers = [query(filled_in(target["expr"], run=".*", user=user)) for target in panels[title]]
+        return [{labels.get("user"): number for labels, number in answer} for answer in answers]
+
+    def busy(title, user=".*"):
+        return {name for name, number in shown(title, user)[0].items() if number > 0}
+
+    with contextlib.ExitStack() as parts:
+        variables = parts.enter_context(running_s3(tmp_path / "s3"))
+        file_system(variables).create_dir("headrace")
+        server = parts.enter_context(Server(tmp_path / "server", *flags, env=variables))
+        query = parts.enter_context(scraping(server, tmp_path, authorization={"credentials": "status"}))
+        wait_until(lambda: query("headrace_user_jobs"), what="the first scrape")
+        with Training(job, server, 1, token=token_of("ana")), Training(job, server, 1, token=token_of("bob")):
+            for title in "Bytes a second by user", "Feeders' threads by user", "Tokens a second":
+                wait_until(lambda: busy(title) == {"ana", "bob"}, what=title)  # noqa: B023
+                assert busy(title, "bob") == {"bob"}
+            assert shown("Jobs, reads and tasks by user")[0] == {"ana": 1, "bob": 1, "cy": 0}
+            assert all(1 <= each[None] <= 2 for each in shown("Feeders"))
+            held, limit = (each[None] for each in shown("The fullest local cache"))
+            assert 0 < held <= limit == 50_000_000
+            assert busy("Where bytes come from") and busy("Requests and faults")
+        assert "monitoring failed" not in server.log
+
+
 def test_slowing_the_server_raises_the_waiting_metric(server, tmp_path):
     # A larger buffer could last until the frozen feeders are passed over.
     tuning = Tuning(usual_read_bytes=2**20)
@@ -149,7 +200,7 @@ def test_slowing_the_server_raises_the_waiting_metric(server, tmp_path):
             wait_until(lambda: metric("rank_blocked_seconds") > 1.5, what="the trainer's being blocked")
             assert metric("wait_seconds_total") > before + 1
             assert metric("rank_wait_ratio") > max(share_before, 0.1)
-            assert ("starved", None) in findings(server, "starved")
+            wait_until(lambda: ("starved", None) in findings(server, "starved"), 10)
         finally:
             for feeder in feeders:
                 with contextlib.suppress(psutil.NoSuchProcess):  # it has been replaced
@@ -179,7 +230,7 @@ def test_a_rank_that_holds_up_ranks_in_lockstep_is_named(server, tmp_path):
         try:
             lags = {"0": 0, "1": 0, "2": 1}
             wait_until(lambda: values(server.get("/metrics"), "rank_lag_steps", "rank", run="lockstep") == lags)
-            wait_until(lambda: ("behind", 2) in findings(server, "lockstep"))
+            wait_until(lambda: ("stalled", 2) in findings(server, "lockstep"))
         finally:
             saved.set()
 

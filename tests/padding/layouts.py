@@ -25,6 +25,7 @@ OTHERS = [
     ("int8", "int8", [0, -100]),
     ("float16", "float16", [0.0, -11.52]),
     ("float32", "float32", [0.0, -100.0, 0.1]),
+    ("float32", "int16", [0.0, 0.1]),  # audio
     ("float64", "float64", [0.0, 1e300]),
 ]
 
@@ -90,7 +91,8 @@ class Case:
         else:
             values = self._random.normal(size=shape)
             values = values > 0 if wire == "bool" else values.astype(wire)
-        self.cells[name] = list(values) if lengths is None else np.split(values, np.cumsum(lengths)[:-1])
+        cells = values / 32768 if (served, wire) == ("float32", "int16") else values
+        self.cells[name] = list(cells) if lengths is None else np.split(cells, np.cumsum(lengths)[:-1])
         own = ColumnType("scalar" if lengths is None else "list", served, features)
         self._wire[name] = Column(own, values.ravel(), lengths).to_arrow()
 

@@ -38,12 +38,12 @@ def test_random_frames_equal_a_plain_reference(make):
     for seed in range(0, 600, 2):
         cases = [Case(seed), Case(seed + 1)]
         for case, found in zip(cases, padder.start([case.rows() for case in cases])()):
-            assert_same(found, case.expected())
+            assert_same(list(found), case.expected())
 
 
 def test_long_runs_are_padded_like_short_ones():
     for case in map(Case, range(200)):
-        assert_same(HostPadder(long_run_bytes=0).start([case.rows()])()[0], case.expected())
+        assert_same(list(HostPadder(long_run_bytes=0).start([case.rows()])()[0]), case.expected())
 
 
 @pytest.mark.parametrize("make", PADDERS)
@@ -61,7 +61,7 @@ def test_writing_to_one_tensor_changes_no_other(make):
 def test_a_source_of_strings_alone_has_empty_batches(make):
     rows = Case(0).rows()
     rows.numbers.clear()
-    assert make().start([rows])() == [[{}] * len(rows.sizes)]
+    assert list(map(list, make().start([rows])())) == [[{}] * len(rows.sizes)]
 
 
 def test_every_tensor_on_a_device_is_aligned():

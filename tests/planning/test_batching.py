@@ -208,5 +208,6 @@ def test_every_order_of_three_is_about_as_likely():
     ],
 )
 def test_uneven_targets_under_a_fixed_row_count_draw_a_warning(job, warns):
-    messages = plan_warnings(Planned(skewed(2000), **{"batch": {"max_rows": 16}, "loss": "causal"} | job).schedule)
+    found = plan_warnings(Planned(skewed(2000), **{"batch": {"max_rows": 16}, "loss": "causal"} | job).schedule)
+    messages = [own.message for own in found]
     assert ["normalize: mean" in message for message in messages] == [True] * warns

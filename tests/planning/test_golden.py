@@ -119,8 +119,8 @@ def order_of(name, jobs=JOBS):
     return digest([contents(step) for step in steps_of(name, jobs)])
 
 
-def test_the_order_is_version_one():
-    assert ORDER_VERSION == 1
+def test_the_order_is_version_two():
+    assert ORDER_VERSION == 2
 
 
 def test_a_small_job_row_by_row():

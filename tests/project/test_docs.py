@@ -16,7 +16,7 @@ from tests.support.data import random_lengths, write_tokens
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
-RUN_WITH_ADAPTERS = ["trainers.md", "trl.md", "tutorial.md"]  # by tests/integrations/test_docs.py
+RUN_WITH_ADAPTERS = ["trainers.md", "trl.md", "tutorial.md", "speech.md"]  # by tests/integrations and tests/speech
 
 
 def examples(language, leave_out=()):

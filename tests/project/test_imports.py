@@ -44,7 +44,7 @@ def test_the_planner_imports_nothing_that_does_io_or_tells_the_time():
         "headrace_server.core.arrays",
     )
     names = {name.partition(".")[0] for _, name in imports_in(SERVER / "planning") if not name.startswith(own)}
-    assert "numpy" in names and names <= {*pure.split(), "threading", "typing"}
+    assert "numpy" in names and names <= {*pure.split(), "copy", "threading", "typing", "xxhash"}
 
 
 @pytest.mark.parametrize("module", ["headrace", "headrace_server.local", "headrace_server.service"])

@@ -1,4 +1,4 @@
-"""On a real two-node Ray cluster, with two trainers reading: whatever dies, the batches stay the same."""
+"""On a real Ray cluster of three nodes, with two trainers reading: whatever dies, the batches stay the same."""
 
 import dataclasses
 import json
@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import headrace
+from headrace._transport.retries import feeder_number
 from headrace._transport.tuning import Tuning
 from tests.support.cluster import Cluster
 from tests.support.data import row_ids, write_tokens
@@ -33,8 +34,8 @@ def gate(folder):
 @pytest.fixture(scope="module")
 def cluster(gate):
     with Cluster(gate.env) as nodes:
-        nodes.add_node()
-        nodes.add_node()
+        for _ in range(3):
+            nodes.add_node()
         yield nodes
 
 
@@ -94,26 +95,37 @@ def read_through(fault, job, address):
     return list(digests), sum(reconnects)
 
 
-def test_feeders_on_both_nodes_each_serve_a_rank(service, cluster, job, expected):
+def feeder_in_use(service, job):
+    """The one that has the first stripe, in which the faults strike."""
+    feeders = {f":{port}": feeder for feeder, port in await_feeders(service).items()}
+    with loader_of(job, server=service.address, rank=0, world_size=2) as loader:
+        session = loader._stream.open()
+        assert session.opened.train.striping.steps > 2 * FAULT_STEP
+        wait_until(lambda: set(session.backend._router.feeders) == set(feeders))
+        number = feeder_number(session.opened.fingerprint, session.opened.train.striping, FAULT_STEP, 0)
+        return feeders[session.backend._router.choose(number, 0)]
+
+
+def test_each_worker_has_a_feeder_and_both_ranks_read_a_stripe_from_one(service, cluster, job, expected):
     feeders = await_feeders(service)
-    assert [sum(node.runs(feeder.pid) for feeder in feeders) for node in cluster.nodes] == [1, 1]
+    assert [sum(node.runs(feeder.pid) for feeder in feeders) for node in cluster.nodes] == [0, 1, 1]
+    in_use = feeder_in_use(service, job)
 
-    def all_are_connected():
-        for feeder, port in feeders.items():
-            assert any(link.laddr.port == port and link.raddr for link in feeder.net_connections())
+    def both_are_connected():
+        assert sum(link.laddr.port == feeders[in_use] and bool(link.raddr) for link in in_use.net_connections()) == 2
 
-    assert read_through(all_are_connected, job, service.address) == (expected, 0)
+    assert read_through(both_are_connected, job, service.address) == (expected, 0)
 
 
 def test_a_killed_feeder(service, job, expected):
-    victim = next(iter(await_feeders(service)))
+    victim = feeder_in_use(service, job)
     digests, reconnects = read_through(victim.kill, job, service.address)
     assert digests == expected and reconnects
     assert victim not in await_feeders(service)
 
 
 def test_a_frozen_feeder(service, job, expected):
-    victim = next(iter(await_feeders(service)))
+    victim = feeder_in_use(service, job)
     digests, reconnects = read_through(victim.suspend, job, service.address)
     assert digests == expected and reconnects
     wait_until(lambda: not survivors([victim]), what="the frozen feeder's end")
@@ -197,17 +209,28 @@ def test_a_node_that_does_not_see_the_cache_is_named(cluster, folder):
 
 
 def test_a_killed_worker_node_and_a_restart_while_ray_still_lists_it(service, cluster, job, expected):
-    head, worker = cluster.nodes
-    assert any(worker.runs(feeder.pid) for feeder in await_feeders(service))
+    in_use = feeder_in_use(service, job)
+    other, worker = sorted(cluster.nodes[1:], key=lambda node: node.runs(in_use.pid))
     digests, reconnects = read_through(worker.kill, job, service.address)
     assert digests == expected and reconnects
     service.stop()
     service.start()
-    assert all(head.runs(feeder.pid) for feeder in await_feeders(service))
+    assert all(other.runs(feeder.pid) for feeder in await_feeders(service))
+
+
+def test_feeders_fall_back_on_the_head_and_leave_it_when_a_worker_joins(service, cluster):
+    def all_run_on(node):
+        return all(node.runs(feeder.pid) for feeder in await_feeders(service))
+
+    for worker in cluster.nodes[1:]:
+        worker.kill()
+    wait_until(lambda: all_run_on(cluster.nodes[0]), 120)
+    worker = cluster.add_node()
+    wait_until(lambda: all_run_on(worker), 120)
 
 
 def await_full_buffer(loader):
-    wait_until(lambda: not loader._stream._cursor._frames._has_room(), what="a full buffer")
+    wait_until(lambda: not loader._stream._cursor._frames._stripes[0]._has_room(), what="a full buffer")
 
 
 def set_timeout(loader, seconds):

@@ -18,12 +18,12 @@ from tests.support.data import write_tokens
 from tests.support.servers import HEADRACE, Server, end_processes, own_port, survivors, wait_until
 
 
-def refusal(*flags, cwd):
+def refusal(*flags, cwd, after="\0"):
     free = ["--port", "0", "--http-port", "0"]
     done = subprocess.run(
         [*HEADRACE, "serve", *free, *map(str, flags)], cwd=cwd, capture_output=True, text=True, timeout=60
     )
-    assert done.returncode and "Traceback" not in done.stderr
+    assert done.returncode and "Traceback" not in done.stderr.rpartition(after)[2]
     return done.stderr
 
 
@@ -68,6 +68,12 @@ def test_settings_that_are_unsafe_or_cannot_work(tmp_path, flags, message):
     (tmp_path / "token").write_text("0123456789abcdef")
     (tmp_path / "empty").write_text("\n")
     assert message in refusal(*flags.format(closed=own_port()).split(), cwd=tmp_path)
+
+
+def test_a_ray_that_does_not_start_is_told_in_one_message(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", "not JSON")
+    told = refusal(cwd=tmp_path, after="JSONDecodeError(")  # Ray logs its own trace first
+    assert told.splitlines()[-1].startswith("headrace: Ray did not start") and "headrace_server/" not in told
 
 
 def test_the_probes_answer_and_a_foreign_name_gets_no_page(server):

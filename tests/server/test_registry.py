@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 from headrace_server.coordinator.registry import Registry
+from headrace_server.core.users import Users
 
 
 class Opener:
@@ -24,6 +25,10 @@ class Opener:
         return SimpleNamespace(label=spec.label, run=run, close=lambda: self.open_results.remove(spec.label))
 
 
+def registry_of(opener):
+    return Registry(lambda user: opener, lambda name: None, 4, Mock(), Users())
+
+
 def hold(registry, stack, label, fingerprint=""):
     job = SimpleNamespace(name="job")
     spec = SimpleNamespace(job=job, ranks=2, order=1, fingerprint=fingerprint, alone=False, label=label)
@@ -37,7 +42,7 @@ async def enter(registry, handle):
 
 def test_an_opening_that_is_overtaken_keeps_its_result():
     async def run():
-        registry = Registry(opener := Opener(), None, 4, Mock())
+        registry = registry_of(opener := Opener())
         opener.may_end["slow"] = threading.Event()
         with contextlib.ExitStack() as calls:
             await enter(registry, hold(registry, calls, "first"))
@@ -52,7 +57,7 @@ def test_an_opening_that_is_overtaken_keeps_its_result():
 
 def test_a_repair_outlasts_the_run_that_it_repaired():
     async def run():
-        registry = Registry(opener := Opener(), None, 4, Mock())
+        registry = registry_of(opener := Opener())
         opener.may_end["repaired"] = threading.Event()
         with contextlib.ExitStack() as late:
             with contextlib.ExitStack() as early:

@@ -5,8 +5,10 @@ import contextlib
 import dataclasses
 import http.client
 import json
+import pickle
 import re
 import ssl
+from pathlib import Path
 
 import grpc
 import pytest
@@ -17,6 +19,7 @@ import headrace
 from headrace._transport.channels import Endpoint
 from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_proto.v1 import headrace_pb2_grpc as rpc
+from headrace_server.core.settings import Settings
 from headrace_server.storage.cache import Cache
 from tests.support.certificates import Authority
 from tests.support.data import random_lengths, row_ids, write_tokens
@@ -75,6 +78,12 @@ def test_the_invited_read_straight_from_a_feeder(loader):
     invited = loader()
     assert sorted(row for step in invited for row in row_ids(step)) == list(range(50))
     assert invited.stats.reconnects == 0
+
+
+def test_what_feeders_are_sent_through_ray_holds_neither_the_key_nor_the_token(guarded, authority, folder):
+    cert, key = authority.issue("other.test")
+    sent = pickle.dumps(Settings(token_file=folder / "token", tls_cert=cert, tls_key=key).listening())
+    assert b"PRIVATE KEY" in Path(key).read_bytes() and b"PRIVATE KEY" not in sent and TOKEN.encode() not in sent
 
 
 def test_the_client_takes_its_credentials_from_the_environment(loader, folder, tls, monkeypatch):

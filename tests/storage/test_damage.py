@@ -5,9 +5,12 @@ import os
 import pytest
 
 import headrace
+from headrace.errors import StaleRunError
+from headrace_server.core.tasks import TaskRunner
 from headrace_server.ingest import pieces
 from headrace_server.runs import repair
 from headrace_server.storage.cache import Cache
+from headrace_server.storage.folder import Folder
 from tests.support.data import bytes_of, tokens_of, write_tokens
 
 
@@ -77,12 +80,11 @@ def test_a_single_damaged_block_has_no_others_read(tmp_path, cache_folder, monke
 
 
 def test_a_cache_that_damages_all_it_is_given_is_given_up(tmp_path, monkeypatch, attempts):
-    def write(cache, path, *parts, real=Cache.write):
-        real(cache, path, *parts)
-        if path.parent.parent.name == "blocks":
-            damage(path)
+    def write_block(folder, name, *parts, real=Folder.write_block):
+        real(folder, name, *parts)
+        damage(folder.path("blocks", name))
 
-    monkeypatch.setattr(Cache, "write", write)
+    monkeypatch.setattr(Folder, "write_block", write_block)
     with pytest.raises(headrace.CacheError, match="keeps losing data"):
         read(many_files(tmp_path / "data", 30))
     assert len(attempts) < 15
@@ -147,3 +149,14 @@ def test_a_change_of_permissions_during_preparation_is_not_taken_for_a_writer(tm
     else:
         with pytest.raises(headrace.DataError, match="keeps being replaced, or given other permissions"):
             first_row(job)
+
+
+def test_repairs_outlast_the_minute_for_which_nfs_remembers_a_missing_file():
+    slept = []
+    mending = repair.Repair(Cache(), TaskRunner(), "job", set(), slept.append)
+    with pytest.raises(headrace.CacheError, match="keeps losing data"):
+        for attempt in range(100):
+            with mending.attempt():
+                assert attempt > 1 or not slept
+                raise StaleRunError("cannot read the block")
+    assert 60 < sum(slept) < 120

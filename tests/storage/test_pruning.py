@@ -11,8 +11,10 @@ from click.testing import CliRunner
 import headrace
 from headrace.errors import CacheError
 from headrace_server.cli.main import headrace as command
+from headrace_server.datasets import measuring
 from headrace_server.runs.pruning import holdings, prune
 from headrace_server.storage.cache import OPENING, Cache
+from tests.audio import support as audio
 from tests.ingest.support import GPT2, job_of, served, write
 from tests.support.data import bytes_of, random_lengths, write_tokens
 
@@ -95,6 +97,19 @@ def test_a_prune_by_age_spares_what_was_opened_lately_and_that_opens_without_wor
     before = files_in(Cache())
     served(three[0]), served(three[2])
     assert {path.parts[-3] for path in files_in(Cache()) - before} <= {"locks", "v1"}
+
+
+def test_audio_that_was_measured_is_spared_and_not_measured_again(tmp_path, monkeypatch):
+    job = audio.job_of(audio.manifest(tmp_path), {"audio": "audio_filepath"})
+    with headrace.Loader(job) as loader:
+        steps = len(loader)
+        assert [each.in_use for each in holdings(Cache()).data_sets] == [True]
+    assert prune(Cache(), older_than=DAY).freed_bytes == 0
+    with monkeypatch.context() as patch:
+        patch.setattr(measuring.audio, "measure", None)
+        assert len(audio.steps_of(job)) == steps
+    prune(Cache())
+    assert holdings(Cache()).bytes == 0
 
 
 def test_a_prune_by_size_removes_the_oldest_first(three):

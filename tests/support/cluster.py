@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -33,6 +34,19 @@ def quiet_environment(home):
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     return QUIET | QUIET_UNLESS_SET | token | {"HOME": str(home), "PYTHONUNBUFFERED": "1"}
+
+
+def can_mount():
+    return bool(shutil.which("unshare")) and not subprocess.run([*on_own_disk("/mnt", 4096), "true"]).returncode
+
+
+def on_own_disk(folder, size):
+    """Goes before a command. It and its children then have an empty disk there, which no other process sees."""
+    return ["unshare", "-rm", "sh", "-c", f'mount -t tmpfs -o size={size} tmpfs "$0" && exec "$@"', str(folder)]
+
+
+def as_seen_by(process, folder):
+    return Path(f"/proc/{process.pid}/root{folder}")
 
 
 class Node:
@@ -82,12 +96,12 @@ class Cluster:
             node.kill()
         self._folder.cleanup()
 
-    def add_node(self):
-        """The first is the head."""
+    def add_node(self, prefix=()):
+        """The first is the head. `prefix` goes before its command."""
         number = len(self.nodes)
         head = [RAY, "start", "--block", "--head", "--port", self.address.partition(":")[2], "--temp-dir", self.folder]
         head += ["--include-dashboard=false", "--num-cpus=1", f"--object-store-memory={STORE_BYTES}"]
         head += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
         command = [sys.executable, "-c", WORKER, self.address] if number else head
-        self.nodes.append(Node(command, self.folder / f"node-{number}", self.env))
+        self.nodes.append(Node([*prefix, *command], self.folder / f"node-{number}", self.env))
         return self.nodes[-1].wait()

@@ -1,6 +1,7 @@
 """Things to break a run with, and a way to tell that it came out the same."""
 
 import contextlib
+import os
 import re
 import socket
 import threading
@@ -28,10 +29,19 @@ def write_heavy_job(folder, epochs):
     return {"sources": str(folder / "heavy.parquet"), "batch": {"max_tokens": 16_384}, "epochs": epochs}
 
 
+def write_short_rows(folder, rows, files, longest=40):
+    """Rows like sentences, whose tokens take two bytes."""
+    random = np.random.default_rng(0)
+    for number in range(files):
+        offsets = np.append(0, random.integers(4, longest + 1, rows // files).cumsum()).astype(np.int32)
+        ids = pa.ListArray.from_arrays(offsets, random.integers(1, 50_000, offsets[-1], dtype=np.int32))
+        pq.write_table(pa.table({"input_ids": ids}), Path(folder, f"{number:02}.parquet"), use_dictionary=False)
+
+
 def digest_of(step):
     digest = xxhash.xxh3_64(repr((step.index, step.epoch, step.lr_factor, step.targets)).encode())
     for batch in step:
-        digest.update(repr((batch.weight, batch.is_dummy, batch["input_ids"].shape)).encode())
+        digest.update(repr((batch.weight, batch.is_dummy, [own.shape for own in batch.values()])).encode())
         for array in batch.row_ids, *(tensor.numpy() for tensor in batch.values()):
             digest.update(array)
     return digest.hexdigest()
@@ -89,9 +99,10 @@ class Forwarder:
                 except OSError:
                     near.close()
                     continue
-                self._links += [near, far]
+                for end in near, far:
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._links += [near, far]  # only now, as a cut closes them, and an error here would end the loop
                 for ends in (near, far), (far, near):
-                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._carry, args=ends, daemon=True).start()
 
     def _carry(self, source, sink):
@@ -110,11 +121,16 @@ GATE = '''
 import os, pathlib, time
 
 def hold(batch):
-    """Says which process is preparing, and waits until the gate opens."""
+    """The first process to come says who it is and waits for the gate. The others pass, and leave their CPUs free."""
     folder = pathlib.Path(__file__).parent
-    (folder / f"{os.getpid()}.pid").touch()
+    try:
+        (folder / "holder").symlink_to(str(os.getpid()))
+    except FileExistsError:
+        return batch
     deadline = time.monotonic() + 120
-    while not (folder / "open").exists() and time.monotonic() < deadline:
+    while not (folder / "open").exists():
+        if time.monotonic() > deadline:
+            raise TimeoutError("the gate never opened")
         time.sleep(0.05)
     return batch
 '''
@@ -129,11 +145,11 @@ class Gate:
         (info / "METADATA").write_text("Metadata-Version: 2.1\nName: gate\nVersion: 1.0\n")
         (info / "entry_points.txt").write_text("[headrace.transforms]\ngate = gate:hold\n")
         (self.folder / "gate.py").write_text(GATE)
-        self.env = {"PYTHONPATH": str(self.folder)}
+        self.env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(self.folder), os.environ.get("PYTHONPATH")]))}
 
     @contextlib.contextmanager
     def shut(self):
-        for path in [*self.folder.glob("*.pid"), self.folder / "open"]:
+        for path in [self.folder / "holder", self.folder / "open"]:
             path.unlink(missing_ok=True)
         try:
             yield
@@ -141,7 +157,8 @@ class Gate:
             (self.folder / "open").touch()
 
     def waiting_process(self):
-        return psutil.Process(int(wait_until(lambda: next(self.folder.glob("*.pid"), None), 60, "a preparation").stem))
+        wait_until((self.folder / "holder").is_symlink, 60, "a preparation")
+        return psutil.Process(int((self.folder / "holder").readlink().name))
 
 
 def timed(steps):

@@ -72,7 +72,7 @@ class Server:
     def log(self):
         return (self.folder / "server.log").read_text()
 
-    def start(self):
+    def start(self, with_feeders=True):
         self.folder.mkdir(parents=True, exist_ok=True)
         flags = ["--port", self.port, "--http-port", self.http_port, "--cache", self.cache, *self._flags]
         with (self.folder / "server.log").open("w") as log:
@@ -90,6 +90,11 @@ class Server:
 
         try:
             self.port, self.http_port = map(int, wait_until(ready, 120, "the server's start").groups())
+            if with_feeders and "--ray-address" not in flags:
+                least = self._env.get("HEADRACE_FEEDERS", "2")
+                least = str(flags[flags.index("--feeders") + 1]) if "--feeders" in flags else least
+                count = int(least.partition(":")[0])
+                wait_until(lambda: len(re.findall(r"feeder-\d+ is process", self.log)) >= count, 120, "the feeders")
         except BaseException:
             self.stop()
             raise
