@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import signal
 import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from headrace.version import VERSION
 from headrace_server.api.coordinator import CoordinatorService
@@ -75,14 +77,14 @@ class Service:
             tls, listener = settings.https(), parts.enter_context(Listener(settings.host, settings.http_port))
             http = parts.enter_context(HttpServer(listener, self._monitor, tokens, tls))
             log.info("Headrace %s is starting, with its cache in %s", VERSION, self._cache.root)
-            _handle(self._signals)
+            _on_first(self._signals, sys.exit)
             parts.enter_context(attached_ray(settings.ray_address) if settings.ray_address else private_ray())
-            _handle(self._signals)  # Ray has put in a handler of its own
+            _on_first(self._signals, sys.exit)  # Ray has put in a handler of its own
             try:
                 workers, feeders = self._start_cluster(parts)
                 asyncio.run(self._serve(reserved, http, workers, feeders))
             finally:
-                _handle(self._signals, signal.SIG_IGN)  # a second Ctrl-C must not leave Ray's processes behind
+                _ignore(self._signals)
                 self._cache.stop_waiting()
         log.info("stopped")
 
@@ -113,8 +115,8 @@ class Service:
 
     async def _serve(self, reserved: socket.socket, http: HttpServer, workers: "Workers", pool: "FeederPool") -> None:
         settings, monitor, stopping = self._settings, self._monitor, asyncio.Event()
-        for number in self._signals:
-            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+        # Not the loop's own handlers: it puts back the default ones as it closes.
+        _on_first(self._signals, functools.partial(asyncio.get_running_loop().call_soon_threadsafe, stopping.set))
         runs = LoadedRuns(self._cache, self._roots, settings.feeder_memory * 2**20)
         feeding = FeederService(Feeder(runs, rows=self._rows), settings.max_streams, monitor.counts)
 
@@ -152,9 +154,20 @@ def _watch(users_file: UsersFile) -> None:
             log.exception("reading the users file failed; the last good one stays in force")
 
 
-def _handle(signals: list[signal.Signals], handler: Any = lambda *_: sys.exit(0)) -> None:
+def _on_first(signals: list[signal.Signals], stop: Callable[[], object]) -> None:
+    """Later signals are ignored, as they would cut the stop short and leave Ray's processes behind."""
+
+    def handle(*_: object) -> None:
+        _ignore(signals)
+        stop()
+
     for number in signals:
-        signal.signal(number, handler)
+        signal.signal(number, handle)
+
+
+def _ignore(signals: list[signal.Signals]) -> None:
+    for number in signals:
+        signal.signal(number, signal.SIG_IGN)
 
 
 def _allow_many_connections() -> None:

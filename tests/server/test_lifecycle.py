@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import time
 import urllib.error
 
 import psutil
@@ -118,7 +119,8 @@ def test_it_stays_on_loopback_and_a_signal_leaves_no_process(tmp_path, stop):
     traced = stop == signal.SIGTERM
     if traced and not shutil.which("strace"):
         pytest.skip("strace is not installed")
-    strace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=bind,connect,sendto", "-o", str(tmp_path / "calls")]
+    # Detached and with no seccomp filter, as strace may fail when Ray kills a worker, and must not end the server.
+    strace = ["strace", "-D", "-f", "-e", "trace=bind,connect,sendto", "-o", str(tmp_path / "calls")]
     with Server(tmp_path, command=strace * traced + HEADRACE) as server:
         job = {"sources": write_tokens(tmp_path / "rows.parquet", [3, 4, 5]), "batch": {"max_rows": 1}}
         with headrace.Loader(job, server=server.address) as loader:
@@ -130,7 +132,7 @@ def test_it_stays_on_loopback_and_a_signal_leaves_no_process(tmp_path, stop):
                 for link in own
                 if link.status == "LISTEN"
             ]
-            family[traced].send_signal(stop)
+            server.process.send_signal(stop)
             assert server.process.wait(60) == 0
         assert len(family) > 5 and not left_behind(family)
         assert "Traceback" not in server.log
@@ -143,3 +145,14 @@ def test_it_stays_on_loopback_and_a_signal_leaves_no_process(tmp_path, stop):
     assert {
         ip for ip in {*named, *listening} if not ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback
     } == set()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_more_signals_do_not_cut_the_stop_short(tmp_path, stop):
+    with Server(tmp_path) as server:
+        family, deadline = server.family(), time.monotonic() + 60
+        while server.process.poll() is None and time.monotonic() < deadline:
+            server.process.send_signal(stop)
+            time.sleep(0.002)
+        assert (left_behind(family), server.process.poll()) == ([], 0)
+        assert "INFO stopped" in server.log and "Traceback" not in server.log

@@ -10,9 +10,13 @@ from headrace.errors import UnavailableError, UsageError
 
 CONNECT_SECONDS = 5
 RETRIES = 5
-# `max_retries` does not count a task that Ray's memory monitor killed, which by default is tried again without end.
-# The process that submits the task reads this when it imports Ray.
-BOUNDED_RETRIES = {"RAY_task_oom_retries": str(RETRIES)}
+# The process that submits the tasks reads these when it imports Ray.
+DRIVER_SETTINGS = {
+    # `max_retries` does not count a task that Ray's memory monitor killed, which by default is tried again without end.
+    "RAY_task_oom_retries": str(RETRIES),
+    # As it shuts down, Ray would put SIGTERM's default action in place of that handler, and so of ours.
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
+}
 
 
 @contextlib.contextmanager
@@ -26,7 +30,7 @@ def attached_ray(address: str) -> Iterator[None]:
         except (OSError, OverflowError) as error:
             raise UnavailableError(f"no Ray head answers at {address} ({error}); check the address") from None
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
-    os.environ.update(BOUNDED_RETRIES)
+    os.environ.update(DRIVER_SETTINGS)
     import ray
 
     try:

@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 
 from headrace.errors import UnavailableError, UsageError
-from headrace_server.cluster.attached import BOUNDED_RETRIES
+from headrace_server.cluster.attached import DRIVER_SETTINGS
 
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -42,7 +42,7 @@ def private_ray(**options: Any) -> Iterator[None]:
     """`options` go to `ray.init`. Every process that it started is gone when this ends."""
     if "ray" in sys.modules and os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") != "0":
         raise UsageError("ray was imported before its settings were made; import it inside `with private_ray():`")
-    os.environ.update(QUIET_UNLESS_SET | dict(os.environ) | QUIET | BOUNDED_RETRIES)
+    os.environ.update(QUIET_UNLESS_SET | dict(os.environ) | QUIET | DRIVER_SETTINGS)
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     import ray
 
@@ -56,7 +56,7 @@ def private_ray(**options: Any) -> Iterator[None]:
             "object_store_memory": OBJECT_STORE_BYTES,
             "logging_level": logging.ERROR,
             "num_gpus": 0,
-            "runtime_env": {"env_vars": {"HOME": home}},
+            "runtime_env": {"env_vars": {"HOME": home, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "0"}},
         }
         try:
             os.environ["HOME"] = folder
