@@ -4,12 +4,10 @@ import asyncio
 import contextlib
 import functools
 import logging
-import signal
 import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,6 +23,7 @@ from headrace_server.coordinator.users_file import UsersFile
 from headrace_server.core.errors import logging_errors
 from headrace_server.core.row_workers import RowLimits
 from headrace_server.core.settings import Listening, Settings, bound, holder_of, join_address
+from headrace_server.core.stop_signals import StopSignals
 from headrace_server.core.user_workers import UserWorkers
 from headrace_server.feeding.feeder import Feeder
 from headrace_server.ingest.files import Roots
@@ -59,8 +58,7 @@ class Service:
         self._rows = RowLimits(settings.row_workers, settings.row_timeout)
         self._monitor = Monitor(self._cache, users=users, limits=Thresholds.for_pause(settings.pause_seconds))
         self._monitor.is_starting = True
-        hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # nohup keeps its meaning
-        self._signals = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * hangs_up
+        self._signals = StopSignals()
 
     def run(self) -> None:
         settings = self._settings
@@ -77,14 +75,13 @@ class Service:
             tls, listener = settings.https(), parts.enter_context(Listener(settings.host, settings.http_port))
             http = parts.enter_context(HttpServer(listener, self._monitor, tokens, tls))
             log.info("Headrace %s is starting, with its cache in %s", VERSION, self._cache.root)
-            _on_first(self._signals, sys.exit)
-            parts.enter_context(attached_ray(settings.ray_address) if settings.ray_address else private_ray())
-            _on_first(self._signals, sys.exit)  # Ray has put in a handler of its own
             try:
+                self._signals.call(sys.exit)
+                parts.enter_context(attached_ray(settings.ray_address) if settings.ray_address else private_ray())
                 workers, feeders = self._start_cluster(parts)
                 asyncio.run(self._serve(reserved, http, workers, feeders))
             finally:
-                _ignore(self._signals)
+                self._signals.ignore()
                 self._cache.stop_waiting()
         log.info("stopped")
 
@@ -116,7 +113,7 @@ class Service:
     async def _serve(self, reserved: socket.socket, http: HttpServer, workers: "Workers", pool: "FeederPool") -> None:
         settings, monitor, stopping = self._settings, self._monitor, asyncio.Event()
         # Not the loop's own handlers: it puts back the default ones as it closes.
-        _on_first(self._signals, functools.partial(asyncio.get_running_loop().call_soon_threadsafe, stopping.set))
+        self._signals.call(functools.partial(asyncio.get_running_loop().call_soon_threadsafe, stopping.set))
         runs = LoadedRuns(self._cache, self._roots, settings.feeder_memory * 2**20)
         feeding = FeederService(Feeder(runs, rows=self._rows), settings.max_streams, monitor.counts)
 
@@ -152,22 +149,6 @@ def _watch(users_file: UsersFile) -> None:
             users_file.refresh()
         except Exception:
             log.exception("reading the users file failed; the last good one stays in force")
-
-
-def _on_first(signals: list[signal.Signals], stop: Callable[[], object]) -> None:
-    """Later signals are ignored, as they would cut the stop short and leave Ray's processes behind."""
-
-    def handle(*_: object) -> None:
-        _ignore(signals)
-        stop()
-
-    for number in signals:
-        signal.signal(number, handle)
-
-
-def _ignore(signals: list[signal.Signals]) -> None:
-    for number in signals:
-        signal.signal(number, signal.SIG_IGN)
 
 
 def _allow_many_connections() -> None:

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import time
 import urllib.error
+from pathlib import Path
 
 import psutil
 import pytest
@@ -91,7 +92,15 @@ def test_idle_connections_cannot_keep_a_probe_out(server):
         assert server.get("/healthz") == "ok\n"
 
 
-def test_while_ray_starts_the_port_is_held_and_sigint_leaves_no_process(tmp_path):
+def signal_until_ended(process, stop):
+    deadline = time.monotonic() + 60
+    while process.poll() is None and time.monotonic() < deadline:
+        process.send_signal(stop)
+        time.sleep(0.002)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_while_ray_starts_the_port_is_held_and_signals_leave_no_process(tmp_path, stop):
     with bound(socket.socket(), "127.0.0.1", 0, "--port") as held:
         port = held.getsockname()[1]
         command = [*HEADRACE, "serve", "--port", str(port), "--http-port", "0"]
@@ -108,8 +117,8 @@ def test_while_ray_starts_the_port_is_held_and_sigint_leaves_no_process(tmp_path
             with pytest.raises(OSError, match="in use"):
                 other.bind(("127.0.0.1", port))
         finally:
-            process.send_signal(signal.SIGINT)
-        assert process.wait(60) == 0
+            signal_until_ended(process, stop)
+        assert process.wait(1) == 0
         assert not left_behind(family) and "Traceback" not in process.stderr.read()
 
 
@@ -132,6 +141,7 @@ def test_it_stays_on_loopback_and_a_signal_leaves_no_process(tmp_path, stop):
                 for link in own
                 if link.status == "LISTEN"
             ]
+            assert not traced or "TracerPid:\t0" not in Path(f"/proc/{server.process.pid}/status").read_text()
             server.process.send_signal(stop)
             assert server.process.wait(60) == 0
         assert len(family) > 5 and not left_behind(family)
@@ -150,9 +160,7 @@ def test_it_stays_on_loopback_and_a_signal_leaves_no_process(tmp_path, stop):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_more_signals_do_not_cut_the_stop_short(tmp_path, stop):
     with Server(tmp_path) as server:
-        family, deadline = server.family(), time.monotonic() + 60
-        while server.process.poll() is None and time.monotonic() < deadline:
-            server.process.send_signal(stop)
-            time.sleep(0.002)
+        family = server.family()
+        signal_until_ended(server.process, stop)
         assert (left_behind(family), server.process.poll()) == ([], 0)
         assert "INFO stopped" in server.log and "Traceback" not in server.log

@@ -3,8 +3,10 @@
 import contextlib
 import logging
 import os
+import signal
 import socket
 from collections.abc import Iterator
+from typing import Any
 
 from headrace.errors import UnavailableError, UsageError
 
@@ -14,9 +16,25 @@ RETRIES = 5
 DRIVER_SETTINGS = {
     # `max_retries` does not count a task that Ray's memory monitor killed, which by default is tried again without end.
     "RAY_task_oom_retries": str(RETRIES),
-    # As it shuts down, Ray would put SIGTERM's default action in place of that handler, and so of ours.
+    # Removing its crash handler at shutdown, Ray would reset SIGTERM, which the server ignores by then.
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
 }
+
+
+def init_ray(**options: Any) -> None:
+    """`ray.init` replaces the handler of SIGTERM with one that exits. A program that has its own keeps it."""
+    import ray
+
+    own = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(**options)
+    except SystemExit:
+        if callable(own):
+            own(signal.SIGTERM, None)
+        raise
+    finally:
+        if callable(own):
+            signal.signal(signal.SIGTERM, own)
 
 
 @contextlib.contextmanager
@@ -34,7 +52,7 @@ def attached_ray(address: str) -> Iterator[None]:
     import ray
 
     try:
-        ray.init(address=address, logging_level=logging.ERROR)
+        init_ray(address=address, logging_level=logging.ERROR)
     except Exception as error:
         raise UnavailableError(
             f"cannot join the Ray cluster at {address} ({error}); run `ray start --address` on this machine first, "

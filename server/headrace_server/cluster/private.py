@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 
 from headrace.errors import UnavailableError, UsageError
-from headrace_server.cluster.attached import DRIVER_SETTINGS
+from headrace_server.cluster.attached import DRIVER_SETTINGS, init_ray
 
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -44,7 +44,7 @@ def private_ray(**options: Any) -> Iterator[None]:
         raise UsageError("ray was imported before its settings were made; import it inside `with private_ray():`")
     os.environ.update(QUIET_UNLESS_SET | dict(os.environ) | QUIET | DRIVER_SETTINGS)
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
-    import ray
+    import ray  # noqa: F401 (while HOME is the real one)
 
     parent = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) <= LONGEST_TEMP_PARENT else "/tmp"
     before, home, started = set(psutil.Process().children(recursive=True)), str(Path.home()), set()
@@ -56,12 +56,13 @@ def private_ray(**options: Any) -> Iterator[None]:
             "object_store_memory": OBJECT_STORE_BYTES,
             "logging_level": logging.ERROR,
             "num_gpus": 0,
+            # Workers keep their crash handler, which logs the native stack.
             "runtime_env": {"env_vars": {"HOME": home, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "0"}},
         }
         try:
             os.environ["HOME"] = folder
             try:
-                ray.init(address="local", _temp_dir=folder, **defaults | options)
+                init_ray(address="local", _temp_dir=folder, **defaults | options)
             except Exception as error:
                 raise UnavailableError(
                     f"Ray did not start ({error}); if this machine is very busy, try again when it is less so"
