@@ -16,7 +16,7 @@ USER 10001
 
 # One image serves as Ray's head, as its workers and as the service, as all must have the same versions.
 FROM base AS server
-RUN pip install '.[server,text]'
+RUN pip install '.[server,text,audio]'
 COPY deploy/node.sh deploy/node.sh
 # KubeRay starts Ray without node.sh, so the image itself keeps all pods from metadata addresses and from reporting use.
 RUN echo '{}' > /home/headrace/ray_bootstrap_config.yaml
