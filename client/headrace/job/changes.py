@@ -60,7 +60,8 @@ class Change(Section):
     )
     sources: Annotated[dict[Name, SourceChange], Field(max_length=MAX_SOURCES)] = Field(
         default_factory=dict,
-        description="By name: a new source, or a source's `weight`, `path`, `exclude`, `chunk`, `max_length`, `batch`.",
+        description="By name: a new source, or a source's `weight`, `path`, `exclude`, `chunk`, `max_length`, "
+        "`too_long`, `batch`.",
     )
     skip: StepCount | None = Field(None, description="The rows of so many coming steps count as served.")
 
