@@ -53,5 +53,7 @@ def page(browsers, screen):
         yield page
         assert faults == []
         assert page.locator("img").count() == 0
-        assert not any(word in page.inner_text("main") for word in ("NaN", "undefined", "Infinity", "[object"))
+        shown, settings = page.inner_text("main"), "".join(page.locator(".setting").all_inner_texts())
+        assert not any(word in shown for word in ("NaN", "undefined", "Infinity", "[object"))
+        assert shown.count("null") == settings.count("null")  # in a finding's line of YAML, it removes a key
         assert page.evaluate("document.documentElement.scrollWidth") <= SCREENS[size]["viewport"]["width"]

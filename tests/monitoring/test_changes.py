@@ -6,7 +6,6 @@ from collections import defaultdict
 import pytest
 
 import headrace
-from tests.monitoring.simulation import SimulatedServer
 from tests.monitoring.support import ask, run_command, saved, served
 from tests.monitoring.test_rows import places_in
 from tests.support.data import random_lengths, write_tokens
@@ -133,8 +132,7 @@ def test_a_file_that_is_no_state_is_refused(job, tmp_path, content, reason):
 
 
 @pytest.mark.parametrize("mix", [{"mix": "weighted"}, {"steps": None, "epochs": 1}])
-def test_the_status_lists_the_changes_and_asks_for_the_mixture_in_force(tmp_path, mix):
-    simulated = SimulatedServer(tmp_path)
+def test_the_status_lists_the_changes_and_asks_for_the_mixture_in_force(simulated, mix):
     change = {"step": 100, "ranks": 3, "sources": {"code": {"path": simulated.path}}}
     (trainer,) = simulated.world(1, changes=[change], stratify=True, **mix)
     for step, share in (100, 0), (101, 0.5):
