@@ -10,8 +10,8 @@ from typing import NamedTuple
 from headrace.errors import HeadraceWarning
 from headrace_proto.v1 import headrace_pb2 as pb
 
-# So many broken rows of each source draw a warning, and after them every one whose number is a power of two.
 USUAL_FIRST_WAIT = 30  # seconds. A first step may have to be planned and fetched, so a short wait for it is no fault
+# So many broken rows of each source draw a warning, and after them every one whose number is a power of two.
 FIRST_WARNINGS = 8
 
 

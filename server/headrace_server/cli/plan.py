@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-import yaml
 from rich.console import RenderableType
 from rich.text import Text
 
@@ -16,7 +15,7 @@ from headrace._runtime.progress import printable
 from headrace.errors import UsageError
 from headrace_server.cli import queries
 from headrace_server.cli.printing import LEGEND, console, finding_text, has_marks, lines_of, plain, print_json, table
-from headrace_server.core.findings import OF_PLANS, QUOTE, RunWarning, needs_a_look
+from headrace_server.core.findings import OF_PLANS, QUOTE, RunWarning, needs_a_look, yaml_line
 from headrace_server.core.formatting import counted, percent, short, size
 from headrace_server.inspection.options import DEFAULT_SAMPLES
 from headrace_server.pages import plan_report
@@ -187,7 +186,7 @@ def _variances(plan: Plan, figures: Plan) -> str:
 
 
 def _suggestion(plan: Plan, trial: Plan) -> RenderableType:
-    settings = yaml.safe_dump(trial["settings"], default_flow_style=True, sort_keys=False, width=200).strip()[1:-1]
+    settings = yaml_line(trial["settings"])
     gain = f"For a compiled model, `{settings}` gives this job {counted(trial['shapes'], 'shape')}"
     if trial["key"] == "stratify":
         gain = f"For steps that are fair samples, `{settings}` leaves {_variances(plan, trial)} between steps"

@@ -1,5 +1,6 @@
 """Columns as flat NumPy arrays, which is how the server holds rows between reading and sending them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -33,6 +34,11 @@ class Column(NamedTuple):
     type: ColumnType
     values: Array  # flat; a string's are its UTF-8 bytes, and an object's its encoding
     lengths: Array | None = None  # the elements of each row; None for scalars
+
+    @classmethod
+    def of_bytes(cls, own: ColumnType, rows: Sequence[bytes]) -> "Column":
+        """Of strings or objects, as they are stored."""
+        return cls(own, np.frombuffer(b"".join(rows), np.uint8), np.fromiter(map(len, rows), np.int64))
 
     @property
     def rows(self) -> int:

@@ -72,11 +72,15 @@ class Finding(TypedDict):
 Found = TypeVar("Found", bound=Finding)
 
 
+def yaml_line(keys: Mapping[str, Any]) -> str:
+    """Keys of a job on one line, without the outer braces."""
+    return yaml.safe_dump(keys, default_flow_style=True, sort_keys=False, width=2**30, allow_unicode=True).strip()[1:-1]
+
+
 def finding(
     kind: str, text: str, remedy: str, *, rank: int | None = None, setting: Mapping[str, Any] | None = None
 ) -> Finding:
-    line = yaml.safe_dump(setting, default_flow_style=True, sort_keys=False, width=2**30, allow_unicode=True)
-    line = line.strip()[1:-1] if setting else ""
+    line = yaml_line(setting) if setting else ""
     return {"kind": kind, "severity": SEVERITIES[kind], "rank": rank, "text": text, "remedy": remedy, "setting": line}
 
 

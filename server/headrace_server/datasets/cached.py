@@ -31,7 +31,7 @@ class CachedDataset:
     def __init__(self, cache: Cache, source: PreparedSource) -> None:
         self.source, self.row_size, self._cache, rules = source, _row_size(source), cache, source.rules
         # What `take` gives is what the blocks hold.
-        self._rules, self._types = (source.work.rules, source.work.stored) if source.work else (rules, source.types)
+        self._rules, self._types = source.stored_rules, source.stored_types
         self._data, self._entries = table_of(cache, source.contents.blocks), _IndexTable(cache, source.entries)
         self.is_remote = any(block.origin and is_url(block.origin.location) for block in source.contents.blocks)
         self.index: Index = self._entries

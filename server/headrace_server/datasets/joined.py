@@ -74,9 +74,6 @@ class Joined:
         self._indexes.append(lambda: dataset.index)
         return self.parts[-1]
 
-    def entries_at(self, entries: Ints) -> Entries:
-        return Entries(entries, *self.index.read(entries, np.ones_like(entries)))
-
     def take(self, rows: Entries) -> Taken:
         groups, order = self._by_part(rows.entries)
         taken = [part.dataset.take(_local(part, rows.at(at))) for part, at in groups]

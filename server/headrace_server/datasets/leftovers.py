@@ -110,7 +110,7 @@ class LeftoverPieces:
 
     def __init__(self, earlier: Joined, rules: RowRules, entries: Ints, kept: Kept) -> None:
         ids, offsets = earlier.identify(entries)
-        whole = earlier.entries_at(entries[np.lexsort((offsets, ids))])
+        whole = Entries.read(earlier.index, entries[np.lexsort((offsets, ids))])
         size = rules.piece_length or int(whole.lengths.max())
         counts = -(-whole.lengths.astype(np.int64) // size)
         self._earlier, self._rules = earlier, rules

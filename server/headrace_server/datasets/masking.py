@@ -45,10 +45,6 @@ class Masking:
     def bytes_per_token(self) -> float:
         return 4 * len(self.columns)
 
-    @property
-    def is_costly(self) -> bool:
-        return False
-
     def targets(self, ids: Array, lengths: Ints) -> Ints:
         """How many each row has."""
         return self._count(reduce_pieces(np.add, ~self._is_special(ids), lengths))

@@ -64,10 +64,17 @@ class PreparedSource:
     sampled_files: list[list[str]] = field(default_factory=list, compare=False)
 
     @property
+    def stored_rules(self) -> RowRules:
+        return self.work.rules if self.work else self.rules
+
+    @property
+    def stored_types(self) -> dict[str, ColumnType]:
+        return self.work.stored if self.work else self.types
+
+    @property
     def kept_types(self) -> dict[str, ColumnType]:
         """Of the served columns whose values the blocks hold."""
-        stored = self.work.stored if self.work else self.types
-        return {name: own for name, own in self.types.items() if stored.get(name) == own}
+        return {name: own for name, own in self.types.items() if self.stored_types.get(name) == own}
 
     @property
     def whole(self) -> Amount:

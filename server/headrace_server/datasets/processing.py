@@ -142,9 +142,9 @@ def _by_row(column: Column) -> list[Any]:
 def _joined(values: list[Any], own: ColumnType, is_audio: bool) -> Column:
     if own.kind == "scalar":
         return Column(own, np.array(values, own.dtype))
-    lengths = np.fromiter(map(len, values), np.int64)
     if own.kind != "list":
-        return Column(own, np.frombuffer(b"".join(values), np.uint8), lengths)
+        return Column.of_bytes(own, values)
+    lengths = np.fromiter(map(len, values), np.int64)
     if is_audio and any(each.dtype != np.int16 for each in values):
         values = list(map(as_floats, values))
     column = Column(own, np.concatenate(values).ravel(), lengths)

@@ -11,18 +11,15 @@ import numpy as np
 
 from headrace.errors import JobError
 from headrace_server.core.arrays import Array, Ints, offsets_of
-from headrace_server.core.columns import ColumnType
 from headrace_server.core.digests import key_of
 from headrace_server.datasets.dataset import Dataset
 from headrace_server.datasets.joined import Joined
 from headrace_server.datasets.leftovers import LeftoverChunks, LeftoverPieces
-from headrace_server.datasets.prepared import PreparedSource
 from headrace_server.datasets.revised import Group, RevisedDataset
-from headrace_server.datasets.rules import RowRules
 from headrace_server.datasets.stretches import Stretch, holding, tokens_of
 from headrace_server.ingest.tokens.table import table_of
 from headrace_server.planning.catalog import Keep
-from headrace_server.planning.passes import Shard
+from headrace_server.planning.passes import Entries, Shard
 from headrace_server.planning.phases import Rests
 from headrace_server.planning.ranges import NOTHING, Ranges, Selection
 from headrace_server.storage.cache import Cache
@@ -121,7 +118,7 @@ class Reviser:
         first_token = sum(own.tokens.count for group in self._groups for own in group.shards.values())
         first_shard, stretches = sum(len(own.shards) for own in self._groups) * self._rotates, {}
         sizes = [
-            own.columns[_as_stored(source)[0].measured[0]].elements if chunk else own.rows
+            own.columns[source.stored_rules.measured[0]].elements if chunk else own.rows
             for own in source.contents.blocks
         ]
         by_shard = np.diff(offsets_of(sizes)[offsets_of(source.contents.shard_blocks)]).tolist()
@@ -171,7 +168,7 @@ class Reviser:
         if self._chunk:
             tokens = Ranges.joined(each.tokens for each in own).without(self._tokens_of_rows(served))
             if pieces.count:
-                rows = self.joined.entries_at(pieces.values())
+                rows = Entries.read(self.joined.index, pieces.values())
                 ids, offsets = self.joined.identify(rows.entries)
                 tokens = Ranges.joined([tokens, Ranges(self._first_tokens(ids) + offsets, rows.lengths)])
             return self._chunks_of(tokens.sorted().without(out))
@@ -190,7 +187,8 @@ class Reviser:
             return NOTHING
         source = self._groups[0].dataset.source
         kept = functools.partial(self._kept, "chunks", tokens)
-        made, first_id = LeftoverChunks(self._table(), *_as_stored(source), tokens, kept), self._id_count
+        made = LeftoverChunks(self._table(), source.stored_rules, source.stored_types, tokens, kept)
+        first_id = self._id_count
         part = self.joined.add(made, made.count, first_id, 0, is_chunked=True)
         entries, ids = Ranges.span(part.first, made.count), Ranges.span(first_id, made.count)
         self._stretches = [*self._stretches, Stretch(self.joined, entries, ids, tokens, self._chunk)]
@@ -225,15 +223,11 @@ class Reviser:
         """The row after the last begins where that ends."""
         if not len(rows):
             return rows
-        table, column = self._table(), _as_stored(self._groups[0].dataset.source)[0].measured[0]
+        table, column = self._table(), self._groups[0].dataset.source.stored_rules.measured[0]
         located = table.locate(np.minimum(rows, last := table.first_rows[-1] - 1))
         starts, lengths = table.extents(column, located)
         found: Ints = table.first_elements(column)[located.numbers] + starts + lengths * (rows > last)
         return found
-
-
-def _as_stored(source: PreparedSource) -> tuple[RowRules, dict[str, ColumnType]]:
-    return (source.work.rules, source.work.stored) if source.work else (source.rules, source.types)
 
 
 def _identity(dataset: Dataset) -> str:

@@ -21,20 +21,12 @@ class ServingTransform(Protocol):
     def bytes_per_token(self) -> float:
         """About what it adds to a frame."""
 
-    @property
-    def is_costly(self) -> bool:
-        """Whether it works row by row, so that a rank should draw on many feeders."""
-
     def apply(self, columns: dict[str, Column], seeds: Seeds) -> dict[str, Column]:
         """A row's result depends only on that row and its seed. The given arrays are left as they are."""
 
 
 def transforms_of(rules: RowRules) -> list[ServingTransform]:
     return [rules.masking] if rules.masking else []
-
-
-def is_costly(rules: RowRules) -> bool:
-    return rules.is_costly or any(transform.is_costly for transform in transforms_of(rules))
 
 
 def row_seeds(purpose: str, seed: int, source: str, passes: Ints, ids: Ints, offsets: Ints) -> Seeds:

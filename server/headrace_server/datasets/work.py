@@ -120,7 +120,7 @@ def _probed(
     assert prepared.work
     dataset, workers = CachedDataset(cache, prepared), RowWorkers(limits._replace(workers=1))
     entries = np.unique(np.linspace(0, prepared.entry_count - 1, PROBED_ROWS).astype(np.int64))
-    rows = Entries(entries, *dataset.index.read(entries, np.ones_like(entries)))
+    rows = Entries.read(dataset.index, entries)
     items, describe = items_of(dataset, rows, dataset.take(rows), derived(seed_of("probe"), entries))
 
     def tried(probe: Probe, at: int) -> Any:

@@ -71,7 +71,7 @@ class RowDescriber:
     def samples(self, count: int, chars: int) -> list[dict[str, Any]]:
         """Entries from all over the source, as its files may differ."""
         entries = np.unique(np.linspace(0, self._source.entry_count - 1, count).astype(np.int64))
-        return self.describe(self._entries_at(entries), chars)
+        return self.describe(Entries.read(self._dataset.index, entries), chars)
 
     def has(self, row: int, is_document: bool) -> bool:
         return bool(row < (self._first_rows[-1] if is_document else self._dataset.id_count))
@@ -84,7 +84,7 @@ class RowDescriber:
             reason, length = self._dataset.why_skipped(row)
             place = {} if length is None else self._places(np.array([row]))[0] | {"length": length}
             return {"source": self._name, "id": row, **place, "skipped": reason}, None, {}
-        found = self._entries_at(entries)
+        found = Entries.read(self._dataset.index, entries)
         whole = {"length": int(found.lengths.sum()), "targets": int(found.targets.sum())}
         offsets = dict(zip(entries.tolist(), self._dataset.identify(entries)[1].tolist()))
         return self.describe(found.at(slice(1)), chars)[0] | whole, found, offsets
@@ -102,20 +102,17 @@ class RowDescriber:
         offsets = np.maximum(
             (self._dataset.identify(entries)[0] - ids.start) * (self._source.rules.chunk or 1) - start, 0
         )
-        return described, self._entries_at(entries), dict(zip(entries.tolist(), offsets.tolist()))
+        return described, Entries.read(self._dataset.index, entries), dict(zip(entries.tolist(), offsets.tolist()))
 
     def _changed_document(self, dataset: RevisedDataset, described: dict[str, Any]) -> Found:
         """A change joins a pass's last tokens into chunks of its own, in which a document may lie anywhere."""
         entries, reason = dataset.entries_holding(described["id"])
         if not len(entries):
             return described | {"skipped": reason or "no_target"}, None, {}
-        parts = dataset.documents(found := self._entries_at(entries))
+        parts = dataset.documents(found := Entries.read(self._dataset.index, entries))
         own = np.flatnonzero(parts.rows == described["id"])[::-1]
         offsets = dict(zip(np.repeat(entries, parts.counts)[own].tolist(), parts.offsets[own].tolist()))
         return described | {"skipped": reason}, found, offsets
-
-    def _entries_at(self, entries: Ints) -> Entries:
-        return Entries(entries, *self._dataset.index.read(entries, np.ones_like(entries)))
 
     def _add_documents(self, into: list[dict[str, Any]], rows: Entries) -> None:
         size = max(1, self._budget.read_bytes // (self._source.rules.chunk or 1))

@@ -37,6 +37,10 @@ class Entries(NamedTuple):
             return Entries(self.entries[positions], self.lengths[positions], self.targets[positions])
         return Entries(self.entries.take(positions), self.lengths.take(positions), self.targets.take(positions))
 
+    @classmethod
+    def read(cls, index: Index, entries: Ints) -> "Entries":
+        return cls(entries, *index.read(entries, np.ones_like(entries)))
+
     @staticmethod
     def joined(parts: list["Entries"]) -> "Entries":
         return parts[0] if len(parts) == 1 else Entries(*map(np.concatenate, zip(*parts)))

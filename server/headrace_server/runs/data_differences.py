@@ -10,7 +10,7 @@ from headrace_server.core.arrays import offsets_of
 from headrace_server.datasets.holdout import hashes_in
 from headrace_server.datasets.prepared import PreparedSource
 from headrace_server.ingest.stores import is_url
-from headrace_server.runs.records import RunRecord
+from headrace_server.runs.records import records_with
 from headrace_server.storage.blocks import Block, all_present, bytes_of
 from headrace_server.storage.cache import Cache
 
@@ -51,11 +51,8 @@ def covers(path: str, file: str) -> bool:
 
 
 def _source_with(cache: Cache, user: str, digest: str) -> PreparedSource | None:
-    for key, _ in sorted(cache.files("runs").items(), key=lambda item: -item[1].changed):
-        if digest.encode() not in (cache.load_bytes("runs", key) or b""):
-            continue
-        record = cache.load("runs", key, RunRecord)
-        for source in record.sources.values() if record and record.user == user else ():
+    for record in records_with(cache, user, [digest]):
+        for source in record.sources.values():
             if source.data_digest == digest:
                 return source
     return None

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from headrace.job import Job
 from headrace_server.ingest.records import Listing
 from headrace_server.runs.identity import Identity
-from headrace_server.runs.records import RunRecord
+from headrace_server.runs.records import RunRecord, records_with
 from headrace_server.runs.uses import START, Listings, Use, listed_uses
 from headrace_server.storage.cache import Cache
 
@@ -53,11 +53,8 @@ def recalled_listings(cache: Cache, user: str, job: Job, saved: SavedData) -> di
                 yield place, use
 
     wanted = {(use.name, use.change, *use.source.path): place for place, use in past(listed_uses(job))}
-    digests = [own[START].encode() for own in saved.values() if START in own]
-    for key, _ in sorted(cache.files("runs").items(), key=lambda item: -item[1].changed):
-        content = cache.load_bytes("runs", key) or b""
-        record = cache.load("runs", key, RunRecord) if all(own in content for own in digests) else None
-        if record and record.user == user and has_data(record, saved):
+    for record in records_with(cache, user, [own[START] for own in saved.values() if START in own]):
+        if has_data(record, saved):
             earlier = Job.from_json(record.job)
             listings = listings_of(record, earlier)
             found = {(use.name, use.change, *use.source.path): listings[at] for at, use in past(listed_uses(earlier))}

@@ -1,11 +1,13 @@
 """A run's record, which is all that a feeder needs to serve it."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from headrace_server.core.digests import key_of
 from headrace_server.datasets.prepared import PreparedSource
 from headrace_server.ingest.records import Listing
 from headrace_server.storage.blocks import Block
+from headrace_server.storage.cache import Cache
 
 Sources = dict[str, PreparedSource]
 FIRST = -1  # among `Revised.groups`, the source as it began
@@ -58,3 +60,12 @@ class RunRecord:
         earlier = [own for own in self.revised if own.name == name and own.change <= change]
         groups = self.groups_of(earlier[-1]) if earlier else [self.sources[name]]
         return key_of([own.data_digest for own in groups], earlier[-1].removed if earlier else [])
+
+
+def records_with(cache: Cache, user: str, digests: Sequence[str]) -> Iterator[RunRecord]:
+    """A user's runs whose records mention all these digests, the latest first. The others are not parsed."""
+    for key, _ in sorted(cache.files("runs").items(), key=lambda item: -item[1].changed):
+        content = cache.load_bytes("runs", key) or b""
+        record = cache.load("runs", key, RunRecord) if all(own.encode() in content for own in digests) else None
+        if record and record.user == user:
+            yield record

@@ -104,9 +104,6 @@ class Split:
         """The same, with the settings and the datasets of this step."""
         return self._in_phase(self.schedule.phase_number(step))
 
-    def datasets_at(self, step: int) -> list[Dataset]:
-        return self.at(step).datasets
-
     def by_layout(self) -> list["Split"]:
         """One for each way in which the run's sources are padded, in the order of `first_layout`."""
         return list(map(self._in_phase, self._padded_anew.values()))

@@ -3,7 +3,6 @@
 import math
 
 from headrace_proto.v1 import headrace_pb2 as pb
-from headrace_server.datasets.serving import is_costly
 from headrace_server.runs.run import Split
 from headrace_server.storage.blocks import SEGMENT
 
@@ -23,7 +22,7 @@ def striping_of(split: Split) -> pb.Striping | None:
     """None if each rank should stay with a feeder of its own."""
     steps, catalog = split.schedule.through(1).steps, split.schedule.catalog
     rows, size = max(1.0, steps["rows"].mean()), max(1.0, steps["bytes"].mean())
-    if any(is_costly(dataset.source.rules) for dataset in split.datasets):
+    if any(dataset.source.rules.is_costly for dataset in split.datasets):
         count = max(1, int(catalog.ranks * min(COSTLY_ROWS / rows, COSTLY_BYTES / size)))
         return pb.Striping(steps=count, bytes=int(count * size), costly=True)
     if size / rows > SHORT_ROW_BYTES or all(dataset.is_remote for dataset in split.datasets):

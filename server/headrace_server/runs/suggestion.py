@@ -4,11 +4,10 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-import yaml
-
 from headrace.job import Batching, Source
 from headrace.job.batching import REPLACED_BY_BUCKETS
 from headrace.job.memory import MEMORY
+from headrace_server.core.findings import yaml_line
 from headrace_server.planning.timeline import Clock
 from headrace_server.runs.data_differences import covers, difference_of
 from headrace_server.runs.identity import REMEDIES, Identity, SourceIdentity
@@ -29,7 +28,7 @@ def suggestion(cache: Cache, run: Run, now: Identity, saved: Identity, step: int
     edits = _Edits(cache, run, schedule.through(step).clock_at(step - 1))
     edits.compare(saved, now)
     entry = {"step": step} | edits.keys | ({"sources": edits.sources} if edits.sources else {})
-    text = yaml.safe_dump(entry, default_flow_style=True, sort_keys=False, width=2**30, allow_unicode=True).strip()
+    text = "{" + yaml_line(entry) + "}"
     if len(entry) == 1 or MEMORY in text or len(text.encode()) > MOST_ENTRY_BYTES:
         return ""
     undo = "; ".join(dict.fromkeys(edits.undo)).encode()

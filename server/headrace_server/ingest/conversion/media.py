@@ -60,7 +60,7 @@ def media_columns(name: str, rows: RawBatch, recipe: Recipe, remarks: Counter[st
         raise RowError(list(faults), next(iter(faults.values())))
     if rows.why_copied and (copied := sum(place.startswith(COPIED) for place in places)):
         remarks[f"the cache holds a copy of the files in {column.fields[0]!r}, as {rows.why_copied}"] = copied
-    made = {name: _bytes(references), places_of(name): _bytes(places)}
+    made = {name: Column.of_bytes(BYTES, references), places_of(name): Column.of_bytes(BYTES, places)}
     return made | ({samples_of(name): Column(INTEGER, np.array(samples, np.int64))} if how.rate else {})
 
 
@@ -119,7 +119,3 @@ def _samples(reference: Reference, content: bytes | None, how: MediaRecipe) -> i
             reference.duration * how.rate, f"give its `duration` of {reference.duration:g} in seconds, or "
         )
     return max(1, round(reference.duration * how.rate))
-
-
-def _bytes(values: list[bytes]) -> Column:
-    return Column(BYTES, np.frombuffer(b"".join(values), np.uint8), np.fromiter(map(len, values), np.int64))

@@ -3,7 +3,6 @@
 from types import MappingProxyType
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from pydantic_core import from_json
 
@@ -29,7 +28,7 @@ def object_column(values: Values) -> Column:
             errors[at] = f"holds what cannot be passed on ({str(error)[:200]}); repair it, or remove the row"
     if errors:
         raise RowError(list(errors), next(iter(errors.values())))
-    return Column(OBJECTS, np.frombuffer(b"".join(encoded), np.uint8), np.fromiter(map(len, encoded), np.int64))
+    return Column.of_bytes(OBJECTS, encoded)
 
 
 def _is_plain(kind: pa.DataType) -> bool:
