@@ -26,7 +26,7 @@ from benchmarks.peers import import_mosaic
 from benchmarks.usage import cpu_seconds, own_memory_of, sampling
 from headrace_server.ingest.stores import STORES
 from headrace_server.storage.cache import Cache
-from tests.support.s3 import running_s3
+from tests.support.s3 import file_system, running_s3
 from tests.support.servers import Server
 from tests.tokens.counting import CountingStore
 
@@ -235,13 +235,10 @@ def opening(folder: Path) -> None:
 
 def s3(folder: Path, files: int) -> None:
     import torch  # noqa: F401
-    from pyarrow import fs
 
     with tempfile.TemporaryDirectory(dir=folder) as own, running_s3(Path(own), volume_megabytes=1024) as variables:
         os.environ.update(variables)
-        bucket = fs.S3FileSystem(
-            endpoint_override=variables["AWS_ENDPOINT_URL"], region="us-east-1", allow_bucket_creation=True
-        )
+        bucket = file_system(variables)
         bucket.create_dir("corpora")
         paths = sorted(folder.glob("pairs/*"))[: 2 * files]
         size = sum(path.stat().st_size for path in paths if path.suffix == ".bin")

@@ -29,7 +29,7 @@ from tests.audio.support import (
     write_rows,
     write_tar,
 )
-from tests.support.s3 import running_s3
+from tests.support.s3 import file_system, running_s3
 from tests.support.servers import wait_until
 
 ROWS = range(12)
@@ -118,9 +118,7 @@ def test_from_s3(tmp_path, monkeypatch):
     with running_s3(tmp_path) as variables:
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
-        s3 = fs.S3FileSystem(
-            endpoint_override=variables["AWS_ENDPOINT_URL"], region="us-east-1", allow_bucket_creation=True
-        )
+        s3 = file_system(variables)
         s3.create_dir("speech")
         fs.copy_files(str(data), "speech", destination_filesystem=s3)
         wait_until(lambda: s3.get_file_info("speech/long.wav").is_file, 30, "the upload")

@@ -1,18 +1,14 @@
 """Audio beside the other keys of a job: each combines with it, or is refused with its reason."""
 
-import json
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import soundfile
-from click.testing import CliRunner
 
 import headrace
 from headrace.errors import DataError, JobError, StateError
 from headrace.job import Job
-from headrace_server.cli.main import headrace as command
 from headrace_server.core.tasks import TaskRunner
 from headrace_server.ingest.media import audio
 from tests.audio.support import (
@@ -30,6 +26,7 @@ from tests.audio.support import (
     write_parquet,
     write_rows,
 )
+from tests.monitoring.support import ask, saved
 from tests.support.data import write_tokens
 
 LABELS, TOKENS = {"labels": {}}, {"loss": "tokens"}
@@ -250,17 +247,10 @@ def test_common_voice_has_its_clips_in_a_folder_beside_the_table(tmp_path):
 
 
 def test_plan_and_rows(tmp_path):
-    path = tmp_path / "job.yaml"
-    path.write_text(json.dumps(job_of(manifest(tmp_path), columns=LABELS, process="augment", top=TOKENS)))
+    path = saved(tmp_path, job_of(manifest(tmp_path), columns=LABELS, process="augment", top=TOKENS))
     steps = steps_of(Job.load(path))
-
-    def answer(*arguments):
-        result = CliRunner().invoke(command, [*arguments, str(path), "--json"], catch_exceptions=False)
-        assert result.exit_code == 0, result.output
-        return json.loads(result.stdout)
-
-    assert answer("plan")["steps"] == len(steps)
-    rows = answer("rows", "--step", "1")["rows"]
+    assert ask("plan", path)["steps"] == len(steps)
+    rows = ask("rows", path, "--step", "1")["rows"]
     assert [row["id"] for row in rows] == steps[1][0].row_ids.tolist()
     assert all(f"clips/{row['id']}.flac" in row["columns"]["input_values"] for row in rows)
     assert rows[0]["columns"].keys() == {"input_values", "labels"}

@@ -26,6 +26,7 @@ from tests.audio.support import (
     write_tar,
 )
 from tests.support.data import bytes_of, tokens_of, write_tokens
+from tests.support.packages import install
 
 LABELS = {"labels": {}}
 TOKENS = {"loss": "tokens"}
@@ -333,9 +334,7 @@ def test_an_installed_processor_and_one_that_crashes(tmp_path, monkeypatch):
         "def negate(row, rng):\n    return {'input_values': -row['input_values']}\n"
         "def crash(row, rng):\n    return os._exit(3) if len(row['labels']) == 3 else row\n"
     )
-    (info := tmp_path / "mine-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: mine\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[headrace.processors]\nnegate = mine:negate\ncrash = mine:crash\n")
+    install(tmp_path, "mine", "headrace.processors", {"negate": "mine:negate", "crash": "mine:crash"})
     monkeypatch.syspath_prepend(tmp_path)
     path = manifest(tmp_path, 2)
     np.testing.assert_array_equal(served(job_of(path, NEMO, process="negate"))[1] * 2**15, -voice(1))

@@ -21,6 +21,7 @@ from headrace_server.runs.requests import run_spec_of
 from headrace_server.runs.warnings import warnings_for
 from headrace_server.storage.cache import Cache
 from tests.audio.support import RATE, nemo_rows, served, voice, write_rows
+from tests.support.packages import install
 
 
 def job_of(path, **source):
@@ -41,11 +42,9 @@ def untouched(rows):
 @pytest.fixture
 def rows(tmp_path, monkeypatch):
     """Also installs the transform, as the results of a function in memory are never reused."""
-    (package := tmp_path / "site/corpus.dist-info").mkdir(parents=True)
-    (package / "METADATA").write_text("Name: corpus\nVersion: 1\n")
-    entries = "".join(f"{name} = {__name__}:{name}\n" for name in ("decoded", "untouched"))
-    (package / "entry_points.txt").write_text(f"[headrace.transforms]\n{entries}")
-    monkeypatch.syspath_prepend(package.parent)
+    entries = {name: f"{__name__}:{name}" for name in ("decoded", "untouched")}
+    install(tmp_path / "site", "corpus", "headrace.transforms", entries)
+    monkeypatch.syspath_prepend(tmp_path / "site")
     monkeypatch.setenv("CORPUS", str(tmp_path))
     return nemo_rows(tmp_path, 6)
 

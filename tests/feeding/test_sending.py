@@ -15,6 +15,7 @@ from headrace_proto.v1 import headrace_pb2 as pb
 from headrace_server.api.feeder import FeederService, SendLimits
 from headrace_server.core.counters import Counts
 from headrace_server.feeding.frames import frame_size
+from tests.feeding.support import Call, until
 from tests.support.data import write_tokens
 
 
@@ -32,25 +33,9 @@ class Frames:
             yield WireFrame(pb.Frame(first_step=step + 1), [])
 
 
-class Reader:
-    """A call whose trainer takes frames only once it is `awake`."""
-
+class Reader(Call):
     def __init__(self, service, rank=0):
-        self.got, self.awake = [], asyncio.Event()
-        self.call = asyncio.ensure_future(service.Read(pb.ReadRequest(seat=pb.Seat(rank=rank)), self))
-
-    async def write(self, wire):
-        await self.awake.wait()
-        self.got.append(WireFrame.from_wire(wire).frame.first_step)
-
-    async def abort(self, code, *_):
-        self.got.append(code.name)
-
-
-async def until(condition):
-    while not condition():
-        await asyncio.sleep(0.01)
-    await asyncio.sleep(0.05)  # for whatever should not follow
+        super().__init__(service, pb.ReadRequest(seat=pb.Seat(rank=rank)))
 
 
 def service_of(frames, **limits):

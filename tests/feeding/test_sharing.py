@@ -17,6 +17,7 @@ from headrace_server.core.counters import Counts
 from headrace_server.core.quota import has_room
 from headrace_server.core.user_workers import UserWorkers
 from headrace_server.core.users import User, Users, digest_of
+from tests.feeding.support import Call, until
 from tests.support.servers import wait_until
 
 
@@ -56,30 +57,16 @@ class Frames:
             yield WireFrame(pb.Frame(first_step=step + 1, steps=pb.Steps(rows=[1] * 1000)), [])
 
 
-class Reader:
+class Reader(Call):
     def __init__(self, service, users, name, run="", awake=True):
-        self.got, self.awake = [], asyncio.Event()
+        CALLER.set(Caller(users, name))
+        super().__init__(service, pb.ReadRequest(fingerprint=run))
         if awake:
             self.awake.set()
-        CALLER.set(Caller(users, name))
-        self.call = asyncio.ensure_future(service.Read(pb.ReadRequest(fingerprint=run), self))
-
-    async def write(self, wire):
-        await self.awake.wait()
-        self.got.append(WireFrame.from_wire(wire).frame.first_step)
-
-    async def abort(self, code, *_):
-        self.got.append(code.name)
 
     async def result(self):
         await asyncio.wait_for(self.call, 30)
         return self.got
-
-
-async def until(condition):
-    while not condition():
-        await asyncio.sleep(0.01)
-    await asyncio.sleep(0.05)  # for whatever should not follow
 
 
 def served(scenario, max_streams=100, **limits):

@@ -1,12 +1,11 @@
 import shutil
 
 import pytest
-from pyarrow import fs
 
 from headrace_server.ingest import pieces
 from headrace_server.ingest.files import SIZES
 from headrace_server.storage.cache import Cache
-from tests.support.s3 import running_s3
+from tests.support.s3 import file_system, running_s3
 
 
 @pytest.fixture
@@ -66,9 +65,7 @@ def put(s3_server, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     for name, value in s3_server.items():
         monkeypatch.setenv(name, value)
-    store = fs.S3FileSystem(
-        endpoint_override=s3_server["AWS_ENDPOINT_URL"], region="us-east-1", allow_bucket_creation=True
-    )
+    store = file_system(s3_server)
 
     def put(path, content):
         store.create_dir(path.partition("/")[0])

@@ -16,7 +16,7 @@ import yaml
 import headrace
 from headrace import audio
 from tests.ingest.support import reference, write_jsonl
-from tests.support.speech import prompts, stamps
+from tests.support.speech import batches_of, prompts, stamps
 
 pytestmark = pytest.mark.slow
 
@@ -40,11 +40,6 @@ def run(monkeypatch, capsys):
         return tuple(map(float, re.search(r"loss is ([\d.]+), from ([\d.]+)", capsys.readouterr().out).groups()))
 
     return run
-
-
-def batches_of(job, **arguments):
-    with headrace.Loader(job, device="cpu", **arguments) as loader:
-        return [batch for step in loader for batch in step]
 
 
 def whisper_job(path, **labels):

@@ -8,7 +8,7 @@ import torch
 
 import headrace
 from headrace import audio
-from tests.support.speech import prompts
+from tests.support.speech import batches_of, prompts
 
 pytestmark = pytest.mark.slow
 
@@ -22,11 +22,6 @@ def job_of(clips, batch=None, column=None, **keys):
     columns = {"input_values": {"dtype": "float32", **(column or {})}}
     source = {"data": pa.table({"input_values": clips}), "columns": columns}
     return {"sources": {"clips": source}, "batch": batch or {"max_rows": 5, "pool": 0}} | keys
-
-
-def batches_of(job, **arguments):
-    with headrace.Loader(job, **{"device": "cpu"} | arguments) as loader:
-        return [batch for step in loader for batch in step]
 
 
 def frames_by_row(batches):

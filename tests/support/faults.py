@@ -1,7 +1,6 @@
 """Things to break a run with, and a way to tell that it came out the same."""
 
 import contextlib
-import os
 import re
 import socket
 import threading
@@ -15,6 +14,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 import headrace
+from tests.support.packages import install
 from tests.support.servers import survivors, wait_until
 
 FEEDERS = 2
@@ -141,11 +141,8 @@ class Gate:
 
     def __init__(self, folder):
         self.folder = Path(folder)
-        (info := self.folder / "gate-1.0.dist-info").mkdir(parents=True)
-        (info / "METADATA").write_text("Metadata-Version: 2.1\nName: gate\nVersion: 1.0\n")
-        (info / "entry_points.txt").write_text("[headrace.transforms]\ngate = gate:hold\n")
+        self.env = install(self.folder, "gate", "headrace.transforms", {"gate": "gate:hold"})
         (self.folder / "gate.py").write_text(GATE)
-        self.env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(self.folder), os.environ.get("PYTHONPATH")]))}
 
     @contextlib.contextmanager
     def shut(self):

@@ -1,7 +1,8 @@
 """Processors that are slow or that fail, installed for a server as a user's package would be."""
 
-import os
 from pathlib import Path
+
+from tests.support.packages import install
 
 SLEEP_SECONDS = 0.02
 BAD_LENGTH = 37
@@ -25,9 +26,7 @@ def hang(row, rng):
 
 def install_processors(folder):
     """Gives the variables with which a process finds them."""
-    (info := Path(folder, "faulty-1.0.dist-info")).mkdir(parents=True)
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: faulty\nVersion: 1.0\n")
-    entries = "".join(f"{name} = faulty:{name}\n" for name in ("shuffle", "sleep", "crash", "hang"))
-    (info / "entry_points.txt").write_text(f"[headrace.processors]\n{entries}")
+    entries = {name: f"faulty:{name}" for name in ("shuffle", "sleep", "crash", "hang")}
+    variables = install(folder, "faulty", "headrace.processors", entries)
     Path(folder, "faulty.py").write_text(CODE)
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+    return variables

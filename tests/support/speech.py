@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import headrace
 from benchmarks import speech_corpus
 
 
@@ -26,3 +27,8 @@ def prompts(count, longest=3.0, languages=("en", "es")):
 
 def stamps():
     return rows_of(speech_corpus.stamps, "image_path")
+
+
+def batches_of(job, **arguments):
+    with headrace.Loader(job, **{"device": "cpu"} | arguments) as loader:
+        return [batch for step in loader for batch in step]
